@@ -1,0 +1,1 @@
+"""GPU kernels for sparsejax. They see arrays only, and are internal: names and signatures may change."""

@@ -1,0 +1,123 @@
+"""Checks on arguments. Each error names the argument and what came."""
+
+import math
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparsejax._tracing import is_concrete, numpy_for
+
+T = TypeVar("T")
+Ints = int | Sequence[int]
+# What users pass for an array: anything that `numpy.asarray` takes, or a JAX array or tracer.
+ArrayLike = Any
+
+INT32_MAX = 2**31 - 1
+_FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
+
+
+def instance(name: str, value: Any, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be a {kind.__name__}; got {type(value).__name__}")
+    return value
+
+
+def integer(name: str, value: Any, least: int, most: int = INT32_MAX) -> int:
+    try:
+        if isinstance(value, bool) or not is_concrete(value):
+            raise TypeError
+        whole = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a static integer; got {value!r}") from None
+    if not least <= whole <= most:
+        bound = f"at least {least}" if whole < least else f"at most {most}"
+        raise ValueError(f"{name} must be {bound}; got {whole}")
+    return whole
+
+
+def number(name: str, value: Any, least: float, most: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a static number; got {value!r}")
+    if not (least <= float(value) <= most and math.isfinite(value)):
+        bound = f"finite and at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ValueError(f"{name} must be {bound}; got {value}")
+    return float(value)
+
+
+def optional_capacity(value: Any) -> int | None:
+    return None if value is None else integer("capacity", value, 0)
+
+
+def per_axis(name: str, value: Any, ndim: int, least: int, most: int = INT32_MAX) -> tuple[int, ...]:
+    """An int or one int for each axis, as a tuple."""
+    axes = getattr(value, "ndim", 0)
+    values = list(value) if axes or isinstance(value, Sequence) else [value] * ndim
+    if len(values) != ndim:
+        raise ValueError(f"{name} must be an integer or {ndim} of them, one for each axis; got {value!r}")
+    return tuple(integer(name, item, least, most) for item in values)
+
+
+def choice(name: str, value: Any, options: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}")
+    return value
+
+
+def array(name: str, value: ArrayLike, shape: Sequence[int | str] | None = None) -> Any:
+    """A JAX or NumPy array, with its dtype as given. A string in `shape` names an axis of any size."""
+    if not isinstance(value, jax.Array):
+        if hasattr(value, "__jax_array__"):
+            value = value.__jax_array__()
+        try:
+            result = numpy_for(value).asarray(value)
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"{name} must be an array; got {type(value).__name__} ({error})") from None
+        if result.dtype.kind in "OSUMm":
+            raise TypeError(f"{name} must be an array of numbers; got {type(value).__name__} of {result.dtype}")
+        value = result
+    if shape is not None and not (
+        value.ndim == len(shape)
+        and all(isinstance(want, str) or want == got for want, got in zip(shape, value.shape, strict=True))
+    ):
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}]; got {list(value.shape)}")
+    return value
+
+
+def float_dtype(name: str, dtype: Any) -> Any:
+    try:
+        known = np.dtype(dtype) in _FLOATS
+    except TypeError:
+        known = False
+    if not known:
+        raise TypeError(f"{name} must be float32, bfloat16, float16 or float64; got {dtype}")
+    return dtype
+
+
+def floats(name: str, value: ArrayLike, shape: Sequence[int | str] | None = None) -> Any:
+    value = array(name, value, shape)
+    float_dtype(name, value.dtype)
+    return value
+
+
+def booleans(name: str, value: ArrayLike, shape: Sequence[int | str]) -> Any:
+    value = array(name, value, shape)
+    if value.dtype != np.bool_:
+        raise TypeError(f"{name} must be boolean; got {value.dtype}")
+    return value
+
+
+def integers(name: str, value: ArrayLike, shape: Sequence[int | str] | None = None) -> Any:
+    """As int32. Wider values saturate, so one that is out of range stays out of range."""
+    value = array(name, value, shape)
+    if not jnp.issubdtype(value.dtype, jnp.integer):
+        raise TypeError(f"{name} must have an integer dtype; got {value.dtype}")
+    if value.dtype == np.int32:
+        return value
+    xp, limits = numpy_for(value), jnp.iinfo(value.dtype)
+    least, most = (np.array(bound, value.dtype) for bound in (max(limits.min, -INT32_MAX), min(limits.max, INT32_MAX)))
+    return xp.clip(xp.asarray(value), least, most).astype(np.int32)

@@ -1,0 +1,90 @@
+"""Between tensors and lists of samples or dense arrays."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparsejax import _arguments, _faults
+from sparsejax._arguments import ArrayLike
+from sparsejax._grid import check, seal, single_grid, with_fault
+from sparsejax._make_grid import MOST_AXES, counted_capacity, make_grid
+from sparsejax._tensor import SparseTensor, sparse_tensor
+from sparsejax._tracing import eager_jit, is_concrete, numpy_for
+from sparsejax.backends._edges import gather_rows
+from sparsejax.backends._portable_sites import compact
+
+
+def collate(
+    samples: Iterable[tuple[ArrayLike, ArrayLike]],
+    *,
+    spatial_shape: Sequence[int] | None = None,
+    capacity: int | None = None,
+) -> SparseTensor:
+    """One tensor from a list of `(features [N_i, C], coords [N_i, D])`, with the samples' rows in order."""
+    features: list[ArrayLike] = []
+    coords: list[ArrayLike] = []
+    for i, sample in enumerate(samples):
+        if not isinstance(sample, Sequence) or len(sample) != 2:
+            raise TypeError(f"samples[{i}] must be a pair (features, coords); got {type(sample).__name__}")
+        ndim, channels = (coords[0].shape[1], features[0].shape[1]) if i else ("D", "C")
+        coords.append(_arguments.integers(f"coords of samples[{i}]", sample[1], ("N", ndim)))
+        features.append(_arguments.array(f"features of samples[{i}]", sample[0], (len(coords[i]), channels)))
+    if not coords:
+        raise ValueError("samples must hold at least one (features, coords); got none")
+    return sparse_tensor(
+        numpy_for(features).concatenate(features),
+        numpy_for(coords).concatenate(coords),
+        np.repeat(np.arange(len(coords), dtype=np.int32), [len(each) for each in coords]),
+        batch_size=len(coords),
+        spatial_shape=spatial_shape,
+        capacity=capacity,
+    )
+
+
+def uncollate(x: SparseTensor) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Each sample's `(features [N_i, C], coords [N_i, D])`, on the host and without padding.
+
+    The result has no grid to record a fault on, so this calls `check` first.
+    """
+    grid = single_grid("x", _arguments.instance("x", x, SparseTensor).grid)
+    if not is_concrete(x.features, grid):
+        raise TypeError("uncollate runs on the host, but x is traced")
+    check(grid)
+    features, coords, batch, mask = jax.device_get((x.features, grid.coords, grid.batch, grid.mask))
+    samples = (mask & (batch == sample) for sample in range(grid.batch_size))
+    return [(features[rows], coords[rows]) for rows in samples]
+
+
+def from_dense(array: ArrayLike, *, mask: ArrayLike | None = None, capacity: int | None = None) -> SparseTensor:
+    """A tensor from `array [batch_size, *spatial_shape, C]`, sorted by sample and coordinates.
+
+    Args:
+        array: has 1 to 4 spatial axes.
+        mask: bool `[batch_size, *spatial_shape]`, the active cells. By default, those with a non-zero channel.
+        capacity: by default the number of active cells, or every cell if that number is traced.
+    """
+    array = _arguments.array("array", array)
+    cells = array.shape[:-1]
+    if not 2 <= len(cells) <= 1 + MOST_AXES or not 0 < math.prod(cells) <= _arguments.INT32_MAX:
+        raise ValueError(
+            f"array must have shape [batch_size, *spatial_shape, C], with 1 to {MOST_AXES} spatial axes and "
+            f"1 to 2^31 - 1 cells; got {list(array.shape)}"
+        )
+    mask = (numpy_for(array).asarray(array) != 0).any(-1) if mask is None else _arguments.booleans("mask", mask, cells)
+    needed = numpy_for(mask).asarray(mask).sum(dtype=np.int32)
+    capacity = counted_capacity(needed, _arguments.optional_capacity(capacity), mask.size, _faults.NONE)
+    fault = _faults.report(_faults.record_overflow(needed, capacity))
+    flat, active, batch, coords = _active_cells(mask, capacity)
+    grid = with_fault(make_grid(coords, batch, batch_size=cells[0], spatial_shape=cells[1:], mask=active), fault)
+    features = gather_rows(jnp.asarray(array).reshape(mask.size, array.shape[-1]), flat, unique=True)
+    return SparseTensor(seal(features, grid), grid)
+
+
+@eager_jit("capacity")
+def _active_cells(mask: jax.Array, capacity: int) -> tuple[jax.Array, ...]:
+    flat = compact(jnp.arange(mask.size, dtype=jnp.int32), mask.ravel(), capacity, mask.size)
+    batch, *columns = jnp.unravel_index(flat, mask.shape)
+    return flat, flat < mask.size, batch, jnp.stack(columns, 1)

@@ -1,0 +1,105 @@
+"""Faults: raised when the values that decide them are concrete, and otherwise recorded in an array.
+
+A record is int32 `[kind, value, limit]`, with kind 0 for none.
+"""
+
+import enum
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparsejax._tracing import is_concrete, numpy_for
+
+
+class GridError(ValueError):
+    """A site is a duplicate or out of range, or two grids that must agree do not."""
+
+
+class CapacityError(ValueError):
+    """There are more sites than rows. `needed` rows would hold them."""
+
+    def __init__(self, message: str, needed: int | None = None) -> None:
+        super().__init__(message)
+        self.needed = needed
+
+
+class Kind(enum.IntEnum):
+    CAPACITY = 1
+    DUPLICATE = enum.auto()
+    COORDINATE = enum.auto()
+    BORDER = enum.auto()
+    SAMPLE = enum.auto()
+    VOLUME = enum.auto()
+    GENERATED = enum.auto()
+    MISMATCH = enum.auto()
+    VOXEL_SIZE = enum.auto()
+
+
+_MESSAGES = {
+    Kind.CAPACITY: "{value} rows are needed, but capacity is {limit}; raise capacity= or use nn.fit_capacities",
+    Kind.DUPLICATE: "coords has a duplicate site: row {value} repeats row {limit}; voxelize merges duplicates",
+    Kind.COORDINATE: "row {value} has coords beyond ±2^30",
+    Kind.BORDER: "row {value} has coords outside spatial_shape",
+    Kind.SAMPLE: "row {value} of batch is negative or not below batch_size={limit}",
+    Kind.VOLUME: "batch_size times the bounding box of the sites' coords is more than 2^60 cells",
+    Kind.GENERATED: "row {value} of the input grid generates a site with coords beyond ±2^30",
+    Kind.MISMATCH: "two grids that must hold the same sites in the same rows (for a plan, an indice_key, + or "
+    "concat) differ at row {value}",
+    Kind.VOXEL_SIZE: "voxel_size must be positive and finite, and origin must be finite",
+}
+
+NONE = np.zeros(3, np.int32)
+NONE.setflags(write=False)
+
+
+def record(kind: Kind, happened: Any, value: Any = 0, limit: Any = 0) -> Any:
+    xp = numpy_for(happened, value, limit)
+    fields = xp.stack([xp.asarray(field).astype(np.int32) for field in (int(kind), value, limit)])
+    return xp.where(xp.asarray(happened), fields, NONE)
+
+
+def record_row(kind: Kind, bad: Any, limit: int = 0) -> Any:
+    """A record of the first true row of `bad`, if there is one."""
+    return record(kind, bad.any(), bad.argmax(), limit) if len(bad) else NONE
+
+
+def record_overflow(needed: Any, capacity: int) -> Any:
+    return record(Kind.CAPACITY, numpy_for(needed).asarray(needed) > capacity, needed, capacity)
+
+
+def first(*records: Any) -> Any:
+    """The first record that holds a fault."""
+    possible = [each for each in records if not known_sound(each)]
+    if not possible:
+        return NONE
+    result, xp = possible[-1], numpy_for(possible)
+    for earlier in reversed(possible[:-1]):
+        result = xp.where(xp.asarray(earlier)[0] != 0, earlier, result)
+    return result
+
+
+def known_sound(fault: Any) -> bool:
+    return is_concrete(fault) and not np.asarray(fault).any()
+
+
+def report(*new: Any, inherited: Any = NONE) -> Any:
+    """Raises a concrete new fault, unless it may just follow from an inherited one. Returns what to record."""
+    if known_sound(inherited) or not is_concrete(inherited):
+        for fault in new:
+            if is_concrete(fault):
+                raise_recorded(fault)
+    return first(inherited, *new)
+
+
+def raise_recorded(fault: Any, where: str = "") -> None:
+    kind, value, limit = np.asarray(fault).tolist()
+    if kind:
+        message = _MESSAGES[Kind(kind)].format(value=value, limit=limit) + where
+        raise CapacityError(message, value) if kind == Kind.CAPACITY else GridError(message)
+
+
+def poison(fault: Any, dtype: Any) -> jax.Array:
+    """1, or NaN after a fault. Multiplying by it spoils gradients too, which a `where` would not."""
+    return jnp.where(fault[0] == 0, jnp.ones((), dtype), jnp.full((), jnp.nan, dtype))

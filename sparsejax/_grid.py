@@ -1,0 +1,166 @@
+"""The set of active sites."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparsejax import _arguments, _faults
+from sparsejax._arguments import ArrayLike
+from sparsejax._faults import GridError, Kind
+from sparsejax._tracing import eager_jit, eagerly_if_concrete, is_concrete
+from sparsejax.backends import _keys
+
+
+class Index(NamedTuple):
+    """The sites in sorted order, with padding last."""
+
+    keys: jax.Array  # [2, capacity]
+    rows: jax.Array  # [capacity]; the row that each key came from
+    box: jax.Array  # [2, 1 + ndim]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Grid:
+    """The active sites of a batch, in a fixed number of rows. Build one with `make_grid`.
+
+    Attributes:
+        coords: int32 `[capacity, ndim]`, zero in padding rows.
+        batch: int32 `[capacity]`, each row's sample.
+        mask: bool `[capacity]`, true for active rows.
+        count: int32 `[]`, the number of active rows.
+        batch_size: the number of samples.
+        spatial_shape: the extent of each axis, or `None` for an unbounded lattice.
+    """
+
+    coords: jax.Array
+    batch: jax.Array
+    mask: jax.Array
+    count: jax.Array
+    _index: Index
+    _fault: jax.Array
+    batch_size: int = dataclasses.field(metadata={"static": True})
+    spatial_shape: tuple[int, ...] | None = dataclasses.field(metadata={"static": True})
+
+    @property
+    def capacity(self) -> int:
+        """The number of rows, padding included."""
+        return self.coords.shape[-2]
+
+    @property
+    def ndim(self) -> int:
+        """The number of spatial axes."""
+        return self.coords.shape[-1]
+
+    @property
+    def ok(self) -> jax.Array:
+        """bool `[]`: false if a fault is recorded on this grid. `check` raises it."""
+        with eagerly_if_concrete(self._fault):
+            return jnp.asarray(self._fault)[..., 0] == 0
+
+    def lookup(self, coords: ArrayLike, batch: ArrayLike | None = None) -> jax.Array:
+        """The row `[Q]` of each site in `coords [Q, ndim]` and `batch [Q]` (default: sample 0), or -1."""
+        coords = _arguments.integers("coords", coords, ("Q", single_grid("grid", self).ndim))
+        batch = (
+            np.zeros(len(coords), np.int32) if batch is None else _arguments.integers("batch", batch, (len(coords),))
+        )
+        return _lookup(self._index, coords, batch)
+
+    def __repr__(self) -> str:
+        if not hasattr(self.coords, "shape"):
+            return f"Grid(coords={self.coords!r}, ...)"
+        known = is_concrete(self.count, self._fault) and isinstance(self.count, jax.Array | np.ndarray)
+        state = f", count={self.count}, ok={self.ok}" if known else ""
+        return (
+            f"Grid(capacity={self.capacity}, ndim={self.ndim}, batch_size={self.batch_size}, "
+            f"spatial_shape={self.spatial_shape}{state})"
+        )
+
+
+@eager_jit()
+def _lookup(index: Index, coords: Any, batch: Any) -> jax.Array:
+    if not len(index.rows):
+        return jnp.full(len(coords), -1, jnp.int32)
+    site = [batch, *coords.T]
+    keys = _keys.pack(site, index.box)
+    slots = _keys.lower_bound(index.keys, keys)
+    found = _keys.inside(site, index.box) & _keys.equal(_keys.take(index.keys, slots), keys)
+    return jnp.where(found, index.rows.at[slots].get(mode="clip"), -1)
+
+
+def single_grid(name: str, grid: Any) -> Grid:
+    if _arguments.instance(name, grid, Grid).coords.ndim != 2:
+        raise ValueError(f"{name} is a stack of grids, with coords {list(grid.coords.shape)}; use it under vmap")
+    return grid
+
+
+def with_fault(grid: Grid, fault: Any) -> Grid:
+    """The grid with `fault` recorded, unless it has an earlier one."""
+    if fault is grid._fault or _faults.known_sound(fault):
+        return grid
+    fault, mask, count = _record(grid._fault, fault, grid.mask, grid.count)
+    return dataclasses.replace(grid, _fault=fault, mask=mask, count=count)
+
+
+@eager_jit()
+def _record(earlier: jax.Array, fault: jax.Array, mask: jax.Array, count: jax.Array) -> tuple[jax.Array, ...]:
+    fault = _faults.first(earlier, fault)
+    # A faulty grid keeps a row active, so that its NaN reaches the loss.
+    revived = (fault[0] != 0) & (count == 0) & (len(mask) > 0)
+    return fault, mask | (revived & (jnp.arange(len(mask)) == 0)), count + revived.astype(jnp.int32)
+
+
+def same_sites(grid: Grid, other: Grid, names: str) -> Any:
+    """The fault to record if `grid` is used in place of `other`: either one's own, or a difference."""
+    if grid is other:
+        return grid._fault
+    for attribute in ("capacity", "ndim", "batch_size", "spatial_shape"):
+        ours, theirs = getattr(grid, attribute), getattr(other, attribute)
+        if ours != theirs:
+            raise GridError(f"{names} must have the same sites, but their {attribute} is {ours} and {theirs}")
+    inherited = _faults.first(grid._fault, other._fault)
+    if grid.coords is other.coords:
+        return inherited
+    difference = _difference(*((each.coords, each.batch, each.mask) for each in (grid, other)))
+    try:
+        return _faults.report(difference, inherited=inherited)
+    except GridError as error:
+        raise GridError(f"{names}: {error}") from None
+
+
+@eager_jit()
+def _difference(a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]) -> jax.Array:
+    return _faults.record_row(Kind.MISMATCH, (a[0] != b[0]).any(1) | (a[1] != b[1]) | (a[2] != b[2]))
+
+
+def seal(features: jax.Array, grid: Grid) -> jax.Array:
+    """`features [capacity, C]` with zeros in the padding, and NaN in the active rows of a faulty grid."""
+    return _seal(features, grid.mask, grid._fault)
+
+
+@jax.jit
+def _seal(features: jax.Array, mask: jax.Array, fault: jax.Array) -> jax.Array:
+    if jnp.issubdtype(features.dtype, jnp.inexact):
+        features = features * jnp.where(mask, _faults.poison(fault, features.dtype), 1)[:, None]
+    return jnp.where(mask[:, None], features, jnp.zeros((), features.dtype))
+
+
+def check(tree: Any) -> None:
+    """Raises the first fault recorded on any grid in a pytree, stacked by `vmap` or not. Runs on the host.
+
+    Raises:
+        CapacityError: a grid had more sites than rows.
+        GridError: any other fault.
+    """
+    for path, grid in jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, Grid)):
+        if not isinstance(grid, Grid):
+            continue
+        if not is_concrete(grid._fault):
+            raise TypeError("check runs on the host, but tree is traced; return the grid and check it outside")
+        faults = np.asarray(grid._fault)
+        for position in np.argwhere(faults[..., 0])[:1]:
+            mapped = f", at mapped index {position.tolist()}" if len(position) else ""
+            _faults.raise_recorded(faults[tuple(position)], f" (in tree{jax.tree_util.keystr(path)}{mapped})")

@@ -1,0 +1,155 @@
+"""Grids from coordinates: the caller's rows as they are, or the distinct sites that a kernel found."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparsejax import _arguments, _faults
+from sparsejax._arguments import ArrayLike
+from sparsejax._faults import Kind
+from sparsejax._grid import Grid, Index, with_fault
+from sparsejax._tracing import eager_jit, is_concrete, numpy_for
+from sparsejax.backends import _kernels, _keys
+from sparsejax.backends._keys import COORDINATE_LIMIT
+from sparsejax.backends._portable_sites import Sites
+from sparsejax.backends._select import requested_backend
+
+MOST_AXES = 4
+Shape = tuple[int, ...] | None
+
+
+def make_grid(
+    coords: ArrayLike,
+    batch: ArrayLike | None = None,
+    *,
+    batch_size: int = 1,
+    spatial_shape: Sequence[int] | None = None,
+    mask: ArrayLike | None = None,
+    capacity: int | None = None,
+) -> Grid:
+    """A grid whose row `i` is row `i` of `coords`.
+
+    Args:
+        coords: integers `[N, D]` within ±2^30, with `D` from 1 to 4.
+        batch: integers `[N]`, each row's sample, in any order. By default every row is in sample 0.
+        batch_size: the number of samples.
+        spatial_shape: the extent of each axis, or `None` for an unbounded lattice.
+        mask: bool `[N]`; rows where it is false are padding and may hold anything.
+        capacity: the number of rows, `N` by default.
+
+    Raises:
+        GridError: a site is a duplicate or out of range. With traced values the grid records it instead.
+        CapacityError: an active row lies past `capacity`. The same holds.
+    """
+    coords = _arguments.integers("coords", coords, ("N", "D"))
+    batch, mask, batch_size, spatial_shape = site_arguments("coords", coords, batch, mask, batch_size, spatial_shape)
+    capacity = len(coords) if capacity is None else _arguments.integer("capacity", capacity, 0)
+    fault = _faults.report(*range_faults(coords, batch, mask, batch_size, spatial_shape), _overflow(mask, capacity))
+    grid, found = _index_rows(coords, batch, mask, batch_size, spatial_shape, capacity)
+    return with_fault(grid, _faults.report(found, inherited=fault))
+
+
+def site_arguments(
+    name: str, sites: Any, batch: Any, mask: Any, batch_size: Any, spatial_shape: Any
+) -> tuple[Any, Any, int, Shape]:
+    """Checks the arguments that go with `sites [N, D]`, and fills in their defaults."""
+    rows, ndim = sites.shape
+    if not 1 <= ndim <= MOST_AXES:
+        raise ValueError(f"{name} must have 1 to {MOST_AXES} columns; got shape {list(sites.shape)}")
+    return (
+        np.zeros(rows, np.int32) if batch is None else _arguments.integers("batch", batch, (rows,)),
+        np.ones(rows, bool) if mask is None else _arguments.booleans("mask", mask, (rows,)),
+        _arguments.integer("batch_size", batch_size, 1, COORDINATE_LIMIT),
+        None if spatial_shape is None else _arguments.per_axis("spatial_shape", spatial_shape, ndim, 1),
+    )
+
+
+def outside(coords: Any, spatial_shape: tuple[int, ...]) -> Any:
+    return ((coords < 0) | (coords >= np.array([spatial_shape], np.int32))).any(1)
+
+
+def range_faults(coords: Any, batch: Any, mask: Any, batch_size: int, spatial_shape: Shape) -> list[Any]:
+    coords, batch, mask = (numpy_for(each).asarray(each) for each in (coords, batch, mask))
+    too_far = ((coords < -COORDINATE_LIMIT) | (coords > COORDINATE_LIMIT)).any(1)
+    return [
+        _faults.record_row(Kind.SAMPLE, mask & ((batch < 0) | (batch >= batch_size)), batch_size),
+        _faults.record_row(Kind.BORDER, mask & outside(coords, spatial_shape)) if spatial_shape else _faults.NONE,
+        _faults.record_row(Kind.COORDINATE, mask & too_far),
+    ]
+
+
+def _overflow(mask: Any, capacity: int) -> Any:
+    if capacity >= len(mask):
+        return _faults.NONE
+    return _faults.record_overflow((numpy_for(mask).asarray(mask) * np.arange(1, len(mask) + 1)).max(), capacity)
+
+
+def fit_rows(array: Any, rows: int, fill: Any = 0) -> jax.Array:
+    """The array cut or padded to `rows` along its first axis."""
+    spare = [(0, max(rows - len(array), 0))] + [(0, 0)] * (array.ndim - 1)
+    return jnp.pad(array[:rows], spare, constant_values=np.array(fill, array.dtype))
+
+
+def no_sites(ndim: int) -> Sites:
+    return Sites(jnp.zeros((2, 0), jnp.uint32), jnp.zeros((2, 1 + ndim), jnp.int32), jnp.zeros((), jnp.int32))
+
+
+@eager_jit("batch_size")
+def sort_sites(coords: Any, batch: Any, mask: Any, batch_size: int) -> tuple[Sites, jax.Array, jax.Array]:
+    """The distinct sites, the rows in sorted order, and the site of each of those (`N` for padding)."""
+    if not len(coords):
+        return no_sites(coords.shape[1]), batch, batch
+    *sites, order, numbers = _kernels.sort_sites(
+        coords, batch, mask, batch_size=batch_size, backend=requested_backend()
+    )
+    return Sites(*sites), order, numbers
+
+
+def _volume_fault(sites: Sites) -> jax.Array:
+    return _faults.record(Kind.VOLUME, _keys.too_many_cells(sites.box))
+
+
+@eager_jit("batch_size", "spatial_shape", "capacity")
+def _index_rows(
+    coords: jax.Array, batch: jax.Array, mask: jax.Array, batch_size: int, spatial_shape: Shape, capacity: int
+) -> tuple[Grid, jax.Array]:
+    coords, batch, mask = (fit_rows(array, capacity) for array in (coords, batch, mask))
+    coords, batch = jnp.where(mask[:, None], coords, 0), jnp.where(mask, batch, 0)
+    sites, order, numbers = sort_sites(coords, batch, mask, batch_size)
+    fault = _volume_fault(sites)
+    if capacity:
+        repeated = numbers < jnp.arange(capacity, dtype=jnp.int32)
+        slot = repeated.argmax()
+        fault = _faults.first(fault, _faults.record(Kind.DUPLICATE, repeated[slot], order[slot], order[slot - 1]))
+    index, count = Index(sites.keys, order, sites.box), mask.sum(dtype=jnp.int32)
+    return Grid(coords, batch, mask, count, index, jnp.asarray(_faults.NONE), batch_size, spatial_shape), fault
+
+
+def counted_capacity(needed: jax.Array, capacity: int | None, traced_default: int, fault: Any) -> int:
+    """The capacity of a generated grid: as given, or exactly the rows needed, or else the default."""
+    if capacity is not None:
+        return capacity
+    if not is_concrete(needed):
+        return traced_default
+    return max(int(needed), int(is_concrete(fault) and not _faults.known_sound(fault)))
+
+
+def generated_grid(sites: Sites, capacity: int, batch_size: int, spatial_shape: Shape, inherited: Any) -> Grid:
+    """The grid of some distinct sites, in their order."""
+    grid, fault = _index_sites(sites, capacity, batch_size, spatial_shape)
+    return with_fault(grid, _faults.report(fault, inherited=inherited))
+
+
+@eager_jit("capacity", "batch_size", "spatial_shape")
+def _index_sites(sites: Sites, capacity: int, batch_size: int, spatial_shape: Shape) -> tuple[Grid, jax.Array]:
+    keys = fit_rows(sites.keys.T, capacity, _keys.PADDING).T
+    rows = jnp.arange(capacity, dtype=jnp.int32)
+    count = jnp.minimum(sites.needed, capacity)
+    mask = rows < count
+    batch, *columns = (jnp.where(mask, field, 0) for field in _keys.unpack(keys, sites.box))
+    index = Index(keys, rows, sites.box)
+    grid = Grid(jnp.stack(columns, 1), batch, mask, count, index, jnp.asarray(_faults.NONE), batch_size, spatial_shape)
+    return grid, _faults.first(_volume_fault(sites), _faults.record_overflow(sites.needed, capacity))

@@ -1,0 +1,148 @@
+"""Normalisation over active rows."""
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from sparsejax import _arguments, _faults
+from sparsejax._arguments import ArrayLike
+from sparsejax._grid import Grid, single_grid
+from sparsejax._tensor import SparseTensor
+from sparsejax.backends._edges import accumulator_dtype
+
+Statistics = tuple[jax.Array, jax.Array]
+
+
+def batch_norm(
+    x: SparseTensor,
+    *,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    running: tuple[ArrayLike, ArrayLike] | None = None,
+    use_running_average: bool = False,
+    momentum: float = 0.99,
+    epsilon: float = 1e-5,
+    axis_name: Hashable | None = None,
+    axis_index_groups: Sequence[Sequence[int]] | None = None,
+) -> tuple[SparseTensor, Statistics | None]:
+    """`(x - mean) / sqrt(var + epsilon) * scale + bias` for each channel, counting active rows only.
+
+    Args:
+        x: has features `[capacity, C]`. They are normalised in float32 or wider, and keep their dtype.
+        scale, bias: `[C]`.
+        running: the running `(mean, var)`, each `[C]`.
+        use_running_average: normalise with `running` instead of the batch's statistics.
+        momentum: the share of the old value in the new running statistics.
+        axis_name: a `vmap` or `shard_map` axis to pool the statistics over. Devices count by their active rows.
+        axis_index_groups: a partition of that axis's indices, into groups that each pool alone.
+
+    Returns:
+        The normalised tensor and the new running statistics, whose variance is unbiased. They stay as they were
+        if the batch has fewer than two rows, is not finite or is faulty.
+    """
+    grid = single_grid("x", _arguments.instance("x", x, SparseTensor).grid)
+    channels = (_arguments.floats("the features of x", x.features).shape[1],)
+    scale, bias = (
+        None if value is None else _arguments.floats(name, value, channels)
+        for name, value in (("scale", scale), ("bias", bias))
+    )
+    if running is not None:
+        mean, var = running
+        running = (
+            _arguments.floats("running mean", mean, channels),
+            _arguments.floats("running var", var, channels),
+        )
+    elif use_running_average:
+        raise ValueError("use_running_average=True needs running=(mean, var); got None")
+    features, running = _batch_norm(
+        x.features,
+        grid,
+        scale,
+        bias,
+        running,
+        bool(use_running_average),
+        _arguments.number("momentum", momentum, 0, 1),
+        _arguments.number("epsilon", epsilon, 0),
+        tuple(axis_name) if isinstance(axis_name, list) else axis_name,
+        index_groups(axis_index_groups),
+    )
+    return x.with_features(features), running
+
+
+def index_groups(groups: Any) -> tuple[tuple[int, ...], ...] | None:
+    if groups is None:
+        return None
+    if not isinstance(groups, Sequence | np.ndarray) or not all(np.ndim(group) == 1 for group in groups):
+        raise TypeError(f"axis_index_groups must be a sequence of sequences of indices; got {groups!r}")
+    return tuple(tuple(_arguments.integer("axis_index_groups", index, 0) for index in group) for group in groups)
+
+
+@functools.partial(jax.jit, static_argnums=range(5, 10))
+def _batch_norm(
+    features: jax.Array,
+    grid: Grid,
+    scale: jax.Array | None,
+    bias: jax.Array | None,
+    running: Statistics | None,
+    use_running_average: bool,
+    momentum: float,
+    epsilon: float,
+    axis_name: Hashable | None,
+    groups: tuple[tuple[int, ...], ...] | None,
+) -> tuple[jax.Array, Statistics | None]:
+    dtype = accumulator_dtype(features.dtype)
+    active, poison = grid.mask[:, None], _faults.poison(grid._fault, dtype)
+    values = jnp.where(active, features.astype(dtype), 0)
+    if use_running_average:
+        assert running is not None
+        centre, var = (statistic.astype(dtype) for statistic in running)
+        centred, residual = values - centre[None], jnp.zeros_like(centre)
+    else:
+        pool = functools.partial(_pool, axis_name=axis_name, groups=groups)
+        rows, total = pool((grid.count, values.sum(0) * poison))
+        divisor = jnp.maximum(rows, 1).astype(dtype)
+        # Moments about a first estimate of the mean stay accurate however large that mean is.
+        centre = lax.stop_gradient(total / divisor)
+        centred = jnp.where(active, values - centre[None], 0)
+        residual, square = (moment / divisor for moment in pool((centred.sum(0), jnp.square(centred).sum(0))))
+        var = jnp.maximum(square - jnp.square(residual), 0)
+        if running is not None:
+            unbiased = var * divisor / jnp.maximum(divisor - 1, 1)
+            running = _updated(running, lax.stop_gradient((centre + residual, unbiased)), rows, momentum)
+
+    gain = lax.rsqrt(var + epsilon) * poison
+    if scale is not None:
+        gain = gain * scale.astype(dtype)
+    shift = -residual * gain if bias is None else bias.astype(dtype) * poison - residual * gain
+    return jnp.where(active, centred * gain[None] + shift[None], 0).astype(features.dtype), running
+
+
+def _updated(running: Statistics, batch: Statistics, rows: jax.Array, momentum: float) -> Statistics:
+    usable = (rows >= 2) & jnp.isfinite(jnp.stack(batch)).all()
+    mean, var = (
+        jnp.where(usable, momentum * old + (1 - momentum) * new.astype(old.dtype), old)
+        for old, new in zip(running, batch, strict=True)
+    )
+    return mean, var
+
+
+def _pool(sums: Any, axis_name: Hashable | None, groups: tuple[tuple[int, ...], ...] | None) -> Any:
+    if axis_name is None:
+        return sums
+    if groups is None:
+        return lax.psum(sums, axis_name)
+    size = lax.axis_size(axis_name)
+    if sorted(index for group in groups for index in group) != list(range(size)):
+        raise ValueError(f"axis_index_groups must hold each index below {size} once; got {groups}")
+    group_of = np.empty(size, np.int32)
+    for number, group in enumerate(groups):
+        group_of[list(group)] = number
+    # psum has no groups under vmap or shard_map.
+    ours = jnp.asarray(group_of)[lax.axis_index(axis_name)] == group_of
+    gathered = lax.all_gather(sums, axis_name)
+    return jax.tree.map(lambda each: jnp.where(ours.reshape(-1, *[1] * (each.ndim - 1)), each, 0).sum(0), gathered)

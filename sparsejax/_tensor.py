@@ -1,0 +1,152 @@
+"""Features on a grid."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparsejax import _arguments, _faults
+from sparsejax._arguments import ArrayLike
+from sparsejax._grid import Grid, same_sites, seal, single_grid, with_fault
+from sparsejax._make_grid import fit_rows, make_grid
+from sparsejax._plan import Plan
+from sparsejax._pytree import Container
+from sparsejax._tracing import is_concrete
+from sparsejax.backends._edges import gather_rows
+
+
+class SparseTensor(Container):
+    """`features [capacity, C]` on a grid, with the plans that layers have kept by `indice_key`."""
+
+    _child_names = ("features", "grid", "_plans")
+    features: jax.Array
+    grid: Grid
+    _plans: dict[str, Plan]
+
+    def __init__(self, features: ArrayLike, grid: Grid, plans: Mapping[str, Plan] | None = None) -> None:
+        features = _feature_rows(features, _arguments.instance("grid", grid, Grid))
+        self._initialise(features=features, grid=grid, _plans=_checked_plans({} if plans is None else plans))
+
+    @property
+    def plans(self) -> Mapping[str, Plan]:
+        """The kept plans, by key. Read-only."""
+        return MappingProxyType(self._plans)
+
+    def with_features(self, features: ArrayLike) -> "SparseTensor":
+        """This grid and these plans, with other `features [capacity, C]`."""
+        result = object.__new__(SparseTensor)
+        features = _feature_rows(features, self.grid)
+        vars(result).update(vars(self), features=features, _children=(features, *self._children[1:]))
+        return result
+
+    def with_plans(self, mapping: Mapping[str, Plan]) -> "SparseTensor":
+        """This tensor with more plans. They override those under the same keys."""
+        return SparseTensor(self.features, self.grid, self._plans | _checked_plans(mapping))
+
+    def gather(self, rows: ArrayLike) -> jax.Array:
+        """The features `[..., C]` of integer `rows [...]`, with zeros for -1 and for padding.
+
+        Any other row outside the grid raises, or gives NaN if it is traced.
+        """
+        capacity = single_grid("the tensor", self.grid).capacity
+        rows = _arguments.integers("rows", rows)
+        if is_concrete(rows):
+            rows = np.asarray(rows)
+            for row in rows[(rows < -1) | (rows >= capacity)][:1]:
+                raise ValueError(f"rows must be from -1 to {capacity - 1}; got {row}")
+        return _gather(seal(self.features, self.grid), rows)
+
+    def to_dense(self) -> jax.Array:
+        """`[batch_size, *spatial_shape, C]`, with zeros at inactive sites. All NaN if the grid is faulty."""
+        if single_grid("the tensor", self.grid).spatial_shape is None:
+            raise ValueError("to_dense needs a grid with a spatial_shape; this one is unbounded")
+        return _to_dense(self.features, self.grid)
+
+    def __add__(self, other: "SparseTensor") -> "SparseTensor":
+        """The sum of two tensors that have the same sites in the same rows."""
+        if not isinstance(other, SparseTensor):
+            return NotImplemented
+        grid, plans = _common_grid([self, other], "the operands of +")
+        if self.features.shape != other.features.shape:
+            raise ValueError(
+                f"the operands of + must have features of one shape; got {list(self.features.shape)} "
+                f"and {list(other.features.shape)}"
+            )
+        return SparseTensor(seal(self.features + other.features, grid), grid, plans)
+
+    def __repr__(self) -> str:
+        features: Any = self.features
+        described = f"{features.dtype}{list(features.shape)}" if hasattr(features, "shape") else repr(features)
+        return f"SparseTensor(features={described}, grid={self.grid}, plans={list(self._plans)})"
+
+
+def sparse_tensor(
+    features: ArrayLike,
+    coords: ArrayLike,
+    batch: ArrayLike | None = None,
+    *,
+    batch_size: int = 1,
+    spatial_shape: Sequence[int] | None = None,
+    mask: ArrayLike | None = None,
+    capacity: int | None = None,
+) -> SparseTensor:
+    """`features [N, C]` at `coords [N, D]`, padded to `capacity`. The other arguments are `make_grid`'s."""
+    coords = _arguments.array("coords", coords, ("N", "D"))
+    features = _arguments.array("features", features, (len(coords), "C"))
+    grid = make_grid(coords, batch, batch_size=batch_size, spatial_shape=spatial_shape, mask=mask, capacity=capacity)
+    return SparseTensor(seal(fit_rows(features, grid.capacity), grid), grid)
+
+
+def concat(tensors: Iterable[SparseTensor]) -> SparseTensor:
+    """Joins the channels of tensors that have the same sites in the same rows. Their plans are merged."""
+    if not isinstance(tensors, Iterable):
+        raise TypeError(f"tensors must be a sequence of SparseTensors; got {type(tensors).__name__}")
+    parts = [_arguments.instance(f"tensors[{i}]", each, SparseTensor) for i, each in enumerate(tensors)]
+    if not parts:
+        raise ValueError("tensors must hold at least one SparseTensor; got none")
+    grid, plans = _common_grid(parts, "the tensors of concat")
+    return SparseTensor(seal(jnp.concatenate([part.features for part in parts], axis=1), grid), grid, plans)
+
+
+def _common_grid(tensors: Sequence[SparseTensor], names: str) -> tuple[Grid, dict[str, Plan]]:
+    grid, plans = single_grid(names, tensors[0].grid), tensors[0]._plans
+    for other in tensors[1:]:
+        grid = with_fault(grid, same_sites(grid, single_grid(names, other.grid), names))
+        plans = other._plans | plans
+    return grid, plans
+
+
+def _feature_rows(features: ArrayLike, grid: Grid) -> jax.Array:
+    return jnp.asarray(_arguments.array("features", features, (*grid.mask.shape, "C")))
+
+
+def _checked_plans(plans: Any) -> dict[str, Plan]:
+    if not isinstance(plans, Mapping):
+        raise TypeError(f"plans must be a mapping from keys to plans; got {type(plans).__name__}")
+    return {
+        _arguments.instance("a key of plans", key, str): _arguments.instance(f"plans[{key!r}]", plan, Plan)
+        for key, plan in plans.items()
+    }
+
+
+@jax.jit
+def _gather(features: jax.Array, rows: jax.Array) -> jax.Array:
+    capacity = len(features)
+    result = gather_rows(fit_rows(features, max(capacity, 1)), jnp.where(rows < 0, capacity + 1, rows))
+    if not jnp.issubdtype(features.dtype, jnp.inexact):
+        return result
+    return jnp.where(((rows < -1) | (rows >= capacity))[..., None], jnp.nan, result)
+
+
+@jax.jit
+def _to_dense(features: jax.Array, grid: Grid) -> jax.Array:
+    assert grid.spatial_shape is not None
+    dense = jnp.zeros((grid.batch_size, *grid.spatial_shape, features.shape[1]), features.dtype)
+    sites = (jnp.where(grid.mask, grid.batch, grid.batch_size), *grid.coords.T)
+    features = seal(features, grid)
+    if jnp.issubdtype(features.dtype, jnp.inexact):
+        dense = dense * _faults.poison(grid._fault, dense.dtype)
+    return dense.at[sites].set(features, mode="drop", unique_indices=True, wrap_negative_indices=False)

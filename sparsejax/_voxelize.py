@@ -1,0 +1,111 @@
+"""From points to voxels."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from sparsejax import _arguments, _faults, _make_grid
+from sparsejax._arguments import ArrayLike
+from sparsejax._faults import Kind
+from sparsejax._grid import seal
+from sparsejax._segments import REDUCTIONS, reduce_runs
+from sparsejax._tensor import SparseTensor
+from sparsejax._tracing import eager_jit, is_concrete, numpy_for
+from sparsejax.backends._edges import gather_rows
+
+_FAR = 2**31 - 128  # the largest float32 that fits in an int32
+
+
+def voxelize(
+    points: ArrayLike,
+    features: ArrayLike,
+    voxel_size: ArrayLike,
+    *,
+    origin: ArrayLike = 0,
+    batch: ArrayLike | None = None,
+    batch_size: int = 1,
+    mask: ArrayLike | None = None,
+    spatial_shape: Sequence[int] | None = None,
+    capacity: int | None = None,
+    reduce: str = "mean",
+) -> tuple[SparseTensor, jax.Array]:
+    """Merges points into the voxels `floor((points - origin) / voxel_size)`.
+
+    The division is float32, or float64 for float64 points. With x64 off, `jit` narrows its arguments to
+    float32 first, so voxelise survey coordinates as NumPy arrays outside `jit`, or subtract an origin before.
+
+    Args:
+        points: `[N, D]`. Those that are masked, not finite or outside `spatial_shape` are left out.
+        features: `[N, C]`, floating; `"max"` takes integers too.
+        voxel_size, origin: each a number, or one for each axis.
+        capacity: by default the number of voxels, or `N` if that number is traced.
+        reduce: `"mean"`, `"sum"` or `"max"`. The other arguments are `make_grid`'s.
+
+    Returns:
+        The voxels, sorted by sample and coordinates, and each point's row `[N]`, or -1.
+    """
+    points = _arguments.array("points", points, ("N", "D"))
+    if not jnp.issubdtype(points.dtype, jnp.floating) and not jnp.issubdtype(points.dtype, jnp.integer):
+        raise TypeError(f"points must be real numbers; got {points.dtype}")
+    reduce = _arguments.choice("reduce", reduce, REDUCTIONS)
+    features = (_arguments.array if reduce == "max" else _arguments.floats)("features", features, (len(points), "C"))
+    batch, mask, batch_size, shape = _make_grid.site_arguments("points", points, batch, mask, batch_size, spatial_shape)
+    capacity = _arguments.optional_capacity(capacity)
+
+    cells, finite, bad_lattice = _cells(points, voxel_size, origin)
+    kept = numpy_for(mask).asarray(mask) & finite
+    if shape is not None:
+        kept = kept & ~_make_grid.outside(cells, shape)
+    fault = _faults.report(bad_lattice, *_make_grid.range_faults(cells, batch, kept, batch_size, None))
+    sites, order, numbers = _make_grid.sort_sites(cells, batch, kept, batch_size)
+    capacity = _make_grid.counted_capacity(sites.needed, capacity, len(points), fault)
+    grid = _make_grid.generated_grid(sites, capacity, batch_size, shape, fault)
+    runs, rows = _rows(order, numbers, capacity)
+    return SparseTensor(seal(_merge(features, order, runs, capacity, reduce), grid), grid), rows
+
+
+def _cells(points: Any, voxel_size: ArrayLike, origin: ArrayLike) -> tuple[Any, Any, Any]:
+    """Each point's voxel, whether the point is finite, and a fault if the lattice makes no sense."""
+    size, start = _per_axis("voxel_size", voxel_size, points), _per_axis("origin", origin, points)
+    xp = numpy_for(points, size, start)
+    narrow = jnp.issubdtype(points.dtype, jnp.floating) and points.dtype.itemsize < 8
+    dtype = np.float32 if narrow else np.float64 if xp is np else jax.dtypes.canonicalize_dtype(np.float64)
+    with np.errstate(all="ignore"):
+        size, start = (numpy_for(each).asarray(each).astype(dtype) for each in (size, start))
+        sound = ((size > 0) & (size < np.inf) & (abs(start) < np.inf)).all()
+        if is_concrete(sound) and not sound:
+            raise ValueError(f"voxel_size must be positive and finite, and origin finite; got {size} and {start}")
+        points = xp.asarray(points).astype(dtype)
+        offsets, divisor = points - start, xp.broadcast_to(size, points.shape)
+        if xp is jnp:
+            # Without the barrier XLA multiplies by the reciprocal, which misplaces points on voxel borders.
+            offsets, divisor = lax.optimization_barrier(lax.stop_gradient((offsets, divisor)))
+        cells = xp.clip(xp.nan_to_num(xp.floor(offsets / divisor)), -_FAR, _FAR).astype(np.int32)
+    return cells, xp.isfinite(points).all(1), _faults.record(Kind.VOXEL_SIZE, ~sound)
+
+
+def _per_axis(name: str, value: ArrayLike, points: Any) -> Any:
+    value = _arguments.array(name, value)
+    if value.shape not in ((), points.shape[1:]):
+        raise ValueError(f"{name} must be a number or one for each of {points.shape[1]} axes; got {list(value.shape)}")
+    return numpy_for(value).asarray(value).reshape(1, -1)
+
+
+@eager_jit("capacity")
+def _rows(order: jax.Array, numbers: jax.Array, capacity: int) -> tuple[jax.Array, jax.Array]:
+    """The voxel of each sorted point, or `capacity`, and that of each point as given, or -1."""
+    kept = numbers < min(capacity, len(numbers))
+    rows = jnp.zeros_like(order).at[order].set(jnp.where(kept, numbers, -1), unique_indices=True)
+    return jnp.where(kept, numbers, capacity), rows
+
+
+@functools.partial(jax.jit, static_argnames=("capacity", "reduce"))
+def _merge(features: jax.Array, order: jax.Array, runs: jax.Array, capacity: int, reduce: str) -> jax.Array:
+    if len(features):
+        features = gather_rows(features, jnp.where(runs < capacity, order, len(features)), unique=True)
+    return reduce_runs(features, runs, capacity, reduce)

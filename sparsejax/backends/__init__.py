@@ -1,0 +1,5 @@
+"""The ways to run the kernels, and the choice between them."""
+
+from sparsejax.backends._select import BackendStatus, available_backends, backend_status, default_backend
+
+__all__ = ["BackendStatus", "available_backends", "backend_status", "default_backend"]

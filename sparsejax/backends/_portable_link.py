@@ -1,0 +1,52 @@
+"""The kernel that finds each tap's pairs, in plain JAX."""
+
+import itertools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from sparsejax.backends import _keys
+from sparsejax.backends._window import Window
+
+
+def link(
+    fine_keys: jax.Array,
+    fine_box: jax.Array,
+    coarse_keys: jax.Array,
+    coarse_box: jax.Array,
+    *,
+    window: Window,
+) -> Sequence[jax.Array]:
+    """Each tap's pairs between two sorted grids: fine slots, coarse slots (both filled with -1) and counts."""
+    capacity = min(fine_keys.shape[1], coarse_keys.shape[1])
+    sample, *coarse = _keys.unpack(coarse_keys, coarse_box)
+    corner = [window.first_fine(coordinate, axis) for axis, coordinate in enumerate(coarse)]
+    coarse_slots = jnp.arange(len(sample), dtype=jnp.int32)
+
+    # Undilated taps along the last axis are neighbours in sorted order, so one search serves that whole run.
+    run = window.kernel_size[-1] if window.dilation[-1] == 1 else 1
+    taps = np.array(list(itertools.product(*map(range, window.kernel_size))), np.int32)
+    run_offsets = taps[::run] * np.array(window.dilation, np.int32)
+
+    def link_run(offset: jax.Array) -> Sequence[jax.Array]:
+        *leading, last = [sample] + [start + step for start, step in zip(corner, offset, strict=True)]
+
+        def link_tap(slot: jax.Array, step: jax.Array) -> tuple[jax.Array, Sequence[jax.Array]]:
+            site = [*leading, last + step]
+            found = _keys.equal(_keys.take(fine_keys, slot), _keys.pack(site, fine_box))
+            found &= _keys.inside(site, fine_box) & _keys.is_site(coarse_keys)
+            place = jnp.where(found, jnp.cumsum(found, dtype=jnp.int32) - 1, capacity + coarse_slots)
+            lists = [
+                jnp.full(capacity, -1, jnp.int32).at[place].set(slots, mode="drop", unique_indices=True)
+                for slots in (slot, coarse_slots)
+            ]
+            count = jnp.minimum(found.sum(dtype=jnp.int32), capacity)
+            return slot + found.astype(jnp.int32), (*lists, count)
+
+        first = _keys.pack([*leading, jnp.clip(last, fine_box[0, -1], fine_box[1, -1])], fine_box)
+        return lax.scan(link_tap, _keys.lower_bound(fine_keys, first), jnp.arange(run, dtype=jnp.int32))[1]
+
+    return [part.reshape(window.taps, *part.shape[2:]) for part in lax.map(link_run, run_offsets)]

@@ -1,0 +1,32 @@
+"""The grouped matrix products of one tap, in plain JAX."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from sparsejax.backends._edges import accumulator_dtype
+
+
+def apply_tap(features: jax.Array, weights: jax.Array, groups: int, precision: Any) -> jax.Array:
+    """`[P, I]` and `[I // groups, O]` give `[P, O]`, in the accumulator's dtype."""
+    dtype = accumulator_dtype(features.dtype)
+    features, weights = features.astype(dtype), weights.astype(dtype)
+    if groups == 1:
+        return jnp.matmul(features, weights, precision=precision)
+    if weights.shape == (1, groups):
+        return features * weights
+    products = jnp.einsum("pgi,igo->pgo", _grouped(features, groups), _grouped(weights, groups), precision=precision)
+    return products.reshape(len(features), weights.shape[1])
+
+
+def tap_gradient(features: jax.Array, cotangent: jax.Array, groups: int, precision: Any) -> jax.Array:
+    """`[P, I]` and `[P, O]` give `[I // groups, O]`, in the accumulator's dtype."""
+    dtype = accumulator_dtype(features.dtype)
+    features, cotangent = features.astype(dtype), cotangent.astype(dtype)
+    products = jnp.einsum("pgi,pgo->igo", _grouped(features, groups), _grouped(cotangent, groups), precision=precision)
+    return products.reshape(len(products), cotangent.shape[1])
+
+
+def _grouped(array: jax.Array, groups: int) -> jax.Array:
+    return array.reshape(len(array), groups, array.shape[1] // groups)

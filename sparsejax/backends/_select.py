@@ -1,0 +1,113 @@
+"""Which backends exist, which can run here, and which one a program gets."""
+
+import dataclasses
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import jax
+import numpy as np
+
+from sparsejax.backends import _native
+from sparsejax.backends._primitive import Target
+
+# Modules load on first use, so a CPU program never imports Pallas.
+_MODULES = {
+    "pallas": "_pallas",
+    "native": "_native",
+    "xla": "_xla",
+    "reference": "_reference",
+    "pallas-interpret": "_pallas",
+}
+_default = jax.make_user_context(default_value=None)
+
+
+@dataclasses.dataclass(frozen=True)
+class BackendStatus:
+    """Whether a backend can run on this machine. `detail` says why not, or what it runs on."""
+
+    available: bool
+    detail: str
+
+
+def backend_status() -> dict[str, BackendStatus]:
+    """Every backend's name, with whether it can run on this machine and why not."""
+    problem = _native.load_problem()
+    has_gpu = _has_nvidia_gpu()
+    return {
+        "pallas": BackendStatus(has_gpu, "NVIDIA GPU" if has_gpu else "JAX finds no NVIDIA GPU"),
+        "native": BackendStatus(problem is None, problem or f"CPU, {_native.instruction_sets()[-1]}"),
+        "xla": BackendStatus(True, "any platform"),
+        "reference": BackendStatus(True, "any platform"),
+        "pallas-interpret": BackendStatus(True, "any platform"),
+    }
+
+
+def available_backends() -> tuple[str, ...]:
+    """The names of the backends that can run on this machine. `backend_status` explains the others."""
+    return tuple(name for name, status in backend_status().items() if status.available)
+
+
+@contextmanager
+def default_backend(name: str | None) -> Iterator[None]:
+    """Sets the backend of every operation that names none. `None` restores the choice by platform.
+
+    The setting is local to the thread and is part of `jit`'s cache key.
+    """
+    with _default(_checked(name)):
+        yield
+
+
+def requested_backend(name: str | None = None) -> str | None:
+    """The backend named by the argument or by `default_backend`, or `None` to follow the platform."""
+    return _checked(_default.value if name is None else name)
+
+
+def choose_backend(name: str | None, target: Target, dtype: np.dtype, precision: Any) -> str:
+    """The backend that a kernel runs on. One asked for by name runs or raises."""
+    if name is None:
+        fitting = (name for name in ("pallas", "native") if not _obstacle(name, target, dtype, precision))
+        return next(fitting, "xla")
+    if obstacle := _obstacle(name, target, dtype, precision):
+        raise ValueError(f"backend={name!r} cannot run: {obstacle}. backend='xla' runs everywhere.")
+    return name
+
+
+def plans_natively(name: str | None, target: Target) -> bool:
+    """Whether plans are built by the C++ kernels, which give the same plans as the portable ones."""
+    return name in (None, "native") and not _obstacle("native", target, np.dtype(np.float32), None)
+
+
+def backend_module(name: str) -> ModuleType:
+    return importlib.import_module(f"sparsejax.backends.{_MODULES[name]}")
+
+
+def _checked(name: str | None) -> str | None:
+    if name is not None and (not isinstance(name, str) or name not in _MODULES):
+        raise ValueError(f"backend must be None or one of {', '.join(map(repr, _MODULES))}; got {name!r}")
+    return name
+
+
+def _obstacle(name: str, target: Target, dtype: np.dtype, precision: Any) -> str | None:
+    if name not in ("native", "pallas"):
+        return None
+    if target.exporting:
+        return "its kernels cannot be stored by jax.export"
+    if name == "pallas":
+        if target.platform != "cuda":
+            return "the program is not being compiled for an NVIDIA GPU"
+        return "it has no float64 kernels" if dtype == np.float64 else None
+    if target.platform != "cpu":
+        return "the program is not being compiled for a CPU"
+    if isinstance(precision, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
+        return f"it has no kernels for precision={precision}"
+    return _native.load_problem()
+
+
+def _has_nvidia_gpu() -> bool:
+    try:
+        return bool(jax.devices("cuda"))
+    except RuntimeError:
+        return False

@@ -1,0 +1,18 @@
+#include "isa.h"
+
+#ifdef __x86_64__
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx2,fma"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma")
+#endif
+
+#define SPARSEJAX_VECTOR_BYTES 32
+#include "simd_kernels.h"
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+
+const sparsejax::Kernels sparsejax::kAvx2Kernels = {conv, kernel_grad};
+#endif

@@ -1,0 +1,18 @@
+#include "isa.h"
+
+#ifdef __x86_64__
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx2,fma,avx512f,avx512bw"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma,avx512f,avx512bw")
+#endif
+
+#define SPARSEJAX_VECTOR_BYTES 64
+#include "simd_kernels.h"
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+
+const sparsejax::Kernels sparsejax::kAvx512Kernels = {conv, kernel_grad};
+#endif

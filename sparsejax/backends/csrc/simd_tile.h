@@ -1,0 +1,68 @@
+// The register tile beneath both kernels.
+#pragma once
+
+#include "simd_vector.h"
+
+namespace sparsejax {
+namespace {
+
+// 6 × 2 accumulators and their operands fill 16 registers; AVX-512 has 32.
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = kVectorBytes == 64 ? 4 : 2;
+
+// out[r][column + j] += sum over k < depth of left[r][offset + k * left_step] * right[k * right_step + j]
+template <class T>
+struct Tile {
+  const T* const* left;
+  int64_t offset, left_step;
+  const T* right;
+  int64_t right_step, depth;
+  T* const* out;
+  int64_t column;
+};
+
+template <int kRows, int kVectors, class T>
+SPARSEJAX_INLINE void multiply_fixed(const Tile<T>& tile) {
+  Vector<T> sums[kRows][kVectors] = {};
+  const T* left[kRows];
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; ++r) left[r] = tile.left[r] + tile.offset;
+  const T* right = tile.right;
+#pragma GCC unroll 2
+  for (int64_t k = 0, at = 0; k < tile.depth; ++k, at += tile.left_step, right += tile.right_step) {
+    Vector<T> columns[kVectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) columns[v] = load(right + v * kLanes<T>);
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) sums[r][v] += columns[v] * left[r][at];
+    }
+  }
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; ++r) {
+    T* out = tile.out[r] + tile.column;
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) store(out + v * kLanes<T>, load(out + v * kLanes<T>) + sums[r][v]);
+  }
+}
+
+template <int kRows, int kVectors, class T>
+SPARSEJAX_INLINE void multiply_rows(int64_t vectors, const Tile<T>& tile) {
+  if constexpr (kVectors > 1) {
+    if (vectors < kVectors) return multiply_rows<kRows, kVectors - 1>(vectors, tile);
+  }
+  multiply_fixed<kRows, kVectors>(tile);
+}
+
+// Multiplies the first `rows` rows by `vectors` vectors of columns, or as many of each as a tile holds.
+template <class T, int kRows = kTileRows>
+SPARSEJAX_INLINE void multiply(int64_t rows, int64_t vectors, const Tile<T>& tile) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) return multiply<T, kRows - 1>(rows, vectors, tile);
+  }
+  multiply_rows<kRows, kTileVectors>(vectors, tile);
+}
+
+}  // namespace
+}  // namespace sparsejax

@@ -1,0 +1,132 @@
+// Vectors of SPARSEJAX_VECTOR_BYTES, and conversion between stored numbers and accumulators.
+#pragma once
+
+#include "isa.h"
+
+#define SPARSEJAX_INLINE inline __attribute__((always_inline))
+
+namespace sparsejax {
+namespace {
+
+struct Bfloat16 {
+  uint16_t bits;
+};
+struct Float16 {
+  uint16_t bits;
+};
+
+constexpr int kVectorBytes = SPARSEJAX_VECTOR_BYTES;
+typedef float Floats __attribute__((vector_size(kVectorBytes)));
+typedef double Doubles __attribute__((vector_size(kVectorBytes)));
+typedef uint32_t Words __attribute__((vector_size(kVectorBytes)));
+typedef uint16_t HalfWords __attribute__((vector_size(kVectorBytes / 2)));
+
+template <class Stored>
+using Accumulator = std::conditional_t<std::is_same_v<Stored, double>, double, float>;
+template <class Stored>
+using Vector = std::conditional_t<std::is_same_v<Stored, double>, Doubles, Floats>;
+template <class Stored>
+constexpr int64_t kLanes = kVectorBytes / sizeof(Accumulator<Stored>);
+
+SPARSEJAX_INLINE Words load_half_words(const void* from) {
+  HalfWords bits;
+  std::memcpy(&bits, from, sizeof bits);
+  return __builtin_convertvector(bits, Words);
+}
+
+SPARSEJAX_INLINE void store_half_words(void* to, Words words) {
+  HalfWords bits = __builtin_convertvector(words, HalfWords);
+  std::memcpy(to, &bits, sizeof bits);
+}
+
+SPARSEJAX_INLINE Words select(Words mask, Words yes, Words no) { return (mask & yes) | (~mask & no); }
+
+template <class Stored>
+SPARSEJAX_INLINE Vector<Stored> load(const Stored* from) {
+  if constexpr (std::is_same_v<Stored, Bfloat16>) {
+    return Floats(load_half_words(from) << 16);
+  } else if constexpr (std::is_same_v<Stored, Float16>) {
+    Words bits = load_half_words(from), size = bits & 0x7fff;
+    Words normal = (size << 13) + (112u << 23);
+    // XLA's threads flush float32 subnormals, so none may appear on the way.
+    Words subnormal = Words(Floats(normal + (1u << 23)) - 0x1p-14f);
+    Words wide = select(Words(size < 0x400), subnormal, normal + (Words(size >= 0x7c00) & (112u << 23)));
+    return Floats(wide | (bits & 0x8000) << 16);
+  } else {
+    Vector<Stored> vector;
+    std::memcpy(&vector, from, sizeof vector);
+    return vector;
+  }
+}
+
+// Half precision rounds to nearest, with ties to even.
+template <class Stored>
+SPARSEJAX_INLINE void store(Stored* to, Vector<Stored> vector) {
+  if constexpr (std::is_same_v<Stored, Bfloat16>) {
+    Words bits = Words(vector), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    store_half_words(to, select(Words(vector != vector), Words{} + 0x7fc0, rounded));
+  } else if constexpr (std::is_same_v<Stored, Float16>) {
+    Words bits = Words(vector), size = bits & 0x7fffffff;
+    Words normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    Words subnormal = Words(Floats(size) + 0.5f) - (126u << 23);
+    Words beyond = (Words(vector != vector) & 0x200) | 0x7c00;
+    Words finite = select(Words(size < (113u << 23)), subnormal, normal);
+    store_half_words(to, select(Words(size >= (143u << 23)), beyond, finite) | (bits >> 16 & 0x8000));
+  } else {
+    std::memcpy(to, &vector, sizeof vector);
+  }
+}
+
+// Loads `size` numbers, which may be fewer than a vector, and zeros after them.
+template <class Stored>
+SPARSEJAX_INLINE Vector<Stored> load_some(const Stored* from, int64_t size) {
+  if (size >= kLanes<Stored>) return load(from);
+  Stored some[kLanes<Stored>] = {};
+  std::memcpy(some, from, size * sizeof(Stored));
+  return load(some);
+}
+
+// Converts `size` numbers, and fills the last vector of `to` with zeros.
+template <class Stored>
+SPARSEJAX_INLINE void widen(const Stored* from, Accumulator<Stored>* to, int64_t size) {
+  for (int64_t i = 0; i < size; i += kLanes<Stored>) store(to + i, load_some(from + i, size - i));
+}
+
+// Converts `size` numbers. `from` is read in whole vectors.
+template <class Stored>
+SPARSEJAX_INLINE void narrow(const Accumulator<Stored>* from, Stored* to, int64_t size) {
+  int64_t i = 0;
+  for (; i + kLanes<Stored> <= size; i += kLanes<Stored>) store(to + i, load(from + i));
+  if (i == size) return;
+  Stored some[kLanes<Stored>];
+  store(some, load(from + i));
+  std::memcpy(to + i, some, (size - i) * sizeof(Stored));
+}
+
+template <class Stored>
+SPARSEJAX_INLINE void prefetch(const Stored* from, int64_t size) {
+  for (int64_t i = 0; i < size; i += 64 / sizeof(Stored)) __builtin_prefetch(from + i);
+}
+
+// A row of channels in which every group starts on a vector. Depthwise channels count as one group.
+template <class Stored>
+struct PaddedRow {
+  int64_t groups, group_size, group_stride, stride;
+
+  PaddedRow(const Problem& problem, int64_t channels)
+      : groups(problem.depthwise() ? 1 : problem.groups),
+        group_size(channels / groups),
+        group_stride(round_up(group_size, kLanes<Stored>)),
+        stride(groups * group_stride) {}
+
+  SPARSEJAX_INLINE void read(const Stored* from, Accumulator<Stored>* to) const {
+    for (int64_t g = 0; g < groups; ++g) widen(from + g * group_size, to + g * group_stride, group_size);
+  }
+
+  SPARSEJAX_INLINE void write(const Accumulator<Stored>* from, Stored* to) const {
+    for (int64_t g = 0; g < groups; ++g) narrow(from + g * group_stride, to + g * group_size, group_size);
+  }
+};
+
+}  // namespace
+}  // namespace sparsejax

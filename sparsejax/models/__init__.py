@@ -1,0 +1,5 @@
+"""Whole networks, built from `sparsejax.nn`."""
+
+from sparsejax.models._unet import UNet
+
+__all__ = ["UNet"]

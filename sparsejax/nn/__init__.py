@@ -1,0 +1,53 @@
+"""Flax NNX layers. In Linen, wrap them with `flax.nnx.bridge.ToLinen`."""
+
+import importlib.util
+
+if importlib.util.find_spec("flax") is None:
+    raise ModuleNotFoundError("sparsejax.nn needs Flax: install sparsejax with its extra `flax`", name="flax")
+
+from sparsejax.nn._capacities import fit_capacities, get_capacities, set_capacities
+from sparsejax.nn._conv import (
+    SparseConv1d,
+    SparseConv2d,
+    SparseConv3d,
+    SparseConv4d,
+    SparseConvTranspose1d,
+    SparseConvTranspose2d,
+    SparseConvTranspose3d,
+    SparseConvTranspose4d,
+    SparseInverseConv1d,
+    SparseInverseConv2d,
+    SparseInverseConv3d,
+    SparseInverseConv4d,
+    SubMConv1d,
+    SubMConv2d,
+    SubMConv3d,
+    SubMConv4d,
+)
+from sparsejax.nn._module import Sequential, SparseModule
+from sparsejax.nn._norms import BatchNorm
+
+__all__ = [
+    "BatchNorm",
+    "Sequential",
+    "SparseConv1d",
+    "SparseConv2d",
+    "SparseConv3d",
+    "SparseConv4d",
+    "SparseConvTranspose1d",
+    "SparseConvTranspose2d",
+    "SparseConvTranspose3d",
+    "SparseConvTranspose4d",
+    "SparseInverseConv1d",
+    "SparseInverseConv2d",
+    "SparseInverseConv3d",
+    "SparseInverseConv4d",
+    "SparseModule",
+    "SubMConv1d",
+    "SubMConv2d",
+    "SubMConv3d",
+    "SubMConv4d",
+    "fit_capacities",
+    "get_capacities",
+    "set_capacities",
+]

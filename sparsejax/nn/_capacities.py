@@ -1,0 +1,111 @@
+"""Measures, reads and sets the capacities of the layers that generate grids."""
+
+import contextvars
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from flax import nnx
+
+from sparsejax import _arguments
+from sparsejax._grid import Grid, check
+from sparsejax._tensor import SparseTensor
+from sparsejax._tracing import is_concrete
+from sparsejax.nn._module import SparseModule
+from sparsejax.nn._norms import BatchNorm
+
+Model = TypeVar("Model", bound=nnx.Module)
+
+# While fitting: the most rows that each layer has needed so far, by the layer's identity.
+_needs: contextvars.ContextVar[dict[int, int | None] | None] = contextvars.ContextVar("needs", default=None)
+
+
+class GeneratingModule(SparseModule):
+    """A layer that generates a grid of `capacity` rows."""
+
+    capacity: int | None
+
+    def _capacity_for(self, *inputs: Any) -> int | None:
+        """The capacity to generate with, given the arrays that decide the sites. While fitting, it is counted."""
+        needs = _needs.get()
+        if needs is None:
+            return self.capacity
+        if id(self) not in needs or not is_concrete(inputs):
+            raise ValueError(
+                f"fit_capacities cannot fit a {type(self).__name__} that runs inside a transformation (jit, vmap, "
+                "scan, remat) or is not part of model; fit the model without it, or set capacity= by hand"
+            )
+        return None
+
+    def _record_need(self, generated: Grid) -> None:
+        needs = _needs.get()
+        if needs is not None:
+            check(generated)
+            needs[id(self)] = max(needs[id(self)] or 0, int(generated.count))
+
+
+def fit_capacities(model: Model, samples: Iterable[Any], *, headroom: float = 1.25) -> Model:
+    """Sets each generating layer's `capacity` to the most rows it needs on `samples`, times `headroom`.
+
+    The model runs eagerly, with its norms off their axis. Parameters, statistics and RNGs stay as they were, and
+    so does the capacity of a layer that generates nothing on these samples.
+
+    Args:
+        model: changed in place, and returned.
+        samples: tensors, or tuples of the model's arguments.
+        headroom: at least 1.
+    """
+    headroom = _arguments.number("headroom", headroom, 1)
+    if isinstance(samples, SparseTensor) or not isinstance(samples, Iterable):
+        raise TypeError(
+            f"samples must be a sequence of tensors or of tuples of arguments; got {type(samples).__name__}"
+        )
+    trial: Any = local_copy(model)
+    layers, trial_layers = _generating_layers(model), _generating_layers(trial)
+    needs: dict[int, int | None] = dict.fromkeys(map(id, trial_layers.values()))
+    token, runs = _needs.set(needs), 0
+    try:
+        for sample in samples:
+            trial(*sample) if isinstance(sample, tuple) else trial(sample)
+            runs += 1
+    finally:
+        _needs.reset(token)
+    if not runs:
+        raise ValueError("samples must hold at least one sample; got none")
+    for name, layer in layers.items():
+        if (need := needs[id(trial_layers[name])]) is not None:
+            layer.capacity = math.ceil(need * headroom)
+    return model
+
+
+def get_capacities(model: nnx.Module) -> dict[str, int | None]:
+    """Each generating layer's capacity, by dotted path. They are not in `nnx.state`, so save this beside it."""
+    return {name: layer.capacity for name, layer in _generating_layers(model).items()}
+
+
+def set_capacities(model: Model, capacities: Mapping[str, int | None]) -> Model:
+    """Restores what `get_capacities` gave, in place, and returns the model. Every layer needs an entry."""
+    layers = _generating_layers(model)
+    if not isinstance(capacities, Mapping):
+        raise TypeError(f"capacities must be a mapping; got {type(capacities).__name__}")
+    if set(capacities) != set(layers):
+        missing, unknown = sorted(set(layers) - set(capacities)), sorted(set(capacities) - set(layers))
+        raise ValueError(f"capacities does not fit the model: missing {missing}, unknown {unknown}")
+    checked = {name: _arguments.optional_capacity(value) for name, value in capacities.items()}
+    for name, layer in layers.items():
+        layer.capacity = checked[name]
+    return model
+
+
+def local_copy(model: Model) -> Model:
+    """A copy to try things on, whose norms pool over no axis."""
+    trial = nnx.clone(_arguments.instance("model", model, nnx.Module))
+    for _, module in nnx.iter_modules(trial):
+        if isinstance(module, BatchNorm):
+            module.axis_name = None
+    return trial  # type: ignore[return-value]
+
+
+def _generating_layers(model: nnx.Module) -> dict[str, GeneratingModule]:
+    modules = nnx.iter_modules(_arguments.instance("model", model, nnx.Module))
+    return {".".join(map(str, path)): module for path, module in modules if isinstance(module, GeneratingModule)}

@@ -1,0 +1,334 @@
+"""The convolution layers: four kinds, each in one to four dimensions."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, Required, TypedDict, Unpack
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
+
+from sparsejax import _arguments, _geometry
+from sparsejax._arguments import Ints
+from sparsejax._conv import conv
+from sparsejax._grid import Grid
+from sparsejax._plan import Plan, single_plan, submanifold_plan, window_plan
+from sparsejax._tensor import SparseTensor
+from sparsejax.backends._window import Window
+from sparsejax.nn._capacities import GeneratingModule
+from sparsejax.nn._module import SparseModule, tensor_argument
+from sparsejax.nn._plans import find_plan, key_argument, on_grid
+
+Initializer = Callable[..., jax.Array]
+
+
+class _Common(TypedDict, total=False):
+    groups: int
+    use_bias: bool
+    dtype: DTypeLike | None
+    param_dtype: DTypeLike
+    precision: lax.PrecisionLike
+    kernel_init: Initializer | None
+    bias_init: Initializer | None
+    rngs: Required[nnx.Rngs]
+
+
+def _uniform(fan_in: int) -> Initializer:
+    bound = 1 / math.sqrt(fan_in)
+
+    def initialise(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+        # The generator takes seconds to compile for each shape, so all shapes are cut from a few flat sizes.
+        size = 4 ** max((math.prod(shape).bit_length() + 1) // 2, 8)
+        return _cut(jax.random.uniform(key, (size,), jnp.float32, -bound, bound), shape, dtype)
+
+    return initialise
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _cut(flat: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    return flat[: math.prod(shape)].reshape(shape).astype(dtype)
+
+
+class _Conv(SparseModule):
+    """The parameters, `kernel [*kernel_size, in_features // groups, out_features]` and `bias [out_features]`."""
+
+    ndim: ClassVar[int]
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        kernel_size: Ints,
+        indice_key: str | None,
+        *,
+        groups: int = 1,
+        use_bias: bool = True,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: lax.PrecisionLike = None,
+        kernel_init: Initializer | None = None,
+        bias_init: Initializer | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.in_features = _arguments.integer("in_features", in_features, 1)
+        self.out_features = _arguments.integer("out_features", out_features, 1)
+        self.kernel_size = _geometry.make_window(self.ndim, kernel_size).kernel_size
+        self.indice_key = key_argument(indice_key)
+        self.groups = _arguments.integer("groups", groups, 1)
+        if in_features % groups or out_features % groups:
+            raise ValueError(f"groups={groups} must divide in_features={in_features} and out_features={out_features}")
+        self.use_bias = use_bias
+        self.dtype = None if dtype is None else _arguments.float_dtype("dtype", dtype)
+        self.param_dtype = _arguments.float_dtype("param_dtype", param_dtype)
+        self.precision = precision
+
+        shape = (*self.kernel_size, self.in_features // self.groups, self.out_features)
+        uniform = _uniform(math.prod(shape[:-1]))
+        self.kernel = nnx.Param((kernel_init or uniform)(rngs.params(), shape, param_dtype))
+        self.bias = nnx.data(
+            nnx.Param((bias_init or uniform)(rngs.params(), shape[-1:], param_dtype)) if use_bias else None
+        )
+
+    def _convolve(self, x: SparseTensor, find: Callable[[], tuple[Plan, SparseTensor]]) -> SparseTensor:
+        tensor_argument(x, self.in_features, "in_features")
+        with jax.named_scope(type(self).__name__):
+            plan, x = find()
+            features, kernel = x.features, self.kernel[...]
+            if self.dtype is not None:
+                features, kernel = features.astype(self.dtype), kernel.astype(self.dtype)
+            bias = None if self.bias is None else self.bias[...]
+            features = conv(features, kernel, plan, bias=bias, groups=self.groups, precision=self.precision)
+        return x.with_features(features) if plan.out_grid is x.grid else SparseTensor(features, plan.out_grid, x.plans)
+
+
+class _SubMConv(_Conv):
+    """A submanifold convolution: the output sites are the input sites. `padding` is ignored, as in spconv."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        kernel_size: Ints = 3,
+        *,
+        dilation: Ints = 1,
+        padding: Any = None,
+        indice_key: str | None = None,
+        **common: Unpack[_Common],
+    ) -> None:
+        super().__init__(in_features, out_features, kernel_size, indice_key, **common)
+        _, self.stride, self.padding, self.dilation = _geometry.submanifold_window(self.ndim, kernel_size, dilation)
+
+    def __call__(self, x: SparseTensor, *, plan: Plan | None = None) -> SparseTensor:
+        """`[capacity, in_features]` to `[capacity, out_features]`, on `plan` if one is given."""
+
+        def build() -> Plan:
+            return submanifold_plan(x.grid, self.kernel_size, dilation=self.dilation)
+
+        window = Window(self.kernel_size, self.stride, self.padding, self.dilation)
+        return self._convolve(
+            x, lambda: find_plan(x, build, window, indice_key=self.indice_key, plan=plan, submanifold=True)
+        )
+
+
+class _SparseConv(_Conv, GeneratingModule):
+    """A convolution onto every site that it reaches: see `sparsejax.conv_plan`."""
+
+    _transposed: ClassVar[bool] = False
+    output_padding: Ints = 0
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        kernel_size: Ints = 3,
+        *,
+        stride: Ints = 1,
+        padding: Ints = 0,
+        dilation: Ints = 1,
+        capacity: int | None = None,
+        indice_key: str | None = None,
+        **common: Unpack[_Common],
+    ) -> None:
+        super().__init__(in_features, out_features, kernel_size, indice_key, **common)
+        window = _geometry.make_window(self.ndim, kernel_size, stride, padding, dilation)
+        _, self.stride, self.padding, self.dilation = window
+        self.capacity = _arguments.optional_capacity(capacity)
+
+    def __call__(self, x: SparseTensor, *, plan: Plan | None = None, out_grid: Grid | None = None) -> SparseTensor:
+        """`[rows in, in_features]` to `[rows out, out_features]`, on `plan` or onto `out_grid` if one is given."""
+        window = Window(self.kernel_size, self.stride, self.padding, self.dilation)
+
+        def build() -> Plan:
+            if out_grid is not None:
+                return window_plan(x.grid, window, self._transposed, self.output_padding, None, out_grid)
+            capacity = self._capacity_for(x.grid)
+            built = window_plan(x.grid, window, self._transposed, self.output_padding, capacity, None)
+            self._record_need(built.out_grid)
+            return built
+
+        given: dict[str, Any] = {"indice_key": self.indice_key, "plan": plan, "out_grid": out_grid}
+        return self._convolve(x, lambda: find_plan(x, build, window, transposed=self._transposed, **given))
+
+
+class _SparseConvTranspose(_SparseConv):
+    """A transposed convolution onto every site that it reaches: see `sparsejax.conv_transpose_plan`."""
+
+    _transposed = True
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        kernel_size: Ints = 3,
+        *,
+        stride: Ints = 1,
+        padding: Ints = 0,
+        dilation: Ints = 1,
+        output_padding: Ints = 0,
+        capacity: int | None = None,
+        indice_key: str | None = None,
+        **common: Unpack[_Common],
+    ) -> None:
+        super().__init__(
+            in_features,
+            out_features,
+            kernel_size,
+            stride=stride,
+            padding=padding,
+            dilation=dilation,
+            capacity=capacity,
+            indice_key=indice_key,
+            **common,
+        )
+        self.output_padding = _geometry.make_output_padding(self.ndim, output_padding)
+
+
+class _SparseInverseConv(_Conv):
+    """Runs the plan kept under `indice_key` backwards, which restores that layer's input sites and rows."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        kernel_size: Ints,
+        *,
+        indice_key: str,
+        **common: Unpack[_Common],
+    ) -> None:
+        super().__init__(in_features, out_features, kernel_size, indice_key, **common)
+
+    def __call__(self, x: SparseTensor, *, plan: Plan | None = None) -> SparseTensor:
+        """`[rows in, in_features]` to `[rows out, out_features]`. A given `plan` runs as it is: pass an inverse."""
+        return self._convolve(x, lambda: (self._inverse_plan(x, plan), x))
+
+    def _inverse_plan(self, x: SparseTensor, plan: Plan | None) -> Plan:
+        name = "plan"
+        if plan is None:
+            if self.indice_key is None or self.indice_key not in x.plans:
+                raise ValueError(
+                    f"indice_key={self.indice_key!r} names no plan on x, which has {sorted(x.plans)}; "
+                    "give the paired layer the same key"
+                )
+            plan, name = x.plans[self.indice_key].inverse(), f"the inverse of indice_key={self.indice_key!r}"
+        if single_plan(name, plan).kernel_size != self.kernel_size:
+            raise ValueError(f"{name} has kernel_size={plan.kernel_size}, but the layer has {self.kernel_size}")
+        return on_grid(plan, x.grid, name)
+
+
+class SubMConv1d(_SubMConv):
+    """A submanifold convolution, in one dimension."""
+
+    ndim = 1
+
+
+class SubMConv2d(_SubMConv):
+    """A submanifold convolution, in two dimensions."""
+
+    ndim = 2
+
+
+class SubMConv3d(_SubMConv):
+    """A submanifold convolution, in three dimensions."""
+
+    ndim = 3
+
+
+class SubMConv4d(_SubMConv):
+    """A submanifold convolution, in four dimensions."""
+
+    ndim = 4
+
+
+class SparseConv1d(_SparseConv):
+    """A convolution onto every site that it reaches, in one dimension."""
+
+    ndim = 1
+
+
+class SparseConv2d(_SparseConv):
+    """A convolution onto every site that it reaches, in two dimensions."""
+
+    ndim = 2
+
+
+class SparseConv3d(_SparseConv):
+    """A convolution onto every site that it reaches, in three dimensions."""
+
+    ndim = 3
+
+
+class SparseConv4d(_SparseConv):
+    """A convolution onto every site that it reaches, in four dimensions."""
+
+    ndim = 4
+
+
+class SparseConvTranspose1d(_SparseConvTranspose):
+    """A transposed convolution onto every site that it reaches, in one dimension."""
+
+    ndim = 1
+
+
+class SparseConvTranspose2d(_SparseConvTranspose):
+    """A transposed convolution onto every site that it reaches, in two dimensions."""
+
+    ndim = 2
+
+
+class SparseConvTranspose3d(_SparseConvTranspose):
+    """A transposed convolution onto every site that it reaches, in three dimensions."""
+
+    ndim = 3
+
+
+class SparseConvTranspose4d(_SparseConvTranspose):
+    """A transposed convolution onto every site that it reaches, in four dimensions."""
+
+    ndim = 4
+
+
+class SparseInverseConv1d(_SparseInverseConv):
+    """The inverse of the layer with the same `indice_key`, in one dimension."""
+
+    ndim = 1
+
+
+class SparseInverseConv2d(_SparseInverseConv):
+    """The inverse of the layer with the same `indice_key`, in two dimensions."""
+
+    ndim = 2
+
+
+class SparseInverseConv3d(_SparseInverseConv):
+    """The inverse of the layer with the same `indice_key`, in three dimensions."""
+
+    ndim = 3
+
+
+class SparseInverseConv4d(_SparseInverseConv):
+    """The inverse of the layer with the same `indice_key`, in four dimensions."""
+
+    ndim = 4

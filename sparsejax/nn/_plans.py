@@ -1,0 +1,68 @@
+"""How a layer comes by its plan: given, kept under its key, or built."""
+
+from collections.abc import Callable
+
+from sparsejax import _arguments, _geometry
+from sparsejax._grid import Grid, same_sites, single_grid, with_fault
+from sparsejax._plan import Plan, single_plan
+from sparsejax._tensor import SparseTensor
+from sparsejax.backends._window import Window
+
+
+def key_argument(indice_key: str | None) -> str | None:
+    return None if indice_key is None else _arguments.instance("indice_key", indice_key, str)
+
+
+def find_plan(
+    x: SparseTensor,
+    build: Callable[[], Plan],
+    window: Window,
+    *,
+    indice_key: str | None,
+    plan: Plan | None,
+    out_grid: Grid | None = None,
+    transposed: bool = False,
+    submanifold: bool = False,
+) -> tuple[Plan, SparseTensor]:
+    """The plan to run on `x`, and `x` with that plan kept under `indice_key`."""
+    if x.grid.ndim != len(window.kernel_size):
+        raise ValueError(f"x has {x.grid.ndim} spatial axes, but the layer has {len(window.kernel_size)}")
+    if plan is not None and out_grid is not None:
+        raise ValueError("pass plan= or out_grid=, not both: a plan has its own out_grid")
+
+    def checked(candidate: Plan, name: str) -> Plan:
+        if (candidate._window, candidate.transposed) != (
+            window,
+            transposed,
+        ) or submanifold > candidate.submanifold:
+            raise ValueError(
+                f"{name} has {_geometry.describe(candidate._window)}, transposed={candidate.transposed}, "
+                f"submanifold={candidate.submanifold}, but the layer has {_geometry.describe(window)}, "
+                f"transposed={transposed}, submanifold={submanifold}"
+            )
+        return on_grid(candidate, x.grid, name, out_grid)
+
+    kept = None if indice_key is None else x.plans.get(indice_key)
+    if kept is not None:
+        kept = checked(kept, f"the plan under indice_key={indice_key!r}")
+        return (kept if plan is None else _inherit(checked(single_plan("plan", plan), "plan"), kept.out_grid)), x
+    plan = build() if plan is None else checked(single_plan("plan", plan), "plan")
+    return plan, x if indice_key is None else x.with_plans({indice_key: plan})
+
+
+def on_grid(plan: Plan, grid: Grid, name: str, out_grid: Grid | None = None) -> Plan:
+    """The plan, faulty unless it starts from the sites of `grid` and ends on those of any `out_grid`."""
+    if plan.in_grid is grid and out_grid is None:
+        return plan
+    start = with_fault(grid, same_sites(grid, plan.in_grid, f"x and the input of {name}"))
+    end = plan.out_grid
+    if out_grid is not None:
+        single_grid("out_grid", out_grid)
+        start = with_fault(start, same_sites(out_grid, end, f"out_grid and the output of {name}"))
+    return _inherit(Plan(start, plan._out_grid, plan._pairs, plan._window, plan.transposed), start)
+
+
+def _inherit(plan: Plan, grid: Grid) -> Plan:
+    end = with_fault(plan.out_grid, grid._fault)
+    in_grid, out_grid = (end, None) if plan.submanifold else (plan.in_grid, end)
+    return Plan(in_grid, out_grid, plan._pairs, plan._window, plan.transposed)
