@@ -49,8 +49,21 @@ def number(name: str, value: Any, least: float, most: float = math.inf) -> float
     return float(value)
 
 
-def optional_capacity(value: Any) -> int | None:
-    return None if value is None else integer("capacity", value, 0)
+class Tally:
+    """Stands in for a capacity while a model is fitted, and remembers the most rows that were needed."""
+
+    most: int | None = None
+
+    def rows_for(self, needed: int) -> int:
+        self.most = max(self.most or 0, needed)
+        return 1 << self.most.bit_length()  # a few shapes serve all samples, so little is compiled
+
+
+Capacity = int | Tally | None
+
+
+def optional_capacity(value: Any) -> Any:
+    return value if value is None or isinstance(value, Tally) else integer("capacity", value, 0)
 
 
 def per_axis(name: str, value: Any, ndim: int, least: int, most: int = INT32_MAX) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparsejax import _arguments, _faults
-from sparsejax._arguments import ArrayLike
+from sparsejax._arguments import ArrayLike, Capacity, Tally
 from sparsejax._faults import Kind
 from sparsejax._grid import Grid, Index, with_fault
 from sparsejax._tracing import eager_jit, is_concrete, numpy_for
@@ -128,10 +128,10 @@ def _index_rows(
     return Grid(coords, batch, mask, count, index, jnp.asarray(_faults.NONE), batch_size, spatial_shape), fault
 
 
-def counted_capacity(needed: jax.Array, capacity: int | None, traced_default: int, fault: Any) -> int:
+def counted_capacity(needed: jax.Array, capacity: Capacity, traced_default: int, fault: Any) -> int:
     """The capacity of a generated grid: as given, or exactly the rows needed, or else the default."""
     if capacity is not None:
-        return capacity
+        return capacity.rows_for(int(needed)) if isinstance(capacity, Tally) else capacity
     if not is_concrete(needed):
         return traced_default
     return max(int(needed), int(is_concrete(fault) and not _faults.known_sound(fault)))

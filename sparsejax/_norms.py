@@ -105,14 +105,15 @@ def _batch_norm(
     else:
         pool = functools.partial(_pool, axis_name=axis_name, groups=groups)
         rows, total = pool((grid.count, values.sum(0) * poison))
-        divisor = jnp.maximum(rows, 1).astype(dtype)
+        share = 1 / jnp.maximum(rows, 1).astype(dtype)
         # Moments about a first estimate of the mean stay accurate however large that mean is.
-        centre = lax.stop_gradient(total / divisor)
+        centre = lax.stop_gradient(total * share)
         centred = jnp.where(active, values - centre[None], 0)
-        residual, square = (moment / divisor for moment in pool((centred.sum(0), jnp.square(centred).sum(0))))
-        var = jnp.maximum(square - jnp.square(residual), 0)
+        residual, square = (moment * share for moment in pool((centred.sum(0), jnp.square(centred).sum(0))))
+        var = square - jnp.square(residual)
+        var -= lax.stop_gradient(jnp.minimum(var, 0))  # rounding may leave it just below zero
         if running is not None:
-            unbiased = var * divisor / jnp.maximum(divisor - 1, 1)
+            unbiased = var * (1 + 1 / jnp.maximum(rows - 1, 1).astype(dtype))
             running = _updated(running, lax.stop_gradient((centre + residual, unbiased)), rows, momentum)
 
     gain = lax.rsqrt(var + epsilon) * poison
@@ -123,7 +124,7 @@ def _batch_norm(
 
 
 def _updated(running: Statistics, batch: Statistics, rows: jax.Array, momentum: float) -> Statistics:
-    usable = (rows >= 2) & jnp.isfinite(jnp.stack(batch)).all()
+    usable = (rows >= 2) & jnp.isfinite(batch[1].sum())  # a mean that is not finite spoils the variance too
     mean, var = (
         jnp.where(usable, momentum * old + (1 - momentum) * new.astype(old.dtype), old)
         for old, new in zip(running, batch, strict=True)

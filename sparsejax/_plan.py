@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from sparsejax import _arguments, _faults, _geometry
-from sparsejax._arguments import Ints
+from sparsejax._arguments import Capacity, Ints
 from sparsejax._faults import Kind
 from sparsejax._grid import Grid, Index, single_grid, with_fault
 from sparsejax._make_grid import Shape, counted_capacity, generated_grid, no_sites
@@ -178,7 +178,7 @@ def window_plan(
     window: Window,
     transposed: bool,
     output_padding: Ints,
-    capacity: int | None,
+    capacity: Capacity,
     out_grid: Grid | None,
 ) -> Plan:
     extra = _geometry.make_output_padding(grid.ndim, output_padding)
@@ -195,7 +195,7 @@ def window_plan(
     return Plan(grid, out_grid, _link(fine._index, coarse._index, window), window, transposed)
 
 
-def _generate(grid: Grid, window: Window, transposed: bool, extra: tuple[int, ...], capacity: int | None) -> Grid:
+def _generate(grid: Grid, window: Window, transposed: bool, extra: tuple[int, ...], capacity: Capacity) -> Grid:
     shape = _geometry.output_shape(grid.spatial_shape, window, transposed, extra)
     bound = _geometry.site_bound(grid, window, transposed, shape)
     if capacity is None and bound > grid.capacity and not is_concrete(grid._index):
@@ -204,7 +204,7 @@ def _generate(grid: Grid, window: Window, transposed: bool, extra: tuple[int, ..
             f"{grid.capacity} input rows may generate up to {bound} sites. Pass capacity=, or for a model "
             "call nn.fit_capacities."
         )
-    rows = bound if capacity is None else min(bound, capacity)
+    rows = min(bound, capacity) if isinstance(capacity, int) else bound
     sites, too_far = _reach(grid._index, window, transposed, grid.batch_size, shape, rows)
     fault = _faults.report(too_far, inherited=grid._fault)
     return generated_grid(sites, counted_capacity(sites.needed, capacity, bound, fault), grid.batch_size, shape, fault)

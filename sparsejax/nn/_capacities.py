@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 from flax import nnx
 
 from sparsejax import _arguments
-from sparsejax._grid import Grid, check
+from sparsejax._arguments import Tally
+from sparsejax._grid import check
 from sparsejax._tensor import SparseTensor
 from sparsejax._tracing import is_concrete
 from sparsejax.nn._module import SparseModule
@@ -16,8 +17,8 @@ from sparsejax.nn._norms import BatchNorm
 
 Model = TypeVar("Model", bound=nnx.Module)
 
-# While fitting: the most rows that each layer has needed so far, by the layer's identity.
-_needs: contextvars.ContextVar[dict[int, int | None] | None] = contextvars.ContextVar("needs", default=None)
+# While a model is being fitted: each of its generating layers' tally, by the layer's identity.
+_tallies: contextvars.ContextVar[dict[int, Tally] | None] = contextvars.ContextVar("tallies", default=None)
 
 
 class GeneratingModule(SparseModule):
@@ -25,23 +26,18 @@ class GeneratingModule(SparseModule):
 
     capacity: int | None
 
-    def _capacity_for(self, *inputs: Any) -> int | None:
+    def _capacity_for(self, *inputs: Any) -> Any:
         """The capacity to generate with, given the arrays that decide the sites. While fitting, it is counted."""
-        needs = _needs.get()
-        if needs is None:
+        tallies = _tallies.get()
+        if tallies is None:
             return self.capacity
-        if id(self) not in needs or not is_concrete(inputs):
+        if id(self) not in tallies or not is_concrete(inputs):
             raise ValueError(
                 f"fit_capacities cannot fit a {type(self).__name__} that runs inside a transformation (jit, vmap, "
                 "scan, remat) or is not part of model; fit the model without it, or set capacity= by hand"
             )
-        return None
-
-    def _record_need(self, generated: Grid) -> None:
-        needs = _needs.get()
-        if needs is not None:
-            check(generated)
-            needs[id(self)] = max(needs[id(self)] or 0, int(generated.count))
+        check(inputs)
+        return tallies[id(self)]
 
 
 def fit_capacities(model: Model, samples: Iterable[Any], *, headroom: float = 1.25) -> Model:
@@ -62,18 +58,18 @@ def fit_capacities(model: Model, samples: Iterable[Any], *, headroom: float = 1.
         )
     trial: Any = local_copy(model)
     layers, trial_layers = _generating_layers(model), _generating_layers(trial)
-    needs: dict[int, int | None] = dict.fromkeys(map(id, trial_layers.values()))
-    token, runs = _needs.set(needs), 0
+    tallies = {id(layer): Tally() for layer in trial_layers.values()}
+    token, runs = _tallies.set(tallies), 0
     try:
         for sample in samples:
             trial(*sample) if isinstance(sample, tuple) else trial(sample)
             runs += 1
     finally:
-        _needs.reset(token)
+        _tallies.reset(token)
     if not runs:
         raise ValueError("samples must hold at least one sample; got none")
     for name, layer in layers.items():
-        if (need := needs[id(trial_layers[name])]) is not None:
+        if (need := tallies[id(trial_layers[name])].most) is not None:
             layer.capacity = math.ceil(need * headroom)
     return model
 

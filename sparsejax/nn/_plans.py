@@ -43,11 +43,14 @@ def find_plan(
         return on_grid(candidate, x.grid, name, out_grid)
 
     kept = None if indice_key is None else x.plans.get(indice_key)
-    if kept is not None:
-        kept = checked(kept, f"the plan under indice_key={indice_key!r}")
-        return (kept if plan is None else _inherit(checked(single_plan("plan", plan), "plan"), kept.out_grid)), x
-    plan = build() if plan is None else checked(single_plan("plan", plan), "plan")
-    return plan, x if indice_key is None else x.with_plans({indice_key: plan})
+    reusable = None if kept is None else checked(kept, f"the plan under indice_key={indice_key!r}")
+    if plan is None:
+        plan = build() if reusable is None else reusable
+    else:
+        plan = checked(single_plan("plan", plan), "plan")
+        plan = plan if reusable is None else _inherit(plan, reusable.out_grid)
+    # Keeping the checked plan spares later layers on this grid the same check.
+    return plan, x if indice_key is None or plan is kept else x.with_plans({indice_key: plan})
 
 
 def on_grid(plan: Plan, grid: Grid, name: str, out_grid: Grid | None = None) -> Plan:

@@ -1,0 +1,32 @@
+import jax
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import sparsejax as sj
+
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_default_matmul_precision", "highest")  # a GPU's default is too coarse for the tolerances
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+# `native` is never left out for being missing: a failed build must fail the suite.
+BACKENDS = ["reference", "xla", "pallas-interpret", "pallas" if "pallas" in sj.available_backends() else "native"]
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    with sj.default_backend(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def strict():
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        yield

@@ -1,0 +1,81 @@
+"""Sparse convolution from its definition, in NumPy and dictionaries. It shares no code with the library."""
+
+import itertools
+
+import numpy as np
+
+
+def random_sites(rng, count, shape, batch_size=1):
+    """Distinct `coords [count, D]` and `batch [count]`, in random order."""
+    cells = rng.choice(batch_size * np.prod(shape), count, replace=False)
+    batch, *columns = np.unravel_index(cells, (batch_size, *shape))
+    return np.stack(columns, 1).astype(np.int32), batch.astype(np.int32)
+
+
+def normal(rng, *shape, dtype=np.float32):
+    return rng.standard_normal(shape).astype(dtype)
+
+
+def column(values, dtype=None):
+    """Flat sites, or one channel, as `[N, 1]`."""
+    return np.array(values, dtype)[:, None]
+
+
+def channel(values, dtype=np.float32):
+    return column(values, dtype)
+
+
+def taps(values, dtype=np.float32):
+    """A flat kernel of one channel."""
+    return np.array(values, dtype)[:, None, None]
+
+
+def site_rows(grid):
+    """{(sample, *coords): row} for the active rows."""
+    sites = np.column_stack([grid.batch, grid.coords]).tolist()
+    return {tuple(site): row for row, site in enumerate(sites) if np.asarray(grid.mask)[row]}
+
+
+def edges(plan):
+    """Rows of (input row, output row, tap), from the plan's sites and geometry alone."""
+    fine, coarse = (plan.out_grid, plan.in_grid) if plan.transposed else (plan.in_grid, plan.out_grid)
+    fine, found = site_rows(fine), []
+    window = list(itertools.product(*map(range, plan.kernel_size)))
+    for (sample, *site), row in site_rows(coarse).items():
+        for number, tap in enumerate(window):
+            axes = zip(site, plan.stride, plan.padding, plan.dilation, tap, strict=True)
+            if (other := fine.get((sample, *(s * c - p + d * t for c, s, p, d, t in axes)))) is not None:
+                found.append((row, other, number) if plan.transposed else (other, row, number))
+    return np.array(found, int).reshape(-1, 3)
+
+
+def conv(features, kernel, bias, cotangent, plan, groups=1):
+    """The output in float64, and the gradients of `sum(out * cotangent)` for features, kernel and bias."""
+    features, kernel, bias, cotangent = (np.asarray(a, np.float64) for a in (features, kernel, bias, cotangent))
+    active = np.asarray(plan.out_grid.mask)
+    weights = kernel.reshape(-1, *kernel.shape[-2:])
+    out, d_features, d_weights = np.outer(active, bias), np.zeros(features.shape), np.zeros(weights.shape)
+    inputs, outputs = weights.shape[1], weights.shape[2] // groups
+    links = edges(plan)
+    for tap, group in itertools.product(np.unique(links[:, 2]), range(groups)):
+        source, target, _ = links[links[:, 2] == tap].T
+        i, o = slice(group * inputs, (group + 1) * inputs), slice(group * outputs, (group + 1) * outputs)
+        out[target, o] += features[source, i] @ weights[tap, :, o]
+        d_features[source, i] += cotangent[target, o] @ weights[tap, :, o].T
+        d_weights[tap, :, o] = features[source, i].T @ cotangent[target, o]
+    return out, d_features, d_weights.reshape(kernel.shape), cotangent[active].sum(0)
+
+
+# Relative to the largest expected magnitude. Half precision is allowed one rounding of the result.
+TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "bfloat16": 2**-8, "float16": 2**-11}
+
+
+def assert_close(actual, expected, tolerance=None):
+    actual, expected = np.asarray(actual), np.asarray(expected, np.float64)
+    assert actual.shape == expected.shape
+    limit = (tolerance or TOLERANCE[actual.dtype.name]) * max(1, np.abs(expected).max(initial=0))
+    np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=0, atol=limit, equal_nan=False)
+
+
+def assert_equal(actual, expected):
+    np.testing.assert_array_equal(np.asarray(actual, np.float64), np.asarray(expected, np.float64), strict=True)
