@@ -84,7 +84,7 @@ def range_faults(coords: Any, batch: Any, mask: Any, batch_size: int, spatial_sh
 def _overflow(mask: Any, capacity: int) -> Any:
     if capacity >= len(mask):
         return _faults.NONE
-    return _faults.record_overflow((numpy_for(mask).asarray(mask) * np.arange(1, len(mask) + 1)).max(), capacity)
+    return _faults.record_overflow(numpy_for(mask).where(mask, np.arange(1, len(mask) + 1), 0).max(), capacity)
 
 
 def fit_rows(array: Any, rows: int, fill: Any = 0) -> jax.Array:

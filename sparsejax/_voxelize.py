@@ -66,7 +66,7 @@ def voxelize(
     capacity = _make_grid.counted_capacity(sites.needed, capacity, len(points), fault)
     grid = _make_grid.generated_grid(sites, capacity, batch_size, shape, fault)
     runs, rows = _rows(order, numbers, capacity)
-    return SparseTensor(seal(_merge(features, order, runs, capacity, reduce), grid), grid), rows
+    return SparseTensor(seal(_merge(jnp.asarray(features), order, runs, capacity, reduce), grid), grid), rows
 
 
 def _cells(points: Any, voxel_size: ArrayLike, origin: ArrayLike) -> tuple[Any, Any, Any]:

@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 import sparsejax as sj
 
 jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_disable_most_optimizations", True)  # compiling is most of the time; subprocesses optimise
 jax.config.update("jax_default_matmul_precision", "highest")  # a GPU's default is too coarse for the tolerances
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)

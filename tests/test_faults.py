@@ -117,7 +117,7 @@ def test_a_fault_spoils_tensors_and_norms(overflowed):
         sj.uncollate(x)
     for frozen in (False, True):
         norm = nn.BatchNorm(1, use_running_average=frozen, rngs=nnx.Rngs(0))
-        gradients = nnx.grad(lambda norm, f: norm(x.with_features(f)).features.sum(), (0, 1))(norm, x.features)
+        gradients = nnx.grad(lambda norm, f: norm(x.with_features(f)).features.sum(), argnums=(0, 1))(norm, x.features)
         assert all(np.isnan(leaf).all() for leaf in [norm(x).features, *jax.tree.leaves(gradients)])
         assert (norm.mean[...].tolist(), norm.var[...].tolist()) == ([0], [1])
 

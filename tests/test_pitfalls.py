@@ -200,7 +200,9 @@ def test_batch_norm_of_one_row_or_none(values):
     norm = nn.BatchNorm(1, rngs=nnx.Rngs(0))
     x = sj.sparse_tensor(channel(values), column(range(len(values)), int), capacity=4)
     assert_equal(norm(x).features, np.zeros((4, 1)))
-    gradients = nnx.grad(lambda norm, f: jnp.exp(norm(x.with_features(f)).features).sum(), (0, 1))(norm, x.features)
+    gradients = nnx.grad(lambda norm, f: jnp.exp(norm(x.with_features(f)).features).sum(), argnums=(0, 1))(
+        norm, x.features
+    )
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradients))
     assert (norm.mean[...].tolist(), norm.var[...].tolist()) == ([0], [1])
 

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV ?= .venv
+PYTEST_ARGS ?=
+BIN = $(VENV)/bin
+NATIVE := $(wildcard sparsejax/backends/csrc/*)
+CXX_FILES := $(NATIVE) $(wildcard tests/native/*.cc)
+
+.PHONY: demo test quick lint format sanitize bench
+
+demo: $(VENV)/installed
+	$(BIN)/python examples/segment.py
+
+test: $(VENV)/installed
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(PYTEST_ARGS)
+
+quick:
+	$(MAKE) test PYTEST_ARGS='-m "not slow and not huge"'
+
+lint: $(VENV)/linters
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: $(VENV)/linters
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+# Compiles the C++ with warnings as errors, and runs its edge cases under the sanitizers.
+sanitize: $(VENV)/installed
+	$(MAKE) -j2 -f tests/native/Makefile PYTHON=$(BIN)/python
+
+# spconv 2.3.8 needs Python 3.11. SCANS names a folder of scans; without it the scene is simulated.
+bench: VENV = .venv-bench
+bench:
+	$(MAKE) VENV=$(VENV) $(VENV)/installed
+	$(BIN)/python -m pip install -q -r benchmarks/requirements.txt
+	$(BIN)/python -m benchmarks.cpu $(if $(SCANS),--scans $(SCANS))
+
+$(VENV)/installed: pyproject.toml setup.py $(NATIVE)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -e '.[examples,test]'
+	touch $@
+
+$(VENV)/linters: $(VENV)/installed
+	$(BIN)/python -m pip install -q -r .ci/linters.txt
+	touch $@

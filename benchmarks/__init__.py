@@ -1,0 +1,1 @@
+"""Benchmarks. Run them from the project's root: `python -m benchmarks.cpu`."""

@@ -1,0 +1,30 @@
+"""The voxel grids that the benchmarks run on."""
+
+from pathlib import Path
+
+import numpy as np
+
+from examples.scans import read_scan
+from examples.scene import simulate_scene
+
+
+def load_clouds(folder: Path | None, scene_size: float = 120) -> dict[str, np.ndarray]:
+    """Voxel coordinates by name, in the files' order and shuffled.
+
+    A folder gives its first labelled `.bin` sweep at 5 cm, and all its `.laz` tiles together at 25 cm.
+    """
+    if folder is None:
+        scans = {"simulated 25 cm": (simulate_scene(0, scene_size, 20)[0], 0.25)}
+    else:
+        sweeps, tiles = sorted(folder.glob("*.label")), sorted(folder.glob("*.laz"))
+        scans = {"sweep 5 cm": (read_scan(sweeps[0].with_suffix(".bin")).points, 0.05)} if sweeps else {}
+        if tiles:
+            scans["aerial 25 cm"] = np.concatenate([read_scan(path).points for path in tiles]), 0.25
+        if not scans:
+            raise SystemExit(f"error: {folder} holds no .laz file and no .bin with a .label")
+    clouds = {}
+    for name, (points, size) in scans.items():
+        cells = np.floor((points - points.min(0)) / size).astype(np.int32)
+        clouds[name] = cells[np.sort(np.unique(cells, axis=0, return_index=True)[1])]
+        clouds[f"{name}, shuffled"] = np.random.default_rng(0).permutation(clouds[name])
+    return clouds

@@ -1,0 +1,234 @@
+"""Measures sparsejax on a CPU, beside spconv and a dense product, and prints Markdown tables."""
+
+import argparse
+import collections
+import functools
+import itertools
+import json
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import sparsejax as sj
+from benchmarks.clouds import load_clouds
+from benchmarks.measure import peak_memory, take_turns
+from sparsejax import models, nn
+
+WIDTHS = (16, 32, 64, 128)
+Figures = Iterator[tuple[str, str, float]]  # what was measured, on which case, and the ratio
+rng = np.random.default_rng(0)
+
+
+def normal(*shape: int, dtype: Any = np.float32) -> jax.Array:
+    return jnp.asarray(rng.standard_normal(shape, np.float32).astype(dtype))
+
+
+def verify(ours: Any, expected: Any) -> None:
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(expected), strict=True):
+        tolerance = 2**-7 if a.dtype == jnp.bfloat16 else 1e-4
+        a, b = np.asarray(a, np.float32), np.asarray(b, np.float32)
+        if not abs(a - b).max() <= tolerance * abs(b).max():
+            raise SystemExit(f"error: a result is off by {abs(a - b).max()}, in values up to {abs(b).max()}")
+
+
+@functools.partial(jax.jit, static_argnames=("size", "capacity"))
+def build_plan(coords: jax.Array, size: int = 3, capacity: int | None = None) -> sj.Plan:
+    return sj.submanifold_plan(sj.make_grid(coords, capacity=capacity), size)
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def gradients(x: jax.Array, kernel: jax.Array, cotangent: jax.Array, plan: sj.Plan, backend: str = "native") -> Any:
+    return jax.vjp(lambda x, kernel: sj.conv(x, kernel, plan, backend=backend), x, kernel)[1](cotangent)
+
+
+def layer(
+    plan: sj.Plan, inputs: int, outputs: int, *, groups: int = 1, dtype: Any = np.float32, check: bool = True
+) -> functools.partial[jax.Array]:
+    """A call of one layer on random numbers, checked against the reference."""
+    x, kernel = (
+        normal(plan.in_grid.capacity, inputs, dtype=dtype),
+        normal(3, 3, 3, inputs // groups, outputs, dtype=dtype),
+    )
+    run = functools.partial(sj.conv, x, kernel, plan, groups=groups, backend="native")
+    if check:
+        verify(run(), run(backend="reference"))
+    return run
+
+
+def pair_count(plan: sj.Plan) -> int:
+    return int(sj.conv(jnp.ones((plan.in_grid.capacity, 1)), jnp.ones((3, 3, 3, 1, 1)), plan).astype(int).sum())
+
+
+def layers(coords: np.ndarray) -> Figures:
+    from benchmarks import spconv_peer
+
+    plan, square = build_plan(coords), normal(2048, 2048)
+    for width in WIDTHS:
+        ours = layer(plan, width, width)
+        xla = functools.partial(ours, backend="xla")
+        verify(xla(), ours())
+        native, portable, theirs, dense = take_turns(
+            ours, xla, spconv_peer.layer(coords, width), lambda: square @ square, rounds=5
+        )
+        print(f"  {width} channels, ms: native {1e3 * native:.1f}, xla {1e3 * portable:.1f}, spconv {1e3 * theirs:.1f}")
+        yield "layer: speed over spconv", f"{width} channels", theirs / native
+        yield "xla backend: speed over spconv", f"{width} channels", theirs / portable
+        if width >= 64:
+            share = pair_count(plan) * width**2 / native / (len(square) ** 3 / dense)
+            yield "layer: useful FLOP/s over a dense product's", f"{width} channels", share
+
+
+def plans(coords: np.ndarray) -> Figures:
+    from benchmarks import spconv_peer
+
+    ours = functools.partial(build_plan, jnp.asarray(coords))
+    with sj.default_backend("reference"):
+        expected = ours()
+    jax.tree.map(np.testing.assert_array_equal, ours(), expected)
+    native, theirs = take_turns(ours, spconv_peer.plan(coords))
+    print(f"  plan: native {1e3 * native:.1f} ms, spconv {1e3 * theirs:.1f} ms")
+    yield "plan: speed over spconv", "", theirs / native
+
+
+def unet(coords: np.ndarray) -> Figures:
+    from benchmarks import spconv_peer
+
+    features, model = normal(len(coords), 4), models.UNet(4, 20, rngs=nnx.Rngs(0))
+    model.eval()
+    graph, state = nnx.split(nn.fit_capacities(model, [sj.sparse_tensor(features, coords)]))
+    forward = jax.jit(lambda state, f, c: nnx.merge(graph, state)(sj.sparse_tensor(f, c)).features)
+    ours = functools.partial(forward, state, features, jnp.asarray(coords))
+    peer = spconv_peer.unet(model, coords, np.array(features))
+    verify(ours(), spconv_peer.on_one_thread(peer))
+    native, theirs = take_turns(ours, peer, rounds=2)
+    print(f"  U-Net: native {native:.2f} s, spconv {theirs:.2f} s")
+    yield "U-Net forward from coordinates: speed over spconv", "", theirs / native
+
+
+def backward(coords: np.ndarray) -> Figures:
+    plan = build_plan(coords)
+    for width in WIDTHS:
+        ours = layer(plan, width, width, check=False)
+        both = functools.partial(gradients, *ours.args[:2], normal(len(coords), width), plan)
+        verify(both(), both(backend="reference" if width <= 32 else "xla"))
+        forward, back = take_turns(ours, both, rounds=5)
+        yield "both gradients: time over forward", f"{width} channels", back / forward
+        scratch = max(peak - result for peak, result in map(peak_memory, (ours, both)))
+        yield (
+            "scratch memory over input and output features",
+            f"{width} channels",
+            max(scratch, 0) / (2 * ours.args[0].nbytes),
+        )
+
+
+def shapes(coords: np.ndarray) -> Figures:
+    plan = build_plan(coords)
+    even = {width: layer(plan, width, width, check=False) for width in WIDTHS}
+    # 24, 48 and 96 lie halfway between two powers of two; the larger is the harder to match.
+    for inputs, outputs, nearest in [(24, 24, 32), (48, 48, 64), (96, 96, 128), (160, 160, 128)]:
+        odd, power = take_turns(layer(plan, inputs, outputs), even[nearest], rounds=5)
+        cost = odd / (inputs * outputs) / (power / nearest**2)
+        yield "time for each FLOP over the nearest power of two's", f"{inputs} channels", cost
+    thin, power = take_turns(layer(plan, 4, 32), even[16])
+    yield "4 to 32 channels: time for each FLOP over 16 to 16", "", thin / (4 * 32) / (power / 16**2)
+    depthwise, full = take_turns(layer(plan, 128, 128, groups=128), even[128], rounds=3)
+    yield "depthwise, 128 channels: speed over the full layer", "", full / depthwise
+    padded = build_plan(coords, capacity=4 * len(coords))
+    for width in WIDTHS:
+        half = layer(plan, width, width, dtype=jnp.bfloat16, check=width <= 32)
+        times = take_turns(even[width], half, layer(padded, width, width, check=width == 16), rounds=5)
+        yield "bfloat16: time over float32", f"{width} channels", times[1] / times[0]
+        yield "capacity four times the rows: time over an exact fit", f"{width} channels", times[2] / times[0]
+
+
+def scaling(coords: np.ndarray) -> Figures:
+    def run(coords: jax.Array, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        return sj.conv(x, kernel, build_plan(coords, len(kernel)))
+
+    kernel, step = normal(3, 3, 3, 32, 32), np.array([coords[:, 0].max() + 2, 0, 0], np.int32)
+    samples = [(build_plan(np.roll(coords, i, 1)), normal(len(coords), 32)) for i in range(4)]
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *samples)
+    mapped = functools.partial(jax.jit(jax.vmap(lambda plan, x: sj.conv(x, kernel, plan))), *stacked)
+    sides: list[Callable[[], Any]] = [mapped, lambda: [sj.conv(x, kernel, plan) for plan, x in samples]]
+    verify(list(sides[0]()), sides[1]())
+    together, apart = take_turns(*sides)
+    yield "vmap over four samples: time over one by one", "", together / apart
+
+    many = np.concatenate([coords + i * step for i in range(10)])
+    x = normal(len(coords), 32)
+    sides = [
+        functools.partial(jax.jit(run), jnp.asarray(c), jnp.tile(x, (len(c) // len(x), 1)), kernel)
+        for c in (coords, many)
+    ]
+    verify(sides[1]()[-len(x) :], sides[0]())
+    one, ten = take_turns(*sides, rounds=4)
+    yield "ten times the voxels, plan and layer: time", "", ten / one
+    yield "ten times the voxels, plan and layer: memory", "", peak_memory(sides[1])[0] / peak_memory(sides[0])[0]
+
+    def compile_time(size: int) -> float:
+        jax.clear_caches()
+        start = time.perf_counter()
+        jax.jit(run).lower(coords, x, jax.ShapeDtypeStruct((size, size, size, 32, 32), np.float32)).compile()
+        return time.perf_counter() - start
+
+    small, large = np.min([[compile_time(3), compile_time(7)] for _ in range(3)], axis=0)
+    yield "compile time: 7×7×7 over 3×3×3", "", large / small
+
+
+SUITES = {suite.__name__: suite for suite in (layers, plans, unet, backward, shapes, scaling)}
+
+
+def draw_chart(speedups: dict[str, float], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    axes = figure.subplots()
+    clouds = list(dict.fromkeys(case.split(": ")[0] for case in speedups))
+    for i, cloud in enumerate(clouds):
+        places = np.arange(len(WIDTHS)) + (i - (len(clouds) - 1) / 2) * 0.8 / len(clouds)
+        heights = [speedups[f"{cloud}: {width} channels"] for width in WIDTHS]
+        axes.bar_label(axes.bar(places, heights, 0.75 / len(clouds), label=cloud), fmt="%.1f", fontsize=8)
+    axes.axhline(1, color="black", linewidth=1)
+    axes.set_xticks(range(len(WIDTHS)), [f"{width} channels" for width in WIDTHS])
+    axes.set(ylabel="speed over spconv", title="A 3×3×3 submanifold layer on a CPU")
+    figure.legend(loc="outside lower center", ncols=len(clouds), frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--scans", type=Path, help="a folder of .laz tiles and a labelled .bin; else a simulated scene")
+    parser.add_argument("--only", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--chart", type=Path, help="where to draw the layer's speed, as a PNG")
+    parser.add_argument("--json", type=Path, help="where to write every ratio")
+    args = parser.parse_args()
+    print(f"JAX {jax.__version__}, {os.cpu_count()} cores, native: {sj.backend_status()['native'].detail}")
+
+    figures: dict[str, dict[str, float]] = collections.defaultdict(dict)
+    for (cloud, coords), suite in itertools.product(load_clouds(args.scans).items(), args.only):
+        print(f"{suite} on {cloud} ({len(coords)} voxels)", flush=True)
+        for what, case, ratio in SUITES[suite](coords):
+            print(f"  {what}, {case}: {ratio:.2f}".replace(", :", ":"), flush=True)
+            figures[what][f"{cloud}: {case}"] = float(ratio)
+
+    print("\n| ratio | geometric mean | least | greatest |\n|---|---|---|---|")
+    for what, cases in figures.items():
+        ratios = list(cases.values())
+        mean = math.prod(ratios) ** (1 / len(ratios))
+        print(f"| {what} | {mean:.2f} | {min(ratios):.2f} | {max(ratios):.2f} |")
+    if args.json:
+        args.json.write_text(json.dumps(figures, indent=1, ensure_ascii=False))
+    if args.chart and "layers" in args.only:
+        draw_chart(figures["layer: speed over spconv"], args.chart)
+
+
+if __name__ == "__main__":
+    main()

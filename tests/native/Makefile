@@ -1,0 +1,26 @@
+# Run from the project's root, through `make sanitize`.
+CSRC := sparsejax/backends/csrc
+OUT := build/sanitize
+HEADERS := $(wildcard $(CSRC)/*.h)
+SOURCES := $(filter-out $(CSRC)/ffi.cc,$(wildcard $(CSRC)/*.cc)) $(wildcard tests/native/*.cc)
+FFI_HEADERS := $(shell $(PYTHON) -c 'import jax; print(jax.ffi.include_dir())')
+FLAGS := -std=c++17 -O1 -g1 -pthread -Wall -Wextra -Werror -Wno-psabi -I$(CSRC)
+
+.PHONY: all address thread warnings
+all: address thread warnings
+
+address: $(OUT)/address
+	$<
+
+# ThreadSanitizer's fixed memory map clashes with the wide address randomisation of newer kernels.
+thread: $(OUT)/thread
+	$(shell setarch -R true 2>/dev/null && echo setarch -R) $<
+
+warnings:
+	$(CXX) $(FLAGS) -fsyntax-only -isystem $(FFI_HEADERS) -DSPARSEJAX_JAXLIB_VERSION='""' $(CSRC)/ffi.cc
+
+$(OUT)/address: SANITIZE := -fsanitize=address
+$(OUT)/thread: SANITIZE := -fsanitize=thread
+$(OUT)/address $(OUT)/thread: $(SOURCES) $(HEADERS)
+	mkdir -p $(OUT)
+	$(CXX) $(FLAGS) $(SANITIZE) $(SOURCES) -o $@

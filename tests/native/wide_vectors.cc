@@ -1,0 +1,6 @@
+// The kernels with AVX-512's vector width and tiles, in baseline instructions, so that any machine tests that shape.
+#define SPARSEJAX_VECTOR_BYTES 64
+#include "simd_kernels.h"
+
+extern const sparsejax::Kernels kWideKernels;
+const sparsejax::Kernels kWideKernels = {sparsejax::conv, sparsejax::kernel_grad};
