@@ -19,7 +19,7 @@ from flax import nnx
 
 import sparsejax as sj
 from benchmarks.clouds import load_clouds
-from benchmarks.measure import peak_memory, take_turns
+from benchmarks.measure import in_fresh_process, peak_memory, take_turns
 from sparsejax import models, nn
 
 WIDTHS = (16, 32, 64, 128)
@@ -49,17 +49,21 @@ def gradients(x: jax.Array, kernel: jax.Array, cotangent: jax.Array, plan: sj.Pl
     return jax.vjp(lambda x, kernel: sj.conv(x, kernel, plan, backend=backend), x, kernel)[1](cotangent)
 
 
-def layer(
-    plan: sj.Plan, inputs: int, outputs: int, *, groups: int = 1, dtype: Any = np.float32, check: bool = True
-) -> functools.partial[jax.Array]:
+def spot_check(plan: sj.Plan) -> tuple[np.ndarray, sj.Plan]:
+    """Some random output rows, and a plan for those alone, which the reference runs quickly."""
+    rows = rng.choice(int(plan.in_grid.count), min(4096, int(plan.in_grid.count)), replace=False)
+    return rows, sj.conv_plan(plan.in_grid, 3, padding=1, out_grid=sj.make_grid(plan.in_grid.coords[rows]))
+
+
+def layer(plan: sj.Plan, inputs: int, outputs: int, groups: int = 1, dtype: Any = np.float32) -> functools.partial[Any]:
     """A call of one layer on random numbers, checked against the reference."""
     x, kernel = (
         normal(plan.in_grid.capacity, inputs, dtype=dtype),
         normal(3, 3, 3, inputs // groups, outputs, dtype=dtype),
     )
     run = functools.partial(sj.conv, x, kernel, plan, groups=groups, backend="native")
-    if check:
-        verify(run(), run(backend="reference"))
+    rows, few = spot_check(plan)
+    verify(np.asarray(run())[rows], sj.conv(x, kernel, few, groups=groups, backend="reference"))
     return run
 
 
@@ -101,7 +105,7 @@ def plans(coords: np.ndarray) -> Figures:
 def unet(coords: np.ndarray) -> Figures:
     from benchmarks import spconv_peer
 
-    features, model = normal(len(coords), 4), models.UNet(4, 20, rngs=nnx.Rngs(0))
+    features, model = normal(len(coords), 4), models.UNet(4, 20, blocks=1, rngs=nnx.Rngs(0))
     model.eval()
     graph, state = nnx.split(nn.fit_capacities(model, [sj.sparse_tensor(features, coords)]))
     forward = jax.jit(lambda state, f, c: nnx.merge(graph, state)(sj.sparse_tensor(f, c)).features)
@@ -116,22 +120,18 @@ def unet(coords: np.ndarray) -> Figures:
 def backward(coords: np.ndarray) -> Figures:
     plan = build_plan(coords)
     for width in WIDTHS:
-        ours = layer(plan, width, width, check=False)
-        both = functools.partial(gradients, *ours.args[:2], normal(len(coords), width), plan)
-        verify(both(), both(backend="reference" if width <= 32 else "xla"))
-        forward, back = take_turns(ours, both, rounds=5)
+        ours = layer(plan, width, width)
+        (x, kernel, _), (rows, few) = ours.args, spot_check(plan)
+        cotangent = normal(len(rows), width)
+        spread = jnp.zeros_like(x).at[rows].set(cotangent)
+        verify(gradients(x, kernel, spread, plan), gradients(x, kernel, cotangent, few, "reference"))
+        forward, back = take_turns(ours, functools.partial(gradients, x, kernel, x, plan), rounds=5)
         yield "both gradients: time over forward", f"{width} channels", back / forward
-        scratch = max(peak - result for peak, result in map(peak_memory, (ours, both)))
-        yield (
-            "scratch memory over input and output features",
-            f"{width} channels",
-            max(scratch, 0) / (2 * ours.args[0].nbytes),
-        )
 
 
 def shapes(coords: np.ndarray) -> Figures:
     plan = build_plan(coords)
-    even = {width: layer(plan, width, width, check=False) for width in WIDTHS}
+    even = {width: layer(plan, width, width) for width in WIDTHS}
     # 24, 48 and 96 lie halfway between two powers of two; the larger is the harder to match.
     for inputs, outputs, nearest in [(24, 24, 32), (48, 48, 64), (96, 96, 128), (160, 160, 128)]:
         odd, power = take_turns(layer(plan, inputs, outputs), even[nearest], rounds=5)
@@ -143,17 +143,26 @@ def shapes(coords: np.ndarray) -> Figures:
     yield "depthwise, 128 channels: speed over the full layer", "", full / depthwise
     padded = build_plan(coords, capacity=4 * len(coords))
     for width in WIDTHS:
-        half = layer(plan, width, width, dtype=jnp.bfloat16, check=width <= 32)
-        times = take_turns(even[width], half, layer(padded, width, width, check=width == 16), rounds=5)
+        half = layer(plan, width, width, dtype=jnp.bfloat16)
+        times = take_turns(even[width], half, layer(padded, width, width), rounds=5)
         yield "bfloat16: time over float32", f"{width} channels", times[1] / times[0]
         yield "capacity four times the rows: time over an exact fit", f"{width} channels", times[2] / times[0]
 
 
-def scaling(coords: np.ndarray) -> Figures:
-    def run(coords: jax.Array, x: jax.Array, kernel: jax.Array) -> jax.Array:
-        return sj.conv(x, kernel, build_plan(coords, len(kernel)))
+@jax.jit
+def plan_and_layer(coords: jax.Array, x: jax.Array, kernel: jax.Array) -> jax.Array:
+    return sj.conv(x, kernel, build_plan(coords, len(kernel)))
 
-    kernel, step = normal(3, 3, 3, 32, 32), np.array([coords[:, 0].max() + 2, 0, 0], np.int32)
+
+def one_and_ten(coords: np.ndarray) -> list[Callable[[], Any]]:
+    """A plan and a layer on the cloud, and on ten copies side by side."""
+    x, kernel, step = normal(len(coords), 32), normal(3, 3, 3, 32, 32), np.array([coords[:, 0].max() + 2, 0, 0])
+    clouds = [jnp.concatenate([coords + i * step for i in range(copies)]) for copies in (1, 10)]
+    return [functools.partial(plan_and_layer, c, jnp.tile(x, (len(c) // len(x), 1)), kernel) for c in clouds]
+
+
+def scaling(coords: np.ndarray) -> Figures:
+    kernel = normal(3, 3, 3, 32, 32)
     samples = [(build_plan(np.roll(coords, i, 1)), normal(len(coords), 32)) for i in range(4)]
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *samples)
     mapped = functools.partial(jax.jit(jax.vmap(lambda plan, x: sj.conv(x, kernel, plan))), *stacked)
@@ -162,28 +171,38 @@ def scaling(coords: np.ndarray) -> Figures:
     together, apart = take_turns(*sides)
     yield "vmap over four samples: time over one by one", "", together / apart
 
-    many = np.concatenate([coords + i * step for i in range(10)])
-    x = normal(len(coords), 32)
-    sides = [
-        functools.partial(jax.jit(run), jnp.asarray(c), jnp.tile(x, (len(c) // len(x), 1)), kernel)
-        for c in (coords, many)
-    ]
+    x, sides = normal(len(coords), 32), one_and_ten(coords)
     verify(sides[1]()[-len(x) :], sides[0]())
     one, ten = take_turns(*sides, rounds=4)
     yield "ten times the voxels, plan and layer: time", "", ten / one
-    yield "ten times the voxels, plan and layer: memory", "", peak_memory(sides[1])[0] / peak_memory(sides[0])[0]
 
     def compile_time(size: int) -> float:
         jax.clear_caches()
         start = time.perf_counter()
-        jax.jit(run).lower(coords, x, jax.ShapeDtypeStruct((size, size, size, 32, 32), np.float32)).compile()
+        plan_and_layer.lower(coords, x, jax.ShapeDtypeStruct((size, size, size, 32, 32), np.float32)).compile()
         return time.perf_counter() - start
 
     small, large = np.min([[compile_time(3), compile_time(7)] for _ in range(3)], axis=0)
     yield "compile time: 7×7×7 over 3×3×3", "", large / small
 
 
-SUITES = {suite.__name__: suite for suite in (layers, plans, unet, backward, shapes, scaling)}
+def memory(coords: np.ndarray) -> Figures:
+    return iter(in_fresh_process(measure_memory, coords))
+
+
+def measure_memory(coords: np.ndarray) -> list[tuple[str, str, float]]:
+    one, ten = (peak_memory(side)[0] for side in one_and_ten(coords))
+    figures, plan = [("ten times the voxels, plan and layer: memory", "", ten / one)], build_plan(coords)
+    for width, backend in itertools.product((16, 128), ("native", "xla")):
+        x, kernel = normal(len(coords), width), normal(3, 3, 3, width, width)
+        passes = functools.partial(sj.conv, x, kernel), functools.partial(gradients, x, kernel, x)
+        peaks = [peak_memory(functools.partial(each, plan, backend=backend)) for each in passes]
+        scratch = max(0, *(peak - result for peak, result in peaks)) / (2 * x.nbytes)
+        figures.append((f"{backend} scratch memory over input and output features", f"{width} channels", scratch))
+    return figures
+
+
+SUITES = {suite.__name__: suite for suite in (layers, plans, unet, backward, shapes, scaling, memory)}
 
 
 def draw_chart(speedups: dict[str, float], path: Path) -> None:

@@ -1,39 +1,53 @@
 """Time and memory on a noisy machine."""
 
-import ctypes
 import gc
+import itertools
+import multiprocessing
+import os
 import re
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+from unittest import mock
 
 import jax
+
+T = TypeVar("T")
 
 
 def take_turns(*sides: Callable[[], Any], rounds: int = 7) -> list[float]:
     """Each side's least time in seconds. The sides alternate, so that a slow spell costs them all."""
+    for side in sides:
+        jax.block_until_ready(side())  # compiles
     best = [float("inf")] * len(sides)
-    for round_number in range(rounds + 1):
-        for index, side in enumerate(sides):
-            time.sleep(0.02)  # the last side's threads spin for a while
-            start = time.perf_counter()
+    for _, (index, side) in itertools.product(range(rounds), enumerate(sides)):
+        # A short call repeats, since the last side's threads spin for a while.
+        turn_ends = time.perf_counter() + 0.1
+        while (start := time.perf_counter()) < turn_ends:
             result = jax.block_until_ready(side())
-            if round_number:  # the first round compiles
-                best[index] = min(best[index], time.perf_counter() - start)
+            best[index] = min(best[index], time.perf_counter() - start)
             del result
     return best
+
+
+def in_fresh_process(function: Callable[..., T], *arguments: Any) -> T:
+    """Runs where every large buffer goes straight to and from the system, so that `peak_memory` sees it."""
+    with (
+        mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="65536"),
+        multiprocessing.get_context("spawn").Pool(1) as pool,
+    ):
+        return pool.apply(function, arguments)
 
 
 def peak_memory(run: Callable[[], Any]) -> tuple[int, int]:
     """The bytes by which a call raises the process's peak, C++ scratch included, and the bytes of its result.
 
-    Needs Linux and glibc.
+    Needs Linux, glibc and `in_fresh_process`.
     """
     jax.block_until_ready(run())
     time.sleep(0.2)  # XLA frees buffers on its own threads
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = _status("VmRSS")
     result = jax.block_until_ready(run())

@@ -22,6 +22,7 @@ class _Options(NamedTuple):
     groups: int
     precision: Any
     backend: str | None
+    centre: int | None  # the tap that pairs every row with itself
 
 
 class _Route(NamedTuple):
@@ -64,7 +65,7 @@ def conv(
     plan = single_plan("plan", plan)
     features = _arguments.floats("features", features, (plan.in_grid.capacity, "I"))
     kernel = _arguments.floats("kernel", kernel, (*plan.kernel_size, "I // groups", "O"))
-    options = _options(groups, precision, backend, features.shape[1], kernel.shape[-1])
+    options = _options(plan, groups, precision, backend, features.shape[1], kernel.shape[-1])
     if kernel.shape[-2] * options.groups != features.shape[1]:
         raise ValueError(
             f"kernel {list(kernel.shape)} with groups={groups} takes {kernel.shape[-2] * options.groups} "
@@ -96,17 +97,19 @@ def conv_kernel_grad(
     plan = single_plan("plan", plan)
     features = _arguments.floats("features", features, (plan.in_grid.capacity, "I"))
     cotangent = _arguments.floats("cotangent", cotangent, (plan.out_grid.capacity, "O"))
-    options = _options(groups, precision, backend, features.shape[1], cotangent.shape[1])
+    options = _options(plan, groups, precision, backend, features.shape[1], cotangent.shape[1])
     return _run_kernel_grad(features, cotangent, plan, options)
 
 
-def _options(groups: Any, precision: Any, backend: str | None, inputs: int, outputs: int) -> _Options:
+def _options(plan: Plan, groups: Any, precision: Any, backend: str | None, inputs: int, outputs: int) -> _Options:
     groups = _arguments.integer("groups", groups, 1)
     if inputs % groups or outputs % groups:
         raise ValueError(f"groups={groups} must divide the {inputs} input and {outputs} output channels")
     precision = jax.default_matmul_precision.value if precision is None else precision
     precision = tuple(precision) if isinstance(precision, list) else precision
-    return _Options(groups, _canonical_precision(precision), requested_backend(backend))
+    middle = [(size - 1) // 2 for size in plan.kernel_size]
+    centre = int(np.ravel_multi_index(middle, plan.kernel_size)) if plan.submanifold else None
+    return _Options(groups, _canonical_precision(precision), requested_backend(backend), centre)
 
 
 @functools.lru_cache(maxsize=64)

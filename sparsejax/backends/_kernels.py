@@ -15,10 +15,14 @@ from sparsejax.backends._window import Window
 
 
 def _backend_kernel(kernel: str) -> Callable[..., Implementation]:
-    def choose(target: Target, features: Any, *_: Any, backend: str | None, **params: Any) -> Implementation:
+    def choose(
+        target: Target, features: Any, *_: Any, backend: str | None, centre: int | None, **params: Any
+    ) -> Implementation:
         name = choose_backend(backend, target, features.dtype, params["precision"])
         if name == "pallas-interpret":
             params["interpret"] = True
+        if (name, kernel) == ("xla", "conv"):
+            params["centre"] = centre
         run = functools.partial(getattr(backend_module(name), kernel), **params)
         return Implementation(lambda *operands, **mapped: [run(*operands, **mapped)], batches=name == "native")
 

@@ -10,17 +10,33 @@ from jax import lax
 from sparsejax.backends._edges import Edges, accumulator_dtype, active_rows, gather_rows, pair_rows
 from sparsejax.backends._products import apply_tap, tap_gradient
 
-_TILE = 512
+_LARGEST_TILE = 4096
 
 
 def conv(
-    features: jax.Array, kernel: jax.Array, bias: jax.Array, edges: Edges, *, groups: int, precision: Any
+    features: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array,
+    edges: Edges,
+    *,
+    groups: int,
+    precision: Any,
+    centre: int | None,
 ) -> jax.Array:
+    """`centre` is a tap that pairs every row with itself, if there is one. It needs no gather or scatter."""
+
     def add_tile(total: jax.Array, tap: jax.Array, sources: jax.Array, targets: jax.Array) -> jax.Array:
-        products = apply_tap(gather_rows(features, sources), kernel[tap], groups, precision)
+        # Lanes without a pair read any row, since the scatter drops them.
+        products = apply_tap(
+            features.at[sources].get(mode="clip", wrap_negative_indices=False), kernel[tap], groups, precision
+        )
         return total.at[targets].add(products, mode="drop", unique_indices=True, wrap_negative_indices=False)
 
-    start = jnp.where(active_rows(edges.target)[:, None], bias[None], 0)
+    start = bias[None]
+    if centre is not None:
+        start = start + apply_tap(features, kernel[centre], groups, precision)
+        edges = edges._replace(counts=edges.counts.at[centre].set(0))
+    start = jnp.where(active_rows(edges.target)[:, None], start, 0)
     return _fold_tiles(add_tile, start, edges).astype(features.dtype)
 
 
@@ -36,7 +52,7 @@ def kernel_grad(features: jax.Array, cotangent: jax.Array, edges: Edges, *, grou
 def _fold_tiles(add_tile: Callable[..., jax.Array], start: jax.Array, edges: Edges) -> jax.Array:
     """Folds `add_tile(total, tap, source rows, target rows)` over every tile. A tile has one tap."""
     capacity = edges.source.slots.shape[1]
-    size = min(_TILE, max(capacity // 4, 1))
+    size = min(_LARGEST_TILE, 1 << max((capacity // 64).bit_length(), 5), capacity)
     tiles = (jnp.clip(edges.counts, 0, capacity) + size - 1) // size
     ends = jnp.cumsum(tiles, dtype=jnp.int32)
     lanes = jnp.arange(size, dtype=jnp.int32)

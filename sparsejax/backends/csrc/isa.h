@@ -41,10 +41,12 @@ struct Problem {
   int64_t outputs() const { return groups * group_outputs; }
   bool depthwise() const { return group_inputs == 1 && group_outputs == 1; }
 
+  int64_t end_of(int64_t tap) const { return tap * pair_capacity + std::clamp<int64_t>(counts[tap], 0, pair_capacity); }
+
   // Where the pairs of `tap` whose target slot is at least `slot` begin, counted from the start of `slots`.
   int64_t first_pair(int64_t tap, int64_t slot) const {
     int64_t first = tap * pair_capacity;
-    for (int64_t size = std::clamp<int64_t>(counts[tap], 0, pair_capacity); size > 0;) {
+    for (int64_t size = end_of(tap) - first; size > 0;) {
       int64_t half = size / 2;
       bool before = target.slots[first + half] < slot;
       first += before ? half + 1 : 0;

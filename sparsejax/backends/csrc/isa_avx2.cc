@@ -1,12 +1,15 @@
 #include "isa.h"
 
 #ifdef __x86_64__
+#include <immintrin.h>
+
 #ifdef __clang__
 #pragma clang attribute push(__attribute__((target("avx2,fma"))), apply_to = function)
 #else
 #pragma GCC target("avx2,fma")
 #endif
 
+#define SPARSEJAX_AVX2
 #define SPARSEJAX_VECTOR_BYTES 32
 #include "simd_kernels.h"
 

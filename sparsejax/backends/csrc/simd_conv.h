@@ -13,12 +13,20 @@ class Conv {
   static constexpr bool kConverts = !std::is_same_v<Stored, T>;
   static constexpr int64_t kPanel = kTileVectors * kLanes<T>;
   static constexpr int64_t kBlockBytes = 192 << 10;
+  static constexpr int64_t kStripesEach = 12;  // for each thread
   static constexpr int64_t kPrefetchPairs = 2 * kTileRows;
+
+  // One tap's pairs within a block.
+  struct Pairs {
+    Scratch<const Stored*> sources;
+    Scratch<T*> targets;
+    int64_t size;
+  };
 
   struct Worker {
     Scratch<T> sums, widened;
-    Scratch<const Stored*> sources;
-    Scratch<T*> targets;
+    Scratch<int64_t> cursors;  // each tap's next pair
+    Pairs now, next;
   };
 
  public:
@@ -38,13 +46,19 @@ class Conv {
   }
 
   void run() {
-    const int64_t blocks = ceil_div(p_.target.capacity, block_);
-    for (int64_t i = 0; i < std::min(workers_.size(), blocks); ++i) {
+    // A task is a stripe of blocks, so that it searches each tap's pairs once. Padding gets stripes of its own.
+    const int64_t blocks = ceil_div(p_.active_targets, block_), padding = p_.target.capacity - p_.active_targets;
+    const int64_t stripes = std::min(blocks, kStripesEach * workers_.size());
+    const int64_t padding_stripes = std::min(ceil_div(padding, block_), kStripesEach * workers_.size());
+    for (int64_t i = 0; i < std::min(workers_.size(), stripes + padding_stripes); ++i) {
       scratch_.push_back({Scratch<T>(block_ * row_.stride), Scratch<T>(kTileRows * widened_stride_),
-                          Scratch<const Stored*>(block_), Scratch<T*>(block_)});
+                          Scratch<int64_t>(p_.taps), no_pairs(), no_pairs()});
     }
     for (int64_t tap = 0; tap < p_.taps; ++tap) pack_weights(tap);
-    workers_.run(blocks, [this](int64_t block, int64_t worker) { run_block(block, scratch_[worker]); });
+    workers_.run(stripes + padding_stripes, [&](int64_t task, int64_t worker) {
+      if (task < stripes) return run_stripe(blocks * task / stripes, blocks * (task + 1) / stripes, scratch_[worker]);
+      clear_padding(padding * (task - stripes) / padding_stripes, padding * (task - stripes + 1) / padding_stripes);
+    });
   }
 
  private:
@@ -53,6 +67,8 @@ class Conv {
     int64_t balanced = std::max<int64_t>(ceil_div(p_.active_targets, 4 * workers_.size()), 128);
     return std::min({cached, balanced, p_.target.capacity});
   }
+
+  Pairs no_pairs() const { return {Scratch<const Stored*>(block_), Scratch<T*>(block_), 0}; }
 
   // Lays a tap out as [group][panel][input][panel's columns], the order in which the tiles read it.
   void pack_weights(int64_t tap) {
@@ -68,77 +84,121 @@ class Conv {
     }
   }
 
-  __attribute__((noinline)) void run_block(int64_t block, const Worker& worker) const {
-    const int64_t first = block * block_, end = std::min(first + block_, p_.target.capacity);
-    const int64_t active = std::clamp(p_.active_targets, first, end) - first;
-    for (int64_t i = 0; i < active; ++i) {
-      for (int64_t j = 0; j < row_.stride; j += kLanes<T>) store(&worker.sums[i * row_.stride + j], load(&bias_[j]));
-    }
-    for (int64_t tap = 0; active > 0 && tap < p_.taps; ++tap) {
-      const int64_t pairs = find_pairs(tap, first, active, worker);
-      const T* weights = weights_.data() + tap * p_.group_inputs * row_.stride;
-      p_.depthwise() ? add_depthwise(pairs, weights, worker) : add_products(pairs, weights, worker);
-    }
-    for (int64_t slot = first; slot < end; ++slot) {
-      const int64_t row = p_.target.row(slot);
-      if (row < 0) continue;
-      if (slot - first < active) {
-        row_.write(&worker.sums[(slot - first) * row_.stride], out_ + row * p_.outputs());
-      } else {
-        std::memset(out_ + row * p_.outputs(), 0, p_.outputs() * sizeof(Stored));
+  __attribute__((noinline)) void run_stripe(int64_t first_block, int64_t end_block, Worker& worker) const {
+    for (int64_t tap = 0; tap < p_.taps; ++tap) worker.cursors[tap] = p_.first_pair(tap, first_block * block_);
+    for (int64_t block = first_block; block < end_block; ++block) {
+      const int64_t first = block * block_, size = std::min(block_, p_.active_targets - first);
+      find_pairs(0, first, size, worker);
+      start_sums(size, worker.sums.data());
+      for (int64_t tap = 0; tap < p_.taps; ++tap) {
+        // Looking one tap ahead gives its first rows time to arrive.
+        std::swap(worker.now, worker.next);
+        if (tap + 1 < p_.taps) find_pairs(tap + 1, first, size, worker);
+        const T* weights = weights_.data() + tap * p_.group_inputs * row_.stride;
+        p_.depthwise() ? add_depthwise(weights, worker) : add_products(weights, worker);
       }
+      write_rows(first, size, worker.sums.data());
     }
   }
 
-  int64_t find_pairs(int64_t tap, int64_t first, int64_t size, const Worker& worker) const {
-    const int64_t begin = p_.first_pair(tap, first);
-    const int64_t end = std::min(p_.first_pair(tap, first + size), begin + size);
-    const int64_t inputs = p_.inputs();
-    int64_t pairs = 0;
-    for (int64_t pair = begin; pair < end; ++pair) {
-      const int64_t source = p_.source.row(p_.source.slots[pair]), target = p_.target.slots[pair] - first;
-      if (source < 0 || target < 0 || target >= size) continue;
-      worker.sources[pairs] = features_ + source * inputs;
-      worker.targets[pairs++] = &worker.sums[target * row_.stride];
+  __attribute__((noinline)) void find_pairs(int64_t tap, int64_t first, int64_t size, Worker& worker) const {
+    const Side source = p_.source;
+    const int32_t* target_slots = p_.target.slots;
+    const int64_t inputs = p_.inputs(), stride = row_.stride;
+    const Stored *features = features_, **sources = worker.next.sources.data();
+    T *sums = worker.sums.data(), **targets = worker.next.targets.data();
+    int64_t pair = worker.cursors[tap], found = 0;
+    for (const int64_t end = std::min(p_.end_of(tap), pair + size); pair < end; ++pair) {
+      const int64_t target = target_slots[pair] - first;
+      if (target >= size) break;
+      const int64_t row = source.row(source.slots[pair]);
+      if (row < 0 || target < 0) continue;
+      sources[found] = features + row * inputs;
+      targets[found++] = sums + target * stride;
     }
-    return pairs;
+    worker.cursors[tap] = pair;
+    worker.next.size = found;
+    for (int64_t i = 0; i < std::min(found, kPrefetchPairs); ++i) prefetch(sources[i], inputs);
+    if (tap + 1 == p_.taps) return;
+    // Too many lists are read at once for the hardware to follow them.
+    const int64_t upcoming = worker.cursors[tap + 1];
+    const int64_t ahead = std::min<int64_t>(p_.end_of(tap + 1) - upcoming, 64);
+    prefetch(source.slots + upcoming, ahead);
+    prefetch(target_slots + upcoming, ahead);
   }
 
-  __attribute__((noinline)) void add_products(int64_t pairs, const T* weights, const Worker& worker) const {
+  __attribute__((noinline)) void start_sums(int64_t size, T* sums) const {
+    const T* bias = bias_.data();
+    for (int64_t i = 0, stride = row_.stride; i < size; ++i, sums += stride) {
+      for (int64_t j = 0; j < stride; j += kLanes<T>) store(sums + j, load(bias + j));
+    }
+  }
+
+  __attribute__((noinline)) void write_rows(int64_t first, int64_t size, const T* sums) const {
+    const Side target = p_.target;
+    const PaddedRow<Stored> layout = row_;
+    const int64_t outputs = p_.outputs();
+    Stored* out = out_;
+    for (int64_t i = 0; i < size; ++i) {
+      if (const int64_t row = target.row(first + i + kPrefetchPairs); row >= 0) prefetch(out + row * outputs, outputs);
+      if (const int64_t row = target.row(first + i); row >= 0)
+        layout.write(sums + i * layout.stride, out + row * outputs);
+    }
+  }
+
+  // Padding rows are mostly consecutive, and one long memset is much faster than many short ones.
+  void clear_padding(int64_t first, int64_t end) const {
+    const int64_t outputs = p_.outputs();
+    for (int64_t slot = p_.active_targets + first, run; slot < p_.active_targets + end; slot += run) {
+      const int64_t row = p_.target.row(slot);
+      run = 1;
+      if (row < 0) continue;
+      while (slot + run < p_.active_targets + end && p_.target.row(slot + run) == row + run) ++run;
+      std::memset(out_ + row * outputs, 0, run * outputs * sizeof(Stored));
+    }
+  }
+
+  __attribute__((noinline)) void add_products(const T* weights, const Worker& worker) const {
+    const Stored* const* sources = worker.now.sources.data();
+    T* const* targets = worker.now.targets.data();
+    T* widened = worker.widened.data();
+    const PaddedRow<Stored> layout = row_;
+    const int64_t pairs = worker.now.size, widened_stride = widened_stride_;
     const int64_t inputs = p_.inputs(), depth = p_.group_inputs;
     for (int64_t pair = 0; pair < pairs; pair += kTileRows) {
       const int64_t rows = std::min<int64_t>(kTileRows, pairs - pair);
       for (int64_t ahead = pair + kPrefetchPairs; ahead < std::min(pair + kPrefetchPairs + rows, pairs); ++ahead) {
-        prefetch(worker.sources[ahead], inputs);
+        prefetch(sources[ahead], inputs);
       }
       const T* left[kTileRows] = {};
       for (int64_t r = 0; r < rows; ++r) {
         if constexpr (kConverts) {
-          left[r] = &worker.widened[r * widened_stride_];
-          widen(worker.sources[pair + r], &worker.widened[r * widened_stride_], inputs);
+          left[r] = &widened[r * widened_stride];
+          widen(sources[pair + r], &widened[r * widened_stride], inputs);
         } else {
-          left[r] = worker.sources[pair + r];
+          left[r] = sources[pair + r];
         }
       }
       const T* panel = weights;
-      for (int64_t group = 0; group < row_.groups; ++group) {
-        for (int64_t column = 0; column < row_.group_stride; column += kPanel) {
-          const int64_t width = std::min(kPanel, row_.group_stride - column);
-          const int64_t out = group * row_.group_stride + column;
-          multiply(rows, width / kLanes<T>,
-                   Tile<T>{left, group * depth, 1, panel, width, depth, &worker.targets[pair], out});
+      for (int64_t group = 0; group < layout.groups; ++group) {
+        for (int64_t column = 0; column < layout.group_stride; column += kPanel) {
+          const int64_t width = std::min(kPanel, layout.group_stride - column);
+          const int64_t out = group * layout.group_stride + column;
+          multiply(rows, width / kLanes<T>, Tile<T>{left, group * depth, 1, panel, width, depth, &targets[pair], out});
           panel += depth * width;
         }
       }
     }
   }
 
-  void add_depthwise(int64_t pairs, const T* weights, const Worker& worker) const {
-    const int64_t channels = p_.inputs();
+  void add_depthwise(const T* weights, const Worker& worker) const {
+    const Stored* const* sources = worker.now.sources.data();
+    T* const* targets = worker.now.targets.data();
+    const int64_t pairs = worker.now.size, channels = p_.inputs();
     for (int64_t pair = 0; pair < pairs; ++pair) {
-      if (pair + kPrefetchPairs < pairs) prefetch(worker.sources[pair + kPrefetchPairs], channels);
-      const Stored* source = worker.sources[pair];
-      T* target = worker.targets[pair];
+      if (pair + kPrefetchPairs < pairs) prefetch(sources[pair + kPrefetchPairs], channels);
+      const Stored* source = sources[pair];
+      T* target = targets[pair];
       for (int64_t i = 0; i < channels; i += kLanes<T>) {
         store(target + i, load(target + i) + load_some(source + i, channels - i) * load(weights + i));
       }

@@ -31,11 +31,19 @@ constexpr int64_t kLanes = kVectorBytes / sizeof(Accumulator<Stored>);
 SPARSEJAX_INLINE Words load_half_words(const void* from) {
   HalfWords bits;
   std::memcpy(&bits, from, sizeof bits);
+#ifdef SPARSEJAX_AVX2
+  return Words(_mm256_cvtepu16_epi32(__m128i(bits)));  // GCC makes four instructions of the generic form
+#else
   return __builtin_convertvector(bits, Words);
+#endif
 }
 
 SPARSEJAX_INLINE void store_half_words(void* to, Words words) {
+#ifdef SPARSEJAX_AVX2
+  __m128i bits = _mm_packus_epi32(_mm256_castsi256_si128(__m256i(words)), _mm256_extracti128_si256(__m256i(words), 1));
+#else
   HalfWords bits = __builtin_convertvector(words, HalfWords);
+#endif
   std::memcpy(to, &bits, sizeof bits);
 }
 
@@ -89,7 +97,9 @@ SPARSEJAX_INLINE Vector<Stored> load_some(const Stored* from, int64_t size) {
 // Converts `size` numbers, and fills the last vector of `to` with zeros.
 template <class Stored>
 SPARSEJAX_INLINE void widen(const Stored* from, Accumulator<Stored>* to, int64_t size) {
-  for (int64_t i = 0; i < size; i += kLanes<Stored>) store(to + i, load_some(from + i, size - i));
+  int64_t i = 0;
+  for (; i + kLanes<Stored> <= size; i += kLanes<Stored>) store(to + i, load(from + i));
+  if (i < size) store(to + i, load_some(from + i, size - i));
 }
 
 // Converts `size` numbers. `from` is read in whole vectors.
