@@ -80,7 +80,7 @@ def layers(coords: np.ndarray) -> Figures:
         xla = functools.partial(ours, backend="xla")
         verify(xla(), ours())
         native, portable, theirs, dense = take_turns(
-            ours, xla, spconv_peer.layer(coords, width), lambda: square @ square, rounds=5
+            ours, xla, spconv_peer.layer(coords, width), lambda: square @ square, rounds=9
         )
         print(f"  {width} channels, ms: native {1e3 * native:.1f}, xla {1e3 * portable:.1f}, spconv {1e3 * theirs:.1f}")
         yield "layer: speed over spconv", f"{width} channels", theirs / native

@@ -28,7 +28,7 @@ SPARSEJAX_INLINE void multiply_fixed(const Tile<T>& tile) {
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) left[r] = tile.left[r] + tile.offset;
   const T* right = tile.right;
-#pragma GCC unroll 2
+#pragma GCC unroll 4
   for (int64_t k = 0, at = 0; k < tile.depth; ++k, at += tile.left_step, right += tile.right_step) {
     Vector<T> columns[kVectors];
 #pragma GCC unroll 4
