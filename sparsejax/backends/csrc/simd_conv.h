@@ -13,7 +13,7 @@ class Conv {
   static constexpr bool kConverts = !std::is_same_v<Stored, T>;
   static constexpr int64_t kPanel = kTileVectors * kLanes<T>;
   static constexpr int64_t kBlockBytes = 192 << 10;
-  static constexpr int64_t kStripesEach = 12;  // for each thread
+  static constexpr int64_t kStripesEach = 48;  // for each thread
   static constexpr int64_t kPrefetchPairs = 2 * kTileRows;
 
   // One tap's pairs within a block.
@@ -48,7 +48,7 @@ class Conv {
   void run() {
     // A task is a stripe of blocks, so that it searches each tap's pairs once. Padding gets stripes of its own.
     const int64_t blocks = ceil_div(p_.active_targets, block_), padding = p_.target.capacity - p_.active_targets;
-    const int64_t stripes = std::min(blocks, kStripesEach * workers_.size());
+    const int64_t stripes = std::min(ceil_div(blocks, 2), kStripesEach * workers_.size());
     const int64_t padding_stripes = std::min(ceil_div(padding, block_), kStripesEach * workers_.size());
     for (int64_t i = 0; i < std::min(workers_.size(), stripes + padding_stripes); ++i) {
       scratch_.push_back({Scratch<T>(block_ * row_.stride), Scratch<T>(kTileRows * widened_stride_),
@@ -64,7 +64,7 @@ class Conv {
  private:
   int64_t block_size() const {
     int64_t cached = std::clamp<int64_t>(kBlockBytes / (row_.stride * sizeof(T)), 128, 2048);
-    int64_t balanced = std::max<int64_t>(ceil_div(p_.active_targets, 4 * workers_.size()), 128);
+    int64_t balanced = std::max<int64_t>(ceil_div(p_.active_targets, 8 * workers_.size()), 128);
     return std::min({cached, balanced, p_.target.capacity});
   }
 
@@ -165,11 +165,15 @@ class Conv {
     const PaddedRow<Stored> layout = row_;
     const int64_t pairs = worker.now.size, widened_stride = widened_stride_;
     const int64_t inputs = p_.inputs(), depth = p_.group_inputs;
-    for (int64_t pair = 0; pair < pairs; pair += kTileRows) {
-      const int64_t rows = std::min<int64_t>(kTileRows, pairs - pair);
-      for (int64_t ahead = pair + kPrefetchPairs; ahead < std::min(pair + kPrefetchPairs + rows, pairs); ++ahead) {
-        prefetch(sources[ahead], inputs);
-      }
+    // Each panel fetches a share of the coming rows, since a burst of prefetches would stall the arithmetic.
+    const int64_t share =
+        round_up(ceil_div(inputs, layout.groups * ceil_div(layout.group_stride, kPanel)), 64 / sizeof(Stored));
+    for (int64_t pair = 0, rows; pair < pairs; pair += rows) {
+      // The last two tiles are evened out, since one of a row or two cannot hide its latency.
+      const int64_t rest = pairs - pair;
+      rows = rest >= 2 * kTileRows ? kTileRows : rest > kTileRows ? rest / 2 : rest;
+      const int64_t ahead = pair + kPrefetchPairs, ahead_end = std::min(ahead + rows, pairs);
+      int64_t fetched = 0;
       const T* left[kTileRows] = {};
       for (int64_t r = 0; r < rows; ++r) {
         if constexpr (kConverts) {
@@ -183,6 +187,8 @@ class Conv {
       for (int64_t group = 0; group < layout.groups; ++group) {
         for (int64_t column = 0; column < layout.group_stride; column += kPanel) {
           const int64_t width = std::min(kPanel, layout.group_stride - column);
+          for (int64_t i = ahead; i < ahead_end; ++i) prefetch(sources[i] + fetched, std::min(share, inputs - fetched));
+          fetched = std::min(fetched + share, inputs);
           const int64_t out = group * layout.group_stride + column;
           multiply(rows, width / kLanes<T>, Tile<T>{left, group * depth, 1, panel, width, depth, &targets[pair], out});
           panel += depth * width;

@@ -26,7 +26,10 @@ SPARSEJAX_INLINE void multiply_fixed(const Tile<T>& tile) {
   Vector<T> sums[kRows][kVectors] = {};
   const T* left[kRows];
 #pragma GCC unroll 8
-  for (int r = 0; r < kRows; ++r) left[r] = tile.left[r] + tile.offset;
+  for (int r = 0; r < kRows; ++r) {
+    left[r] = tile.left[r] + tile.offset;
+    prefetch(tile.out[r] + tile.column, kVectors * kLanes<T>);
+  }
   const T* right = tile.right;
 #pragma GCC unroll 4
   for (int64_t k = 0, at = 0; k < tile.depth; ++k, at += tile.left_step, right += tile.right_step) {
