@@ -1,11 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 PYTEST_ARGS ?=
+EXTRAS = examples,test
 BIN = $(VENV)/bin
 NATIVE := $(wildcard sparsejax/backends/csrc/*)
 CXX_FILES := $(NATIVE) $(wildcard tests/native/*.cc)
 
-.PHONY: demo test quick lint format sanitize bench
+.PHONY: demo test quick lint format sanitize gpu-check bench
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/segment.py
@@ -31,6 +32,14 @@ format: $(VENV)/linters
 sanitize: $(VENV)/installed
 	$(MAKE) -j2 -f tests/native/Makefile PYTHON=$(BIN)/python
 
+# Compiles and interprets the GPU kernels, with no GPU. Needs Linux, and PYTHON of version 3.12 or later.
+gpu-check: VENV = .venv-gpu
+gpu-check:
+	$(MAKE) VENV=$(VENV) $(VENV)/installed EXTRAS=examples,test,triton ALSO='-r .ci/gpu.txt'
+	JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 $(BIN)/python -m pytest -q -n 2 tests/gpu/test_compile.py
+	JAX_PLATFORMS=cpu TRITON_INTERPRET=1 $(BIN)/python -m pytest -q -n 2 tests/gpu/test_triton.py
+	JAX_PLATFORMS=cpu $(BIN)/python -m benchmarks.gpu --toy --sweep
+
 # spconv 2.3.8 needs Python 3.11. SCANS names a folder of scans; without it the scene is simulated.
 bench: VENV = .venv-bench
 bench:
@@ -40,7 +49,7 @@ bench:
 
 $(VENV)/installed: pyproject.toml setup.py $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -q -e '.[examples,test]'
+	$(BIN)/python -m pip install -q -e '.[$(EXTRAS)]' $(ALSO)
 	touch $@
 
 $(VENV)/linters: $(VENV)/installed

@@ -20,55 +20,11 @@ from flax import nnx
 import sparsejax as sj
 from benchmarks.clouds import load_clouds
 from benchmarks.measure import in_fresh_process, peak_memory, take_turns
+from benchmarks.workloads import build_plan, gradients, layer, normal, pair_count, spot_check, verify
 from sparsejax import models, nn
 
 WIDTHS = (16, 32, 64, 128)
 Figures = Iterator[tuple[str, str, float]]  # what was measured, on which case, and the ratio
-rng = np.random.default_rng(0)
-
-
-def normal(*shape: int, dtype: Any = np.float32) -> jax.Array:
-    return jnp.asarray(rng.standard_normal(shape, np.float32).astype(dtype))
-
-
-def verify(ours: Any, expected: Any) -> None:
-    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(expected), strict=True):
-        tolerance = 2**-7 if a.dtype == jnp.bfloat16 else 1e-4
-        a, b = np.asarray(a, np.float32), np.asarray(b, np.float32)
-        if not abs(a - b).max() <= tolerance * abs(b).max():
-            raise SystemExit(f"error: a result is off by {abs(a - b).max()}, in values up to {abs(b).max()}")
-
-
-@functools.partial(jax.jit, static_argnames=("size", "capacity"))
-def build_plan(coords: jax.Array, size: int = 3, capacity: int | None = None) -> sj.Plan:
-    return sj.submanifold_plan(sj.make_grid(coords, capacity=capacity), size)
-
-
-@functools.partial(jax.jit, static_argnames="backend")
-def gradients(x: jax.Array, kernel: jax.Array, cotangent: jax.Array, plan: sj.Plan, backend: str = "native") -> Any:
-    return jax.vjp(lambda x, kernel: sj.conv(x, kernel, plan, backend=backend), x, kernel)[1](cotangent)
-
-
-def spot_check(plan: sj.Plan) -> tuple[np.ndarray, sj.Plan]:
-    """Some random output rows, and a plan for those alone, which the reference runs quickly."""
-    rows = rng.choice(int(plan.in_grid.count), min(4096, int(plan.in_grid.count)), replace=False)
-    return rows, sj.conv_plan(plan.in_grid, 3, padding=1, out_grid=sj.make_grid(plan.in_grid.coords[rows]))
-
-
-def layer(plan: sj.Plan, inputs: int, outputs: int, groups: int = 1, dtype: Any = np.float32) -> functools.partial[Any]:
-    """A call of one layer on random numbers, checked against the reference."""
-    x, kernel = (
-        normal(plan.in_grid.capacity, inputs, dtype=dtype),
-        normal(3, 3, 3, inputs // groups, outputs, dtype=dtype),
-    )
-    run = functools.partial(sj.conv, x, kernel, plan, groups=groups, backend="native")
-    rows, few = spot_check(plan)
-    verify(np.asarray(run())[rows], sj.conv(x, kernel, few, groups=groups, backend="reference"))
-    return run
-
-
-def pair_count(plan: sj.Plan) -> int:
-    return int(sj.conv(jnp.ones((plan.in_grid.capacity, 1)), jnp.ones((3, 3, 3, 1, 1)), plan).astype(int).sum())
 
 
 def layers(coords: np.ndarray) -> Figures:
@@ -80,7 +36,7 @@ def layers(coords: np.ndarray) -> Figures:
         xla = functools.partial(ours, backend="xla")
         verify(xla(), ours())
         native, portable, theirs, dense = take_turns(
-            ours, xla, spconv_peer.layer(coords, width), lambda: square @ square, rounds=9
+            ours, xla, spconv_peer.Peer().layer(coords, width), lambda: square @ square, rounds=9
         )
         print(f"  {width} channels, ms: native {1e3 * native:.1f}, xla {1e3 * portable:.1f}, spconv {1e3 * theirs:.1f}")
         yield "layer: speed over spconv", f"{width} channels", theirs / native
@@ -97,7 +53,7 @@ def plans(coords: np.ndarray) -> Figures:
     with sj.default_backend("reference"):
         expected = ours()
     jax.tree.map(np.testing.assert_array_equal, ours(), expected)
-    native, theirs = take_turns(ours, spconv_peer.plan(coords))
+    native, theirs = take_turns(ours, spconv_peer.Peer().plan(coords))
     print(f"  plan: native {1e3 * native:.1f} ms, spconv {1e3 * theirs:.1f} ms")
     yield "plan: speed over spconv", "", theirs / native
 
@@ -110,7 +66,7 @@ def unet(coords: np.ndarray) -> Figures:
     graph, state = nnx.split(nn.fit_capacities(model, [sj.sparse_tensor(features, coords)]))
     forward = jax.jit(lambda state, f, c: nnx.merge(graph, state)(sj.sparse_tensor(f, c)).features)
     ours = functools.partial(forward, state, features, jnp.asarray(coords))
-    peer = spconv_peer.unet(model, coords, np.array(features))
+    peer = spconv_peer.Peer().unet(model, coords, np.array(features))
     verify(ours(), spconv_peer.on_one_thread(peer))
     native, theirs = take_turns(ours, peer, rounds=2)
     print(f"  U-Net: native {native:.2f} s, spconv {theirs:.2f} s")

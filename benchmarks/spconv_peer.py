@@ -1,88 +1,128 @@
-"""The same work in spconv's CPU build. Each function returns a call to time."""
+"""The same work in spconv, or in a library with its API. Each method returns a call to time."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import spconv.pytorch as spconv
 import torch
-from spconv.core import ConvAlgo
 
 from sparsejax import models
 
-torch.set_grad_enabled(False)
+Call = Callable[[], Any]
 
 
-def _sites(coords: np.ndarray) -> tuple[Any, list[int], int]:
-    # A multiple of 8 keeps three strides of 2 from dropping the far border.
-    return torch.tensor(np.pad(coords, ((0, 0), (1, 0)))), ((coords.max(0) // 8 + 1) * 8).tolist(), 1
+class Peer:
+    def __init__(self, package: str = "spconv", device: str = "cpu", dtype: str = "float32") -> None:
+        self.api: Any = importlib.import_module(f"{package}.pytorch")
+        self.device, self.dtype = device, getattr(torch, dtype)
+
+    def layer(self, coords: np.ndarray, channels: int, backward: bool = False) -> Call:
+        """A 3×3×3 submanifold layer whose plan is already built, or both its gradients."""
+        conv = self._placed(self.api.SubMConv3d(channels, channels, 3, bias=False, indice_key="plan")).train(backward)
+        features = self._placed(torch.randn(len(coords), channels)).requires_grad_(backward)
+        with torch.set_grad_enabled(backward):
+            out = conv(self.api.SparseConvTensor(features, *self._sites(coords)))
+        if not backward:
+            return self._timed(lambda: conv(out).features)
+        return self._timed(lambda: torch.autograd.grad(out.features, [features, conv.weight], features, True))
+
+    def plan(self, coords: np.ndarray) -> Call:
+        """On a CPU, the plan alone. Elsewhere, the plan with the narrowest layer that tensor cores run."""
+        sites = self._sites(coords)
+        if self.device == "cpu":
+            geometry = [[3] * 3, [1] * 3, [1] * 3, [1] * 3, [0] * 3]
+            return lambda: self.api.ops.get_indice_pairs(
+                sites[0], 1, sites[1], self.api.ConvAlgo.Native, *geometry, True
+            )
+        conv, features = self._placed(self.api.SubMConv3d(16, 16, 3)).eval(), self._placed(torch.ones(len(coords), 16))
+        return self._timed(lambda: conv(self.api.SparseConvTensor(features, *sites)).features)
+
+    def unet(self, ours: models.UNet, coords: np.ndarray, features: np.ndarray, train: bool = False) -> Call:
+        """A newly made U-Net from coordinates: its output in evaluation mode, or one step of gradient descent."""
+        parts = torch.nn.ModuleList()
+
+        def conv(layer: Any) -> Any:
+            return parts.append(self._conv(layer))[-1]
+
+        def unit(layer: Any, relu: bool = True) -> Any:
+            after = [torch.nn.BatchNorm1d(layer.norm.num_features)] + [torch.nn.ReLU(inplace=True)] * relu
+            return parts.append(self.api.SparseSequential(self._conv(layer.conv), *after))[-1]
+
+        def stage(blocks: Any) -> list[tuple[Any, Any, Any]]:
+            return [
+                (unit(b.first), unit(b.second, False), b.shortcut and unit(b.shortcut, False)) for b in blocks.layers
+            ]
+
+        def through(blocks: list[tuple[Any, Any, Any]], x: Any) -> Any:
+            for first, second, shortcut in blocks:
+                y = second(first(x))
+                x = y.replace_feature(y.features.add_((x if shortcut is None else shortcut(x)).features).relu_())
+            return x
+
+        stem, head, sites, rows = (
+            unit(ours.stem),
+            conv(ours.head),
+            self._sites(coords),
+            self._placed(torch.tensor(features)),
+        )
+        downs, ups = ([unit(each) for each in units] for units in (ours.downs, ours.ups))
+        encoders, decoders = ([stage(each) for each in stages] for stages in (ours.encoders, ours.decoders))
+        optimizer = torch.optim.SGD(self._placed(parts).train(train).parameters(), 1e-3)
+
+        def forward() -> Any:
+            x, skips = through(encoders[0], stem(self.api.SparseConvTensor(rows, *sites))), []
+            for down, encoder in zip(downs, encoders[1:], strict=True):
+                skips.append(x.features)
+                x = through(encoder, down(x))
+            for up, decoder in zip(reversed(ups), reversed(decoders), strict=True):
+                x = up(x)
+                x = through(decoder, x.replace_feature(torch.cat([x.features, skips.pop()], 1)))
+            return head(x).features
+
+        def step() -> None:
+            optimizer.zero_grad()
+            with torch.enable_grad():
+                forward().float().square().mean().backward()
+            optimizer.step()
+
+        return self._timed(step if train else forward)
+
+    def _conv(self, ours: Any) -> Any:
+        """The twin of one of our convolutions, with its weights."""
+        kernel, arguments = np.array(ours.kernel[...]), (ours.in_features, ours.out_features, list(ours.kernel_size))
+        stride = {"stride": list(ours.stride)} if hasattr(ours, "capacity") else {}
+        twin = getattr(self.api, type(ours).__name__)(
+            *arguments, **stride, bias=ours.use_bias, indice_key=ours.indice_key
+        )
+        one_tap = kernel[..., 0, 0].size == 1  # spconv reshapes such a weight where it should transpose it
+        twin.weight.data.copy_(
+            torch.tensor(kernel.reshape(twin.weight.shape) if one_tap else np.moveaxis(kernel, -1, 0))
+        )
+        if ours.use_bias:
+            twin.bias.data.copy_(torch.tensor(np.array(ours.bias[...])))
+        return twin
+
+    def _sites(self, coords: np.ndarray) -> tuple[Any, list[int], int]:
+        # A multiple of 8 keeps three strides of 2 from dropping the far border.
+        shape = ((coords.max(0) // 8 + 1) * 8).tolist()
+        return torch.tensor(np.pad(coords, ((0, 0), (1, 0))), device=self.device), shape, 1
+
+    def _placed(self, value: Any) -> Any:
+        return value.to(self.device, self.dtype)
+
+    def _timed(self, run: Call) -> Call:
+        def call() -> Any:
+            with torch.no_grad():
+                result = run()
+            if self.device != "cpu":
+                torch.cuda.synchronize()
+            return result
+
+        return call
 
 
-def layer(coords: np.ndarray, channels: int) -> Callable[[], Any]:
-    """A 3×3×3 submanifold layer whose plan is already built."""
-    conv = spconv.SubMConv3d(channels, channels, 3, bias=False, indice_key="plan").eval()
-    x = conv(spconv.SparseConvTensor(torch.randn(len(coords), channels), *_sites(coords)))
-    return lambda: conv(x).features
-
-
-def plan(coords: np.ndarray) -> Callable[[], Any]:
-    indices, shape, _ = _sites(coords)
-    geometry = [[3] * 3, [1] * 3, [1] * 3, [1] * 3, [0] * 3]
-    return lambda: spconv.ops.get_indice_pairs(indices, 1, shape, ConvAlgo.Native, *geometry, True)
-
-
-def _conv(ours: Any) -> Any:
-    """spconv's twin of one of our convolutions, with its weights."""
-    kernel, arguments = np.array(ours.kernel[...]), (ours.in_features, ours.out_features, list(ours.kernel_size))
-    stride = {"stride": list(ours.stride)} if hasattr(ours, "capacity") else {}
-    twin = getattr(spconv, type(ours).__name__)(*arguments, **stride, bias=ours.use_bias, indice_key=ours.indice_key)
-    one_tap = kernel[..., 0, 0].size == 1  # spconv reshapes such a weight where it should transpose it
-    twin.weight.copy_(torch.tensor(kernel.reshape(twin.weight.shape) if one_tap else np.moveaxis(kernel, -1, 0)))
-    if ours.use_bias:
-        twin.bias.copy_(torch.tensor(np.array(ours.bias[...])))
-    return twin.eval()
-
-
-def _unit(ours: Any, relu: bool = True) -> Any:
-    norm = torch.nn.BatchNorm1d(ours.norm.num_features)
-    return spconv.SparseSequential(_conv(ours.conv), norm, *([torch.nn.ReLU(inplace=True)] if relu else [])).eval()
-
-
-def _stage(ours: Any) -> Callable[[Any], Any]:
-    blocks = [
-        (_unit(each.first), _unit(each.second, False), each.shortcut and _unit(each.shortcut, False))
-        for each in ours.layers
-    ]
-
-    def run(x: Any) -> Any:
-        for first, second, shortcut in blocks:
-            y = second(first(x))
-            x = y.replace_feature(y.features.add_((x if shortcut is None else shortcut(x)).features).relu_())
-        return x
-
-    return run
-
-
-def unet(ours: models.UNet, coords: np.ndarray, features: np.ndarray) -> Callable[[], Any]:
-    """The forward pass of a newly made U-Net in evaluation mode, from coordinates."""
-    stem, head, sites, rows = _unit(ours.stem), _conv(ours.head), _sites(coords), torch.tensor(features)
-    downs, ups = ([_unit(each) for each in units] for units in (ours.downs, ours.ups))
-    encoders, decoders = ([_stage(each) for each in stages] for stages in (ours.encoders, ours.decoders))
-
-    def run() -> Any:
-        x, skips = encoders[0](stem(spconv.SparseConvTensor(rows, *sites))), []
-        for down, encoder in zip(downs, encoders[1:], strict=True):
-            skips.append(x.features)
-            x = encoder(down(x))
-        for up, decoder in zip(reversed(ups), reversed(decoders), strict=True):
-            x = up(x)
-            x = decoder(x.replace_feature(torch.cat([x.features, skips.pop()], 1)))
-        return head(x).features
-
-    return run
-
-
-def on_one_thread(run: Callable[[], Any]) -> np.ndarray:
+def on_one_thread(run: Call) -> np.ndarray:
     """spconv's CPU results are right on one thread only."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)

@@ -6,32 +6,41 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+TILE_ROWS = 64
+MOST_TILE_ROWS = 256
+
 
 class Schedule(NamedTuple):
-    """Lanes are output rows in the order they run, padded to whole tiles."""
+    """Lanes are output rows in the order they run, padded to a multiple of `MOST_TILE_ROWS`."""
 
     sources: jax.Array  # [taps, lanes]; the input row, or -1
-    targets: jax.Array  # [lanes]; the output row, or one past the last
-    active: jax.Array  # [lanes]; 0 where the output row is padding
+    targets: jax.Array  # [lanes]; the output row, or -1
+    slots: jax.Array  # [lanes]; the lane's column in the table, where active rows come first
     tile_taps: jax.Array  # [tiles, taps]; the taps that a tile uses come first
     tile_tap_counts: jax.Array  # [tiles]
 
 
-def make_schedule(table: jax.Array, targets: jax.Array, active: jax.Array, tile_rows: int) -> Schedule:
+def make_schedule(table: jax.Array, targets: jax.Array) -> Schedule:
     """`table[tap, i]` is the input row for output row `targets[i]`, or -1."""
-    taps, rows = table.shape
-    _, order = lax.sort((_mask_rank(table >= 0), jnp.arange(rows, dtype=jnp.int32)), num_keys=1)
-    spare = -rows % tile_rows
-    sources = jnp.pad(table[:, order], ((0, 0), (0, spare)), constant_values=-1)
-    used = (sources >= 0).reshape(taps, -1, tile_rows).any(2).T
-    _, tile_taps = lax.sort((~used, lax.broadcasted_iota(jnp.int32, used.shape, 1)), num_keys=1)
-    return Schedule(
-        sources,
-        jnp.pad(targets[order], (0, spare), constant_values=rows),
-        jnp.pad(active[order].astype(jnp.int32), (0, spare)),
-        tile_taps,
-        used.sum(1, dtype=jnp.int32),
-    )
+    _, slots = lax.sort((_mask_rank(table >= 0), jnp.arange(len(targets), dtype=jnp.int32)), num_keys=1)
+    spare = (0, -len(targets) % MOST_TILE_ROWS)
+    sources = jnp.pad(table[:, slots], ((0, 0), spare), constant_values=-1)
+    targets = jnp.pad(targets[slots], spare, constant_values=-1)
+    return Schedule(sources, targets, jnp.pad(slots, spare), *_tile_taps(sources, TILE_ROWS))
+
+
+def retiled(schedule: Schedule, tile_rows: int) -> Schedule:
+    if tile_rows == TILE_ROWS:
+        return schedule
+    return Schedule(schedule.sources, schedule.targets, schedule.slots, *_tile_taps(schedule.sources, tile_rows))
+
+
+def _tile_taps(sources: jax.Array, tile_rows: int) -> tuple[jax.Array, jax.Array]:
+    used = (sources >= 0).reshape(len(sources), -1, tile_rows).any(2).T
+    tiles, taps = (lax.broadcasted_iota(jnp.int32, used.shape, axis) for axis in (0, 1))
+    seen = jnp.cumsum(used, 1, dtype=jnp.int32)
+    places = tiles, jnp.where(used, seen - 1, len(sources))
+    return jnp.zeros_like(taps).at[places].set(taps, mode="drop", unique_indices=True), seen[:, -1]
 
 
 def _mask_rank(present: jax.Array) -> jax.Array:

@@ -15,7 +15,7 @@ from sparsejax._norms import batch_norm
 from sparsejax._plan import Plan, capacity_bound, conv_plan, conv_transpose_plan, submanifold_plan
 from sparsejax._tensor import SparseTensor, concat, sparse_tensor
 from sparsejax._voxelize import voxelize
-from sparsejax.backends import BackendStatus, available_backends, backend_status, default_backend
+from sparsejax.backends import BackendStatus, available_backends, backend_status, default_backend, gpu_tiles
 
 __version__ = "0.1.0"
 
@@ -39,6 +39,7 @@ __all__ = [
     "conv_transpose_plan",
     "default_backend",
     "from_dense",
+    "gpu_tiles",
     "make_grid",
     "sparse_tensor",
     "submanifold_plan",

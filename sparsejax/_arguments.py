@@ -54,8 +54,13 @@ class Tally:
 
     most: int | None = None
 
-    def rows_for(self, needed: int) -> int:
-        self.most = max(self.most or 0, needed)
+    def rows_for(self, needed: Any) -> int:
+        if not is_concrete(needed):
+            raise ValueError(
+                "fit_capacities cannot fit a layer that runs inside a transformation (jit, vmap, scan, remat); "
+                "fit the model without it, or set capacity= by hand"
+            )
+        self.most = max(self.most or 0, int(needed))
         return 1 << self.most.bit_length()  # a few shapes serve all samples, so little is compiled
 
 

@@ -14,6 +14,7 @@ from sparsejax._grid import seal
 from sparsejax._plan import Plan, plan_edges, single_plan
 from sparsejax.backends import _kernels, _reference
 from sparsejax.backends._edges import Edges, accumulator_dtype
+from sparsejax.backends._gpu_options import Tiles, requested_tiles
 from sparsejax.backends._primitive import vary_together
 from sparsejax.backends._select import requested_backend
 
@@ -23,6 +24,7 @@ class _Options(NamedTuple):
     precision: Any
     backend: str | None
     centre: int | None  # the tap that pairs every row with itself
+    tiles: Tiles
 
 
 class _Route(NamedTuple):
@@ -109,7 +111,7 @@ def _options(plan: Plan, groups: Any, precision: Any, backend: str | None, input
     precision = tuple(precision) if isinstance(precision, list) else precision
     middle = [(size - 1) // 2 for size in plan.kernel_size]
     centre = int(np.ravel_multi_index(middle, plan.kernel_size)) if plan.submanifold else None
-    return _Options(groups, _canonical_precision(precision), requested_backend(backend), centre)
+    return _Options(groups, _canonical_precision(precision), requested_backend(backend), centre, requested_tiles())
 
 
 @functools.lru_cache(maxsize=64)

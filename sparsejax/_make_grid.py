@@ -124,14 +124,15 @@ def _index_rows(
         repeated = numbers < jnp.arange(capacity, dtype=jnp.int32)
         slot = repeated.argmax()
         fault = _faults.first(fault, _faults.record(Kind.DUPLICATE, repeated[slot], order[slot], order[slot - 1]))
-    index, count = Index(sites.keys, order, sites.box), mask.sum(dtype=jnp.int32)
+    # Not the mask's sum: XLA would spend seconds folding that of a large constant mask.
+    index, count = Index(sites.keys, order, sites.box), (numbers < capacity).sum(dtype=jnp.int32)
     return Grid(coords, batch, mask, count, index, jnp.asarray(_faults.NONE), batch_size, spatial_shape), fault
 
 
 def counted_capacity(needed: jax.Array, capacity: Capacity, traced_default: int, fault: Any) -> int:
     """The capacity of a generated grid: as given, or exactly the rows needed, or else the default."""
     if capacity is not None:
-        return capacity.rows_for(int(needed)) if isinstance(capacity, Tally) else capacity
+        return capacity.rows_for(needed) if isinstance(capacity, Tally) else capacity
     if not is_concrete(needed):
         return traced_default
     return max(int(needed), int(is_concrete(fault) and not _faults.known_sound(fault)))

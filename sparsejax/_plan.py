@@ -1,6 +1,6 @@
 """Plans: which input row reaches which output row, through which tap."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,8 @@ class Pairs(NamedTuple):
     fine: jax.Array  # [taps, pair capacity]; slots in the fine grid's sorted order
     coarse: jax.Array  # [taps, pair capacity]
     counts: jax.Array  # [taps]
+    fine_schedule: Any = None  # for the GPU kernels that write to that grid
+    coarse_schedule: Any = None
 
 
 class Plan(Container):
@@ -92,12 +94,16 @@ def single_plan(name: str, plan: object) -> Plan:
 
 
 def plan_edges(plan: Plan) -> Edges:
-    fine, coarse, counts = plan._pairs
-    source, target = (coarse, fine) if plan.transposed else (fine, coarse)
+    fine, coarse = (plan.out_grid, plan.in_grid) if plan.transposed else (plan.in_grid, plan.out_grid)
+    edges = _edges(plan._pairs, fine._index, coarse._index, fine.count, coarse.count)
+    return edges.reversed() if plan.transposed else edges
+
+
+def _edges(pairs: Pairs, fine: Index, coarse: Index, fine_count: Any = None, coarse_count: Any = None) -> Edges:
     return Edges(
-        Side(source, plan.in_grid._index.rows, plan.in_grid.count),
-        Side(target, plan.out_grid._index.rows, plan.out_grid.count),
-        counts,
+        Side(pairs.fine, fine.rows, fine_count, pairs.fine_schedule),
+        Side(pairs.coarse, coarse.rows, coarse_count, pairs.coarse_schedule),
+        pairs.counts,
     )
 
 
@@ -167,8 +173,6 @@ def capacity_bound(
     ndim = _arguments.instance("grid", grid, Grid).ndim
     window = _geometry.make_window(ndim, kernel_size, stride, padding, dilation)
     extra = _geometry.make_output_padding(ndim, output_padding)
-    if any(extra) and not transposed:
-        raise ValueError(f"output_padding={output_padding} needs transposed=True")
     shape = _geometry.output_shape(grid.spatial_shape, window, transposed, extra)
     return _geometry.site_bound(grid, window, transposed, shape)
 
@@ -236,4 +240,14 @@ def _link(fine: Index, coarse: Index, window: Window) -> Pairs:
         none = jnp.zeros((window.taps, 0), jnp.int32)
         return Pairs(none, none, jnp.zeros(window.taps, jnp.int32))
     operands = (fine.keys, fine.box, coarse.keys, coarse.box)
-    return Pairs(*_kernels.link(*operands, window=window, backend=requested_backend()))
+    pairs = Pairs(*_kernels.link(*operands, window=window, backend=requested_backend()))
+    if not _holds_schedules():
+        return pairs
+    # XLA drops a schedule that a program never reads.
+    edges, schedule = _edges(pairs, fine, coarse), _kernels.gpu_module().schedule
+    return pairs._replace(fine_schedule=schedule(edges.reversed()), coarse_schedule=schedule(edges))
+
+
+def _holds_schedules() -> bool:
+    """This only saves work: the GPU kernels build a schedule that a plan lacks, and the others ignore it."""
+    return jax.default_backend() == "gpu"

@@ -1,4 +1,4 @@
-"""Reductions over runs of rows, with the same bits every time."""
+"""Many rows to one and back, with the same bits every time: no sum uses atomics, in either pass."""
 
 import jax
 import jax.numpy as jnp
@@ -53,3 +53,32 @@ def _scan(values: jax.Array, runs: jax.Array, count: int, operation: str) -> jax
         return gather_rows(values, firsts, unique=True)
 
     return lax.platform_dependent(values, runs, cpu=in_order, default=by_doubling)
+
+
+@jax.custom_jvp
+def take_rows(array: jax.Array, rows: jax.Array) -> jax.Array:
+    """`array[rows]` for `rows [N]` that may repeat, with zeros for those past the end."""
+    return gather_rows(array, rows)
+
+
+@take_rows.defjvp
+def _take_rows_jvp(
+    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, ...]:
+    # Reverse mode runs the transpose of this, and that of a plain gather is a scatter-add.
+    array, rows = primals
+    change = tangents[0].astype(accumulator_dtype(array.dtype))
+    change = lax.platform_dependent(change, rows, cpu=gather_rows, default=_spread_by_doubling)
+    return take_rows(array, rows), change.astype(array.dtype)
+
+
+def _spread_by_doubling(array: jax.Array, rows: jax.Array) -> jax.Array:
+    """Gathers each distinct row once, then copies it along its sorted run."""
+    places = jnp.arange(len(rows), dtype=jnp.int32)
+    runs, order = lax.sort((rows, places), num_keys=1)
+    first = (places == 0) | (runs != jnp.roll(runs, 1))
+    depth = places - lax.cummax(jnp.where(first, places, 0))
+    values = gather_rows(array, jnp.where(first, runs, len(array)), unique=True)
+    for step in range((len(rows) - 1).bit_length()):
+        values = jnp.where((depth >> step == 1)[:, None], jnp.roll(values, 1 << step, 0), values)
+    return jnp.zeros_like(values).at[order].set(values, unique_indices=True)

@@ -1,7 +1,6 @@
 """Features on a grid."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from types import MappingProxyType
 from typing import Any
 
 import jax
@@ -14,6 +13,7 @@ from sparsejax._grid import Grid, same_sites, seal, single_grid, with_fault
 from sparsejax._make_grid import fit_rows, make_grid
 from sparsejax._plan import Plan
 from sparsejax._pytree import Container
+from sparsejax._segments import take_rows
 from sparsejax._tracing import is_concrete
 from sparsejax.backends._edges import gather_rows
 
@@ -32,8 +32,8 @@ class SparseTensor(Container):
 
     @property
     def plans(self) -> Mapping[str, Plan]:
-        """The kept plans, by key. Read-only."""
-        return MappingProxyType(self._plans)
+        """The kept plans, by key, in a new dict."""
+        return dict(self._plans)
 
     def with_features(self, features: ArrayLike) -> "SparseTensor":
         """This grid and these plans, with other `features [capacity, C]`."""
@@ -135,10 +135,11 @@ def _checked_plans(plans: Any) -> dict[str, Plan]:
 @jax.jit
 def _gather(features: jax.Array, rows: jax.Array) -> jax.Array:
     capacity = len(features)
-    result = gather_rows(fit_rows(features, max(capacity, 1)), jnp.where(rows < 0, capacity + 1, rows))
-    if not jnp.issubdtype(features.dtype, jnp.inexact):
-        return result
-    return jnp.where(((rows < -1) | (rows >= capacity))[..., None], jnp.nan, result)
+    floating = jnp.issubdtype(features.dtype, jnp.floating)
+    take = take_rows if floating and rows.size else gather_rows
+    result = take(fit_rows(features, max(capacity, 1)), jnp.where(rows < 0, capacity + 1, rows).ravel())
+    result = result.reshape(*rows.shape, features.shape[1])
+    return jnp.where(((rows < -1) | (rows >= capacity))[..., None], jnp.nan, result) if floating else result
 
 
 @jax.jit

@@ -13,7 +13,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 # `native` is never left out for being missing: a failed build must fail the suite.
-BACKENDS = ["reference", "xla", "pallas-interpret", "pallas" if "pallas" in sj.available_backends() else "native"]
+ON_GPU = [name for name in ("pallas", "triton") if name in sj.available_backends()]
+BACKENDS = ["reference", "xla", "pallas-interpret", *(ON_GPU or ["native"])]
 
 
 @pytest.fixture(params=BACKENDS)

@@ -62,6 +62,7 @@ CALLS = [
     ("voxel_size", lambda x, plan: sj.voxelize(FEATURES, FEATURES, (1, 1))),
     ("origin", lambda x, plan: sj.voxelize(FEATURES, FEATURES, 1, origin=np.nan)),
     ("reduce", lambda x, plan: sj.voxelize(FEATURES, FEATURES, 1, reduce="min")),
+    ("rows", lambda x, plan: sj.gpu_tiles(rows=48).__enter__()),
     ("scale", lambda x, plan: sj.batch_norm(x, scale=np.ones(2))),
     ("momentum", lambda x, plan: nn.BatchNorm(1, momentum=2, rngs=nnx.Rngs(0))),
     ("num_features", lambda x, plan: nn.BatchNorm(2, rngs=nnx.Rngs(0))(x)),

@@ -1,5 +1,6 @@
 """The suite that every backend passes, against the NumPy oracle."""
 
+import importlib.metadata
 import subprocess
 import sys
 
@@ -73,7 +74,7 @@ def test_half_precision_rounds_once(backend, rng, plans, dtype, groups):
 
 
 def test_float64(backend, rng, plans):
-    with jax.enable_x64(), sj.default_backend(None if backend == "pallas" else backend):
+    with jax.enable_x64(), sj.default_backend(None if backend in ("pallas", "triton") else backend):
         check_against_oracle(rng, plans["strided"], 3, 9, dtype=np.float64)
 
 
@@ -138,6 +139,13 @@ def test_a_named_backend_runs_or_raises(plans, name, platform, dtype, reason):
     function = jax.jit(lambda x: sj.conv(x, np.ones((1, 2, 2, 1, 1), dtype), plans["small"], backend=name))
     with jax.enable_x64(), pytest.raises(ValueError, match=f"backend='{name}' cannot run.*{reason}"):
         lowered(function, np.ones((181, 1), dtype), platform=platform)
+
+
+def test_triton_names_the_versions_that_it_needs(plans, monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "version", lambda package: "9.9")
+    assert "but found jax 9.9, triton 9.9" in sj.backend_status()["triton"].detail
+    with pytest.raises(ValueError, match=r"backend='triton' cannot run: it needs jax 0\.11\.2, triton 3\.6"):
+        sj.conv(np.ones((181, 1), "f"), np.ones((1, 2, 2, 1, 1), "f"), plans["small"], backend="triton")
 
 
 def test_unknown_backends_and_precisions_are_refused(plans):

@@ -32,10 +32,12 @@ def test_both_kernels_lower_by_default(dtype, inputs, outputs, groups):
     assert "custom_call @sparsejax" not in text
 
 
-def test_float64_falls_back_to_xla():
+def test_with_x64_only_float64_falls_back_to_xla():
     plan = sj.submanifold_plan(sj.make_grid([[0]]), 3)
     with jax.enable_x64():
         assert "triton" not in lower_for_cuda(sj.conv, np.ones((1, 2)), np.ones((3, 2, 2)), plan)
+        gradient = jax.grad(lambda *arguments: sj.conv(*arguments).sum(), (0, 1))
+        assert "triton" in lower_for_cuda(gradient, np.ones((1, 2), "f"), np.ones((3, 2, 2), "f"), plan)
 
 
 @pytest.mark.slow

@@ -66,7 +66,7 @@ def sharded(kernel, *samples):
 @pytest.mark.parametrize("total", [mapped, nested, scanned, sharded])
 def test_gradients_through_plan_building(backend, batch, total):
     arguments, expected = batch
-    with sj.default_backend(None if backend == "pallas" and total is sharded else backend):
+    with sj.default_backend(None if backend in ("pallas", "triton") and total is sharded else backend):
         gradients = jax.jit(jax.grad(total, (0, 1)))(*arguments)
     for gradient, wanted in zip(gradients, expected, strict=True):
         assert_close(gradient, wanted)

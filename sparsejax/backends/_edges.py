@@ -1,6 +1,6 @@
 """What a backend sees of a plan."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ class Side(NamedTuple):
     slots: jax.Array  # [taps, pair capacity]; each tap's pairs come first, by rising slot
     rows: jax.Array  # [capacity]; the row in each slot, active rows first
     active: jax.Array  # []; how many rows are active
+    schedule: Any = None  # the GPU kernels' order of work when this end is the target, if the plan holds it
 
 
 class Edges(NamedTuple):

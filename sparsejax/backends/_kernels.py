@@ -1,37 +1,47 @@
 """The kernels as primitives: two that convolve and three that build plans."""
 
 import functools
+import importlib
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
-from sparsejax.backends import _native, _portable_link, _portable_sites
+from sparsejax.backends import _native, _portable_link, _portable_sites, _xla
 from sparsejax.backends._edges import Edges
 from sparsejax.backends._primitive import Implementation, Kernel, Target
-from sparsejax.backends._select import backend_module, choose_backend, plans_natively
+from sparsejax.backends._select import choose_backend, plans_natively
 from sparsejax.backends._window import Window
 
 
 def _backend_kernel(kernel: str) -> Callable[..., Implementation]:
     def choose(
-        target: Target, features: Any, *_: Any, backend: str | None, centre: int | None, **params: Any
+        target: Target, features: Any, *_: Any, backend: str | None, centre: int | None, tiles: Any, **params: Any
     ) -> Implementation:
         name = choose_backend(backend, target, features.dtype, params["precision"])
-        if name == "pallas-interpret":
-            params["interpret"] = True
-        if (name, kernel) == ("xla", "conv"):
+        module = {"native": _native, "xla": _xla}.get(name)
+        if module is None:
+            module, params = gpu_module(), params | {"backend": name, "tiles": tiles}
+        elif (name, kernel) == ("xla", "conv"):
             params["centre"] = centre
-        run = functools.partial(getattr(backend_module(name), kernel), **params)
+        run = functools.partial(getattr(module, kernel), **params)
         return Implementation(lambda *operands, **mapped: [run(*operands, **mapped)], batches=name == "native")
 
     return choose
 
 
+def gpu_module() -> ModuleType:
+    """Loaded on first use, so that a CPU program imports no GPU code."""
+    return importlib.import_module("sparsejax.backends._gpu")
+
+
 def _plan_kernel(portable: Callable[..., Any], shapes: Callable[..., list[ShapeDtypeStruct]]) -> Kernel:
     def choose(target: Target, *operands: Any, backend: str | None, **params: Any) -> Implementation:
         if not plans_natively(backend, target):
+            if portable is _portable_link.link:
+                params["at_once"] = target.platform == "cuda"
             return Implementation(functools.partial(portable, **params))
         results = shapes(*operands, **params)
         return Implementation(functools.partial(_native.plan_kernel, portable.__name__, results, **params), True)

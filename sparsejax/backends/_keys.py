@@ -67,18 +67,18 @@ def take(keys: jax.Array, slots: jax.Array) -> jax.Array:
     return jnp.stack([word.at[slots].get(mode="clip", wrap_negative_indices=False) for word in keys])
 
 
-def lower_bound(keys: jax.Array, queries: jax.Array) -> jax.Array:
+def lower_bound(keys: jax.Array, queries: jax.Array, unroll: bool = False) -> jax.Array:
     """For each query, how many of the sorted, non-empty `keys` are smaller."""
     size = keys.shape[1]
 
-    def narrow(bit: jax.Array, below: jax.Array) -> jax.Array:
-        trial = below + (jnp.int32(1 << (size.bit_length() - 1)) >> bit.astype(jnp.int32))
+    def narrow(below: jax.Array, step: jax.Array) -> tuple[jax.Array, None]:
+        trial = below + step
         high, low = take(keys, trial - 1)
         smaller = (high < queries[0]) | ((high == queries[0]) & (low < queries[1]))
-        return jnp.where(smaller & (trial <= size), trial, below)
+        return jnp.where(smaller & (trial <= size), trial, below), None
 
     start = jnp.zeros_like(queries[0] | keys[0, 0], jnp.int32)  # varies over the same mesh axes as both
-    return lax.fori_loop(jnp.int32(0), jnp.int32(size.bit_length()), narrow, start)
+    return lax.scan(narrow, start, 1 << np.arange(size.bit_length(), dtype=np.int32)[::-1], unroll=unroll)[0]
 
 
 def too_many_cells(box: jax.Array) -> jax.Array:

@@ -88,7 +88,17 @@ def _convolve(name: str, result: jax.ShapeDtypeStruct, groups: int, edges: Edges
     isa = _INSTRUCTION_SETS.index(instruction_sets()[-1])
     source, target, counts = edges
     call = jax.ffi.ffi_call(f"sparsejax_{name}", result)
-    return call(*arrays, source.slots, source.rows, *target, counts, groups=np.int64(groups), isa=np.int64(isa))
+    return call(
+        *arrays,
+        source.slots,
+        source.rows,
+        target.slots,
+        target.rows,
+        target.active,
+        counts,
+        groups=np.int64(groups),
+        isa=np.int64(isa),
+    )
 
 
 def plan_kernel(

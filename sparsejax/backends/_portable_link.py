@@ -19,8 +19,12 @@ def link(
     coarse_box: jax.Array,
     *,
     window: Window,
+    at_once: bool,
 ) -> Sequence[jax.Array]:
-    """Each tap's pairs between two sorted grids: fine slots, coarse slots (both filled with -1) and counts."""
+    """Each tap's pairs between two sorted grids: fine slots, coarse slots (both filled with -1) and counts.
+
+    `at_once` does all taps together, in a few large kernels without loops, which suits a GPU.
+    """
     capacity = min(fine_keys.shape[1], coarse_keys.shape[1])
     sample, *coarse = _keys.unpack(coarse_keys, coarse_box)
     corner = [window.first_fine(coordinate, axis) for axis, coordinate in enumerate(coarse)]
@@ -47,6 +51,9 @@ def link(
             return slot + found.astype(jnp.int32), (*lists, count)
 
         first = _keys.pack([*leading, jnp.clip(last, fine_box[0, -1], fine_box[1, -1])], fine_box)
-        return lax.scan(link_tap, _keys.lower_bound(fine_keys, first), jnp.arange(run, dtype=jnp.int32))[1]
+        return lax.scan(
+            link_tap, _keys.lower_bound(fine_keys, first, at_once), jnp.arange(run, dtype=jnp.int32), unroll=at_once
+        )[1]
 
-    return [part.reshape(window.taps, *part.shape[2:]) for part in lax.map(link_run, run_offsets)]
+    runs = jax.vmap(link_run)(jnp.asarray(run_offsets)) if at_once else lax.map(link_run, run_offsets)
+    return [part.reshape(window.taps, *part.shape[2:]) for part in runs]

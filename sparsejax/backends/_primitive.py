@@ -1,6 +1,7 @@
 """Turns a kernel into a JAX primitive whose implementation is chosen while lowering."""
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -102,7 +103,10 @@ class Kernel:
 
         # Each device runs the kernel on its own arrays, so their mesh types would only get in the way.
         local = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
-        return mlir.lower_fun(run, multiple_results=True)(ctx.replace(avals_in=local), *values)
+        with warnings.catch_warnings():
+            # Users can do nothing about this one, and the supported versions of JAX all still have that backend.
+            warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
+            return mlir.lower_fun(run, multiple_results=True)(ctx.replace(avals_in=local), *values)
 
 
 def _split_samples(avals: Sequence[Any], tree: Any, mapped: int) -> tuple[tuple[int, ...], Any]:

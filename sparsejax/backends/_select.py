@@ -1,26 +1,18 @@
 """Which backends exist, which can run here, and which one a program gets."""
 
 import dataclasses
-import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import ModuleType
 from typing import Any
 
 import jax
 import numpy as np
 
 from sparsejax.backends import _native
+from sparsejax.backends._gpu_options import compute_capability, triton_problem
 from sparsejax.backends._primitive import Target
 
-# Modules load on first use, so a CPU program never imports Pallas.
-_MODULES = {
-    "pallas": "_pallas",
-    "native": "_native",
-    "xla": "_xla",
-    "reference": "_reference",
-    "pallas-interpret": "_pallas",
-}
+BACKENDS = ("pallas", "triton", "native", "xla", "reference", "pallas-interpret")
 _default = jax.make_user_context(default_value=None)
 
 
@@ -34,10 +26,12 @@ class BackendStatus:
 
 def backend_status() -> dict[str, BackendStatus]:
     """Every backend's name, with whether it can run on this machine and why not."""
-    problem = _native.load_problem()
-    has_gpu = _has_nvidia_gpu()
+    problem, capability = _native.load_problem(), compute_capability()
+    no_gpu = "JAX finds no NVIDIA GPU" if capability is None else _too_old(capability)
+    no_triton = " and ".join(filter(None, (no_gpu, triton_problem())))
     return {
-        "pallas": BackendStatus(has_gpu, "NVIDIA GPU" if has_gpu else "JAX finds no NVIDIA GPU"),
+        "pallas": BackendStatus(not no_gpu, no_gpu or f"NVIDIA GPU, sm_{capability}"),
+        "triton": BackendStatus(not no_triton, no_triton or f"NVIDIA GPU, sm_{capability}"),
         "native": BackendStatus(problem is None, problem or f"CPU, {_native.instruction_sets()[-1]}"),
         "xla": BackendStatus(True, "any platform"),
         "reference": BackendStatus(True, "any platform"),
@@ -80,34 +74,27 @@ def plans_natively(name: str | None, target: Target) -> bool:
     return name in (None, "native") and not _obstacle("native", target, np.dtype(np.float32), None)
 
 
-def backend_module(name: str) -> ModuleType:
-    return importlib.import_module(f"sparsejax.backends.{_MODULES[name]}")
-
-
 def _checked(name: str | None) -> str | None:
-    if name is not None and (not isinstance(name, str) or name not in _MODULES):
-        raise ValueError(f"backend must be None or one of {', '.join(map(repr, _MODULES))}; got {name!r}")
+    if name is not None and (not isinstance(name, str) or name not in BACKENDS):
+        raise ValueError(f"backend must be None or one of {', '.join(map(repr, BACKENDS))}; got {name!r}")
     return name
 
 
 def _obstacle(name: str, target: Target, dtype: np.dtype, precision: Any) -> str | None:
-    if name not in ("native", "pallas"):
+    if name not in ("native", "pallas", "triton"):
         return None
+    if name == "triton" and (problem := triton_problem()):
+        return problem
     if target.exporting:
         return "its kernels cannot be stored by jax.export"
-    if name == "pallas":
-        if target.platform != "cuda":
-            return "the program is not being compiled for an NVIDIA GPU"
-        return "it has no float64 kernels" if dtype == np.float64 else None
-    if target.platform != "cpu":
-        return "the program is not being compiled for a CPU"
     if isinstance(precision, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
         return f"it has no kernels for precision={precision}"
-    return _native.load_problem()
+    if name == "native":
+        return _native.load_problem() if target.platform == "cpu" else "the program is not being compiled for a CPU"
+    if target.platform != "cuda":
+        return "the program is not being compiled for an NVIDIA GPU"
+    return "it has no float64 kernels" if dtype == np.float64 else _too_old(compute_capability())
 
 
-def _has_nvidia_gpu() -> bool:
-    try:
-        return bool(jax.devices("cuda"))
-    except RuntimeError:
-        return False
+def _too_old(capability: int | None) -> str | None:
+    return f"it needs a GPU of sm_80 or later, not sm_{capability}" if capability and capability < 80 else None

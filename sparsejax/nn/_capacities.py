@@ -1,6 +1,5 @@
 """Measures, reads and sets the capacities of the layers that generate grids."""
 
-import contextvars
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
@@ -11,33 +10,16 @@ from sparsejax import _arguments
 from sparsejax._arguments import Tally
 from sparsejax._grid import check
 from sparsejax._tensor import SparseTensor
-from sparsejax._tracing import is_concrete
 from sparsejax.nn._module import SparseModule
 from sparsejax.nn._norms import BatchNorm
 
 Model = TypeVar("Model", bound=nnx.Module)
 
-# While a model is being fitted: each of its generating layers' tally, by the layer's identity.
-_tallies: contextvars.ContextVar[dict[int, Tally] | None] = contextvars.ContextVar("tallies", default=None)
-
 
 class GeneratingModule(SparseModule):
     """A layer that generates a grid of `capacity` rows."""
 
-    capacity: int | None
-
-    def _capacity_for(self, *inputs: Any) -> Any:
-        """The capacity to generate with, given the arrays that decide the sites. While fitting, it is counted."""
-        tallies = _tallies.get()
-        if tallies is None:
-            return self.capacity
-        if id(self) not in tallies or not is_concrete(inputs):
-            raise ValueError(
-                f"fit_capacities cannot fit a {type(self).__name__} that runs inside a transformation (jit, vmap, "
-                "scan, remat) or is not part of model; fit the model without it, or set capacity= by hand"
-            )
-        check(inputs)
-        return tallies[id(self)]
+    capacity: Any  # an int or None, and a Tally in the copy that is being fitted
 
 
 def fit_capacities(model: Model, samples: Iterable[Any], *, headroom: float = 1.25) -> Model:
@@ -57,19 +39,18 @@ def fit_capacities(model: Model, samples: Iterable[Any], *, headroom: float = 1.
             f"samples must be a sequence of tensors or of tuples of arguments; got {type(samples).__name__}"
         )
     trial: Any = local_copy(model)
-    layers, trial_layers = _generating_layers(model), _generating_layers(trial)
-    tallies = {id(layer): Tally() for layer in trial_layers.values()}
-    token, runs = _tallies.set(tallies), 0
-    try:
-        for sample in samples:
-            trial(*sample) if isinstance(sample, tuple) else trial(sample)
-            runs += 1
-    finally:
-        _tallies.reset(token)
+    tallies = {name: Tally() for name in _generating_layers(trial)}
+    for name, layer in _generating_layers(trial).items():
+        layer.capacity = tallies[name]
+    runs = 0
+    for sample in samples:
+        check(sample)
+        trial(*sample) if isinstance(sample, tuple) else trial(sample)
+        runs += 1
     if not runs:
         raise ValueError("samples must hold at least one sample; got none")
-    for name, layer in layers.items():
-        if (need := tallies[id(trial_layers[name])].most) is not None:
+    for name, layer in _generating_layers(model).items():
+        if (need := tallies[name].most) is not None:
             layer.capacity = math.ceil(need * headroom)
     return model
 

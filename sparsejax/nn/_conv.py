@@ -162,8 +162,7 @@ class _SparseConv(_Conv, GeneratingModule):
         window = Window(self.kernel_size, self.stride, self.padding, self.dilation)
 
         def build() -> Plan:
-            capacity = self._capacity_for(x.grid) if out_grid is None else None
-            return window_plan(x.grid, window, self._transposed, self.output_padding, capacity, out_grid)
+            return window_plan(x.grid, window, self._transposed, self.output_padding, self.capacity, out_grid)
 
         given: dict[str, Any] = {"indice_key": self.indice_key, "plan": plan, "out_grid": out_grid}
         return self._convolve(x, lambda: find_plan(x, build, window, transposed=self._transposed, **given))

@@ -4,7 +4,8 @@ OUT := build/sanitize
 HEADERS := $(wildcard $(CSRC)/*.h)
 SOURCES := $(filter-out $(CSRC)/ffi.cc,$(wildcard $(CSRC)/*.cc)) $(wildcard tests/native/*.cc)
 FFI_HEADERS := $(shell $(PYTHON) -c 'import jax; print(jax.ffi.include_dir())')
-FLAGS := -std=c++17 -O1 -g1 -pthread -Wall -Wextra -Werror -Wno-psabi -I$(CSRC)
+# Unoptimised, since instrumenting the unrolled tiles takes many minutes.
+FLAGS := -std=c++17 -O0 -g1 -pthread -Wall -Wextra -Werror -Wno-psabi -I$(CSRC)
 
 .PHONY: all address thread warnings
 all: address thread warnings

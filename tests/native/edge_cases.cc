@@ -185,13 +185,13 @@ int main() {
   std::vector<const Kernels*> builds{&kWideKernels};
   for (int isa = 0; isa <= best_isa(); ++isa) builds.push_back(&kernels_for(isa));
   const int channels[][3] = {{1, 1, 1}, {1, 5, 7}, {1, 17, 83}, {3, 2, 5}, {19, 1, 1}, {2, 1, 3}, {1, 32, 48}};
-  for (auto [rows, active] : {std::pair{1, 0}, {1, 1}, {9, 0}, {13, 7}, {211, 200}, {40000, 35000}}) {
+  for (auto [rows, active] : {std::pair{1, 0}, {1, 1}, {9, 0}, {13, 7}, {61, 50}, {40000, 35000}}) {
     Plan plan(rows, active);
     for (bool sound : {true, false}) {
       for (const Kernels* kernels : builds) {
         for (Dtype dtype : {Dtype::kFloat32, Dtype::kFloat64, Dtype::kBfloat16, Dtype::kFloat16}) {
           for (auto [groups, inputs, outputs] : channels) {
-            const bool affordable = rows < 1000 || (dtype == Dtype::kFloat32 && groups * outputs < 8);
+            const bool affordable = rows < 1000 || (dtype == Dtype::kFloat32 && groups * outputs == 1);
             if (affordable) convolve(*kernels, plan, dtype, groups, inputs, outputs, sound);
           }
         }

@@ -3,7 +3,11 @@
 
 #include "isa.h"
 
+#ifdef __OPTIMIZE__
 #define SPARSEJAX_INLINE inline __attribute__((always_inline))
+#else
+#define SPARSEJAX_INLINE inline
+#endif
 
 namespace sparsejax {
 namespace {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cfenv>
 #include <condition_variable>
 #include <cstdint>
 #include <functional>
@@ -32,8 +33,17 @@ class Workers {
       loop->finished += finished;
       if (loop->finished == tasks) loop->done.notify_one();
     };
+    // Every worker treats subnormal numbers as the caller does, or the bits would depend on who took a task.
+    std::fenv_t callers;
+    std::fegetenv(&callers);
     for (int64_t worker = 1; worker < std::min(threads_, tasks); ++worker) {
-      schedule_([work, worker] { work(worker); });
+      schedule_([work, worker, callers] {
+        std::fenv_t own;
+        std::fegetenv(&own);
+        std::fesetenv(&callers);
+        work(worker);
+        std::fesetenv(&own);
+      });
     }
     work(0);
     std::unique_lock<std::mutex> lock(loop->mutex);

@@ -1,4 +1,4 @@
-"""Masked block access, shared by the kernels."""
+"""Masked block access, for the Pallas kernels."""
 
 from typing import Any, NamedTuple
 
@@ -6,8 +6,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import triton as pltriton
-
-from pallas_kernels.tiles import Tiles
 
 
 class Span(NamedTuple):
@@ -47,7 +45,3 @@ def store(ref: Any, rows: Span, columns: Span, block: jax.Array) -> None:
 def dot(left: jax.Array, right: jax.Array, axis: int, precision: Any, dtype: Any) -> jax.Array:
     """Contracts `axis` of `left` with the rows of `right`."""
     return lax.dot_general(left, right, (((axis,), (0,)), ((), ())), precision, preferred_element_type=dtype)
-
-
-def compiler_params(tiles: Tiles) -> Any:
-    return pltriton.CompilerParams(num_warps=tiles.warps, num_stages=tiles.stages)

@@ -1,0 +1,80 @@
+"""Launches the Triton kernels through jax-triton. `pallas_conv` has the same functions, and describes them."""
+
+from typing import Any
+
+import jax
+import jax_triton
+from jax import lax
+
+from pallas_kernels import triton_programs
+from pallas_kernels.schedule import Schedule
+from pallas_kernels.tiles import Tiling
+
+
+def gather_matmul(
+    features: jax.Array,
+    weights: jax.Array,
+    bias: jax.Array,
+    schedule: Schedule,
+    active: jax.Array,
+    *,
+    out: jax.ShapeDtypeStruct,
+    tiling: Tiling,
+    precision: Any,
+    capability: int,
+) -> jax.Array:
+    (taps, lanes), rows = schedule.sources.shape, out.shape[0] // tiling.splits
+    return jax_triton.triton_call(
+        *(features, weights, bias, *schedule, active),
+        kernel=triton_programs.sparsejax_gather_matmul,
+        grid=(-(-rows // tiling.rows), tiling.groups * tiling.output_blocks, tiling.splits),
+        LANES=lanes,
+        TARGET_ROWS=rows,
+        TAPS=taps,
+        **_common(features, out, tiling, precision, capability),
+    )
+
+
+def pair_products(
+    features: jax.Array,
+    cotangent: jax.Array,
+    sources: jax.Array,
+    targets: jax.Array,
+    counts: jax.Array,
+    *,
+    out: jax.ShapeDtypeStruct,
+    tiling: Tiling,
+    precision: Any,
+    capability: int,
+) -> jax.Array:
+    return jax_triton.triton_call(
+        *(features, cotangent, sources, targets, counts),
+        kernel=triton_programs.sparsejax_pair_products,
+        grid=(tiling.groups * tiling.input_blocks * tiling.output_blocks, len(counts), tiling.splits),
+        PAIRS=len(sources) // len(counts),
+        TARGET_ROWS=len(cotangent),
+        TAPS=len(counts),
+        **_common(features, out, tiling, precision, capability),
+    )
+
+
+def _common(features: jax.Array, out: Any, tiling: Tiling, precision: Any, capability: int) -> dict[str, Any]:
+    return {
+        "out_shape": out,
+        "num_warps": tiling.warps,
+        "num_stages": tiling.stages,
+        "compute_capability": capability,
+        "SOURCE_ROWS": len(features),
+        "INPUTS": features.shape[1],
+        "OUTPUTS": out.shape[1],
+        "GROUP_INPUTS": tiling.group_inputs,
+        "GROUP_OUTPUTS": tiling.group_outputs,
+        "DEPTHWISE": tiling.depthwise,
+        "TILE_ROWS": tiling.rows,
+        "TILE_INPUTS": tiling.inputs,
+        "TILE_OUTPUTS": tiling.outputs,
+        "INPUT_BLOCKS": tiling.input_blocks,
+        "OUTPUT_BLOCKS": tiling.output_blocks,
+        "SPLITS": tiling.splits,
+        "PRECISION": "ieee" if lax.Precision.HIGHEST in (precision or ()) else "tf32",
+    }
