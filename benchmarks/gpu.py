@@ -124,7 +124,7 @@ class Cases:
         return "U-Net step", self.sides(ours, lambda peer: peer.unet(model, self.coords, np.array(features), True))
 
     def swept(self, width: int, tiles: dict[str, int]) -> Iterator[Row]:
-        def ours(setup: Callable[[int, str], Call], backend: str) -> Call:
+        def ours(setup: Callable[[int, str], Any], backend: str) -> Call:
             context = functools.partial(sj.gpu_tiles, **tiles)
             return functools.partial(in_context, context, in_context(context, setup, width, backend))
 

@@ -64,7 +64,7 @@ def take_rows(array: jax.Array, rows: jax.Array) -> jax.Array:
 @take_rows.defjvp
 def _take_rows_jvp(
     primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
-) -> tuple[jax.Array, ...]:
+) -> tuple[jax.Array, jax.Array]:
     # Reverse mode runs the transpose of this, and that of a plain gather is a scatter-add.
     array, rows = primals
     change = tangents[0].astype(accumulator_dtype(array.dtype))

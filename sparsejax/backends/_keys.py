@@ -6,6 +6,7 @@ so a box of 2^60 cells fits in 64 bits and leaves the all-ones key free to mark 
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -71,7 +72,7 @@ def lower_bound(keys: jax.Array, queries: jax.Array, unroll: bool = False) -> ja
     """For each query, how many of the sorted, non-empty `keys` are smaller."""
     size = keys.shape[1]
 
-    def narrow(below: jax.Array, step: jax.Array) -> tuple[jax.Array, None]:
+    def narrow(below: jax.Array, step: Any) -> tuple[jax.Array, None]:
         trial = below + step
         high, low = take(keys, trial - 1)
         smaller = (high < queries[0]) | ((high == queries[0]) & (low < queries[1]))
