@@ -73,7 +73,8 @@ def compile_for(tmp_path, monkeypatch):
             warnings.simplefilter("error", DeprecationWarning)
             lowered = jax.jit(function).lower(*shapes)
         # XLA itself refuses a Pallas kernel that needs too much shared memory.
-        program = lowered.compile({"xla_dump_to": str(tmp_path / "xla"), "xla_dump_emitter_re": "ptx|llvm"}).as_text()
+        # The pattern leaves out Triton's pass-by-pass dump, which takes minutes.
+        program = lowered.compile({"xla_dump_to": str(tmp_path / "xla"), "xla_dump_emitter_re": "ptx|^llvm"}).as_text()
         for info in tmp_path.glob("triton/*/*.compile_info"):
             assert int(info.read_text().split()[-1]) <= shared
         modules = {path: path.read_text() for path in tmp_path.rglob("*.ptx")}
