@@ -110,6 +110,8 @@ def pair_products(
 
 
 def _call(program: Any, name: str, out: Any, grid: tuple[int, ...], tiling: Tiling, interpret: bool) -> Any:
+    # The kernels run on one device's arrays, but under shard_map Pallas wants that said.
+    out = jax.ShapeDtypeStruct(out.shape, out.dtype, manual_axis_type=jax.sharding.ManualAxisType())
     params = pltriton.CompilerParams(num_warps=tiling.warps, num_stages=tiling.stages)
     return pl.pallas_call(
         program, out, grid=grid, compiler_params=params, interpret=interpret, name=f"sparsejax_{name}"

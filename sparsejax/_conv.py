@@ -152,12 +152,11 @@ def _run_conv(
         return seal(rows, plan.out_grid).astype(features.dtype)
     if options.backend != "reference":
         return _conv(options, features, kernel, bias, route)
-    features, kernel, bias = (
-        _spoiled(features, route.source_mask, route),
-        _spoiled(kernel, None, route),
-        _spoiled(bias, None, route),
+    features, bias = _spoiled(features, route.source_mask, route), _spoiled(bias, None, route)
+    gain = _faults.poison(route.fault, kernel.dtype)
+    return _reference.conv(
+        features, kernel, bias, route.edges, gain, groups=options.groups, precision=options.precision
     )
-    return _reference.conv(features, kernel, bias, route.edges, groups=options.groups, precision=options.precision)
 
 
 @functools.partial(jax.jit, static_argnames="options")

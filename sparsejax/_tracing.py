@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import jax
@@ -16,8 +16,16 @@ def is_concrete(*trees: Any) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
-def eagerly_if_concrete(*trees: Any) -> contextlib.AbstractContextManager[Any]:
-    return jax.core.eval_context() if is_concrete(trees) else contextlib.nullcontext()
+@contextlib.contextmanager
+def eagerly_if_concrete(*trees: Any) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if is_concrete(trees):
+            stack.enter_context(jax.core.eval_context())
+            if (mesh := jax.sharding.get_abstract_mesh()).manual_axes:
+                # Inside shard_map, a concrete value belongs to no shard.
+                whole = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, jax.sharding.AxisType.Auto))
+                stack.enter_context(jax.sharding.use_abstract_mesh(whole))
+        yield
 
 
 def eager_jit(*static: str) -> Callable[[Function], Function]:

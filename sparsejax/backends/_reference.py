@@ -11,15 +11,25 @@ from sparsejax.backends._products import apply_tap, tap_gradient
 
 
 def conv(
-    features: jax.Array, kernel: jax.Array, bias: jax.Array, edges: Edges, *, groups: int, precision: Any
+    features: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array,
+    edges: Edges,
+    gain: jax.Array,
+    *,
+    groups: int,
+    precision: Any,
 ) -> jax.Array:
-    """`[N, I]`, `[taps, I // groups, O]` and a bias `[O]` in the accumulator's dtype give `[M, O]`."""
+    """`[N, I]`, `[taps, I // groups, O]` and a bias `[O]` in the accumulator's dtype give `[M, O]`.
+
+    `gain` scales the kernel a tap at a time, so that `vmap` never copies the whole of it.
+    """
     wide_features = features.astype(bias.dtype)  # so that their gradient is summed in this dtype too
 
     @jax.checkpoint  # or reverse mode would keep every tap's gathered rows
     def add_tap(total: jax.Array, tap: jax.Array) -> tuple[jax.Array, None]:
         sources, targets = _tap_rows(edges, tap)
-        products = apply_tap(gather_rows(wide_features, sources), kernel[tap], groups, precision)
+        products = apply_tap(gather_rows(wide_features, sources), kernel[tap] * gain, groups, precision)
         return total.at[targets].add(products, mode="drop"), None
 
     start = jnp.where(active_rows(edges.target)[:, None], bias[None], 0)
