@@ -1,11 +1,14 @@
-"""Masked block access, for the Pallas kernels."""
+"""Masked block access and launching, for the Pallas kernels."""
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
+
+from pallas_kernels.tiles import Tiling
 
 
 class Span(NamedTuple):
@@ -45,3 +48,13 @@ def store(ref: Any, rows: Span, columns: Span, block: jax.Array) -> None:
 def dot(left: jax.Array, right: jax.Array, axis: int, precision: Any, dtype: Any) -> jax.Array:
     """Contracts `axis` of `left` with the rows of `right`."""
     return lax.dot_general(left, right, (((axis,), (0,)), ((), ())), precision, preferred_element_type=dtype)
+
+
+def call(program: Any, name: str, out: Any, grid: tuple[int, ...], tiling: Tiling, interpret: bool) -> Any:
+    # The kernels run on one device's arrays, but under shard_map Pallas wants that said.
+    local = jax.sharding.ManualAxisType()
+    out = jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype, manual_axis_type=local), out)
+    params = pltriton.CompilerParams(num_warps=tiling.warps, num_stages=tiling.stages)
+    return pl.pallas_call(
+        program, out, grid=grid, compiler_params=params, interpret=interpret, name=f"sparsejax_{name}"
+    )

@@ -20,6 +20,14 @@ class Schedule(NamedTuple):
     tile_tap_counts: jax.Array  # [tiles]
 
 
+class Runs(NamedTuple):
+    """A neighbour list's pairs, by tap and target. Its schedule's `sources` name the first pair of each such run."""
+
+    sources: jax.Array  # [pairs]; the input row
+    weights: jax.Array  # [pairs]
+    lengths: jax.Array  # [pairs]; how many pairs its run has from this one on
+
+
 def make_schedule(table: jax.Array, targets: jax.Array) -> Schedule:
     """`table[tap, i]` is the input row for output row `targets[i]`, or -1."""
     _, slots = lax.sort((_mask_rank(table >= 0), jnp.arange(len(targets), dtype=jnp.int32)), num_keys=1)

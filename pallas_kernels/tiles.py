@@ -8,6 +8,7 @@ import numpy as np
 from pallas_kernels.schedule import TILE_ROWS
 
 _SMALLEST_DOT = 16  # Triton multiplies nothing narrower, and its sizes are powers of two
+_SMALLEST_INT8_DEPTH = 32
 _ENOUGH_PROGRAMS = 256  # about two for each multiprocessor
 _MOST_TAP_SPLITS = 8
 _MOST_PAIR_SPLITS = 64
@@ -23,6 +24,9 @@ class _Limits(NamedTuple):
 # The widest tiles, by bytes a number and compute capability. Each fits the registers and shared memory of its
 # generation, which is all that has been checked: none has been timed.
 _WIDEST = {
+    (1, 80): _Limits(128, 128, 4),
+    (1, 86): _Limits(128, 128, 3),
+    (1, 90): _Limits(128, 128, 4),
     (2, 80): _Limits(64, 128, 4),
     (2, 86): _Limits(64, 128, 3),
     (2, 90): _Limits(64, 128, 4),
@@ -87,7 +91,8 @@ def _tiling(dtype: Any, kernel_shape: tuple[int, ...], groups: int, capability: 
         _cover(outputs // groups, 64 if depthwise else widest.outputs),
     )
     tiling = Tiling(groups, group_inputs, outputs // groups, depthwise, TILE_ROWS, inputs, columns, 4, widest.stages, 1)
-    return dataclasses.replace(tiling, **given)  # type: ignore[arg-type]
+    tiling = dataclasses.replace(tiling, **given)  # type: ignore[arg-type]
+    return dataclasses.replace(tiling, inputs=max(tiling.inputs, _SMALLEST_INT8_DEPTH)) if dtype == np.int8 else tiling
 
 
 def _cover(channels: int, most: int) -> int:

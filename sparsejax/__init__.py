@@ -1,6 +1,7 @@
 """Sparse convolution for JAX: `coordinates --make_grid--> Grid --*_plan--> Plan --conv--> features`.
 
 The Flax layers are in `sparsejax.nn` and the U-Net in `sparsejax.models`; both need the extra `flax`.
+`sparsejax.quant` has int8, and `sparsejax.interop` reads checkpoints and writes ONNX.
 """
 
 import importlib
@@ -8,11 +9,20 @@ from types import ModuleType
 
 from sparsejax._conv import conv, conv_kernel_grad
 from sparsejax._convert import collate, from_dense, uncollate
-from sparsejax._faults import CapacityError, GridError
-from sparsejax._grid import Grid, check
+from sparsejax._faults import CapacityError, GridError, check
+from sparsejax._grid import Grid
+from sparsejax._group_norm import group_norm
+from sparsejax._interpolate import interpolate
 from sparsejax._make_grid import make_grid
+from sparsejax._neighbor_conv import neighbor_conv, neighbor_kernel_grad
+from sparsejax._neighbor_plan import NeighborPlan, neighbor_plan
 from sparsejax._norms import batch_norm
 from sparsejax._plan import Plan, capacity_bound, conv_plan, conv_transpose_plan, submanifold_plan
+from sparsejax._point_plan import point_plan
+from sparsejax._pool import avg_pool, max_pool, sum_pool
+from sparsejax._resample import coarsen, refine
+from sparsejax._samples import global_pool
+from sparsejax._structure import prune, union_add
 from sparsejax._tensor import SparseTensor, concat, sparse_tensor
 from sparsejax._voxelize import voxelize
 from sparsejax.backends import BackendStatus, available_backends, backend_status, default_backend, gpu_tiles
@@ -24,13 +34,16 @@ __all__ = [
     "CapacityError",
     "Grid",
     "GridError",
+    "NeighborPlan",
     "Plan",
     "SparseTensor",
     "available_backends",
+    "avg_pool",
     "backend_status",
     "batch_norm",
     "capacity_bound",
     "check",
+    "coarsen",
     "collate",
     "concat",
     "conv",
@@ -39,17 +52,29 @@ __all__ = [
     "conv_transpose_plan",
     "default_backend",
     "from_dense",
+    "global_pool",
     "gpu_tiles",
+    "group_norm",
+    "interpolate",
     "make_grid",
+    "max_pool",
+    "neighbor_conv",
+    "neighbor_kernel_grad",
+    "neighbor_plan",
+    "point_plan",
+    "prune",
+    "refine",
     "sparse_tensor",
     "submanifold_plan",
+    "sum_pool",
     "uncollate",
+    "union_add",
     "voxelize",
 ]
 
 
 def __getattr__(name: str) -> ModuleType:
     # Loaded on first use, so that importing sparsejax needs no Flax.
-    if name in ("nn", "models"):
+    if name in ("nn", "models", "quant", "interop"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

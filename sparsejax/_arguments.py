@@ -52,7 +52,9 @@ def number(name: str, value: Any, least: float, most: float = math.inf) -> float
 class Tally:
     """Stands in for a capacity while a model is fitted, and remembers the most rows that were needed."""
 
-    most: int | None = None
+    def __init__(self, given: int | None) -> None:
+        self.given = given
+        self.most: int | None = None
 
     def rows_for(self, needed: Any) -> int:
         if not is_concrete(needed):
@@ -119,6 +121,13 @@ def float_dtype(name: str, dtype: Any) -> Any:
 def floats(name: str, value: ArrayLike, shape: Sequence[int | str] | None = None) -> Any:
     value = array(name, value, shape)
     float_dtype(name, value.dtype)
+    return value
+
+
+def reals(name: str, value: ArrayLike, shape: Sequence[int | str] | None = None) -> Any:
+    value = array(name, value, shape)
+    if not jnp.issubdtype(value.dtype, jnp.floating) and not jnp.issubdtype(value.dtype, jnp.integer):
+        raise TypeError(f"{name} must be real numbers; got {value.dtype}")
     return value
 
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from sparsejax import _arguments, _faults
 from sparsejax._arguments import ArrayLike
-from sparsejax._grid import check, seal, single_grid, with_fault
+from sparsejax._grid import seal, with_fault
 from sparsejax._make_grid import MOST_AXES, counted_capacity, make_grid
-from sparsejax._tensor import SparseTensor, sparse_tensor
+from sparsejax._tensor import SparseTensor, single_tensor, sparse_tensor
 from sparsejax._tracing import eager_jit, is_concrete, numpy_for
 from sparsejax.backends._edges import gather_rows
 from sparsejax.backends._portable_sites import compact
@@ -49,10 +49,10 @@ def uncollate(x: SparseTensor) -> list[tuple[np.ndarray, np.ndarray]]:
 
     The result has no grid to record a fault on, so this calls `check` first.
     """
-    grid = single_grid("x", _arguments.instance("x", x, SparseTensor).grid)
+    grid = single_tensor("x", x).grid
     if not is_concrete(x.features, grid):
         raise TypeError("uncollate runs on the host, but x is traced")
-    check(grid)
+    _faults.check(grid)
     features, coords, batch, mask = jax.device_get((x.features, grid.coords, grid.batch, grid.mask))
     samples = (mask & (batch == sample) for sample in range(grid.batch_size))
     return [(features[rows], coords[rows]) for rows in samples]

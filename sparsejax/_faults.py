@@ -10,15 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparsejax._tracing import is_concrete, numpy_for
+from sparsejax._tracing import eagerly_if_concrete, is_concrete, numpy_for
 
 
 class GridError(ValueError):
-    """A site is a duplicate or out of range, or two grids that must agree do not."""
+    """A site is a duplicate or out of range, two grids that must agree do not, or a neighbour list is bad."""
 
 
 class CapacityError(ValueError):
-    """There are more sites than rows. `needed` rows would hold them."""
+    """There are more sites than rows, or more edges than a plan holds. A capacity of `needed` would hold them."""
 
     def __init__(self, message: str, needed: int | None = None) -> None:
         super().__init__(message)
@@ -35,6 +35,10 @@ class Kind(enum.IntEnum):
     GENERATED = enum.auto()
     MISMATCH = enum.auto()
     VOXEL_SIZE = enum.auto()
+    EDGES = enum.auto()
+    NEIGHBOR = enum.auto()
+    TAP = enum.auto()
+    SPLITS = enum.auto()
 
 
 _MESSAGES = {
@@ -47,11 +51,27 @@ _MESSAGES = {
     Kind.GENERATED: "row {value} of the input grid generates a site with coords beyond ±2^30",
     Kind.MISMATCH: "two grids that must hold the same sites in the same rows (for a plan, an indice_key, + or "
     "concat) differ at row {value}",
-    Kind.VOXEL_SIZE: "voxel_size must be positive and finite, and origin must be finite",
+    Kind.VOXEL_SIZE: "voxel_size must be positive and finite, and origin or offset must be finite",
+    Kind.EDGES: "{value} edges are needed, but capacity is {limit}; raise capacity= or use nn.fit_capacities",
+    Kind.NEIGHBOR: "entry {value} of index is negative or not below num_inputs={limit}",
+    Kind.TAP: "entry {value} of kernel_index is negative or not below kernel_volume={limit}",
+    Kind.SPLITS: "entry {value} of row_splits is wrong: they must start at 0, and not fall or pass the {limit} edges",
 }
 
 NONE = np.zeros(3, np.int32)
 NONE.setflags(write=False)
+
+
+class Recorder:
+    """A value that carries a record, which `check` finds."""
+
+    _fault: jax.Array
+
+    @property
+    def ok(self) -> jax.Array:
+        """bool `[]`: false if a fault is recorded here. `check` raises it."""
+        with eagerly_if_concrete(self._fault):
+            return jnp.asarray(self._fault)[..., 0] == 0
 
 
 def record(kind: Kind, happened: Any, value: Any = 0, limit: Any = 0) -> Any:
@@ -65,8 +85,8 @@ def record_row(kind: Kind, bad: Any, limit: int = 0) -> Any:
     return record(kind, bad.any(), bad.argmax(), limit) if len(bad) else NONE
 
 
-def record_overflow(needed: Any, capacity: int) -> Any:
-    return record(Kind.CAPACITY, numpy_for(needed).asarray(needed) > capacity, needed, capacity)
+def record_overflow(needed: Any, capacity: int, kind: Kind = Kind.CAPACITY) -> Any:
+    return record(kind, numpy_for(needed).asarray(needed) > capacity, needed, capacity)
 
 
 def first(*records: Any) -> Any:
@@ -93,11 +113,42 @@ def report(*new: Any, inherited: Any = NONE) -> Any:
     return first(inherited, *new)
 
 
+def check(tree: Any) -> None:
+    """Raises the first fault recorded on any grid or plan in a pytree, stacked by `vmap` or not. Runs on the host.
+
+    With several processes, each sees the faults of its own devices.
+
+    Raises:
+        CapacityError: a grid had more sites than rows, or a plan more edges than its capacity.
+        GridError: any other fault.
+    """
+    for path, node in jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, Recorder)):
+        if not isinstance(node, Recorder):
+            continue
+        if not is_concrete(node._fault):
+            raise TypeError("check runs on the host, but tree is traced; return the grid and check it outside")
+        faults = _local_records(node._fault)
+        for position in np.argwhere(faults[..., 0])[:1]:
+            mapped = f", at mapped index {position.tolist()}" if len(position) else ""
+            raise_recorded(faults[tuple(position)], f" (in tree{jax.tree_util.keystr(path)}{mapped})")
+
+
+def _local_records(fault: Any) -> np.ndarray:
+    records = np.zeros(fault.shape, np.int32)
+    if getattr(fault, "is_fully_addressable", True):
+        records[...] = fault
+    else:
+        for shard in fault.addressable_shards:
+            records[shard.index] = shard.data
+    # shard_map joins the devices' records end to end, unless they were given an axis of their own.
+    return records if records.shape[-1] == len(NONE) else records.reshape(*records.shape[:-1], -1, len(NONE))
+
+
 def raise_recorded(fault: Any, where: str = "") -> None:
     kind, value, limit = np.asarray(fault).tolist()
     if kind:
         message = _MESSAGES[Kind(kind)].format(value=value, limit=limit) + where
-        raise CapacityError(message, value) if kind == Kind.CAPACITY else GridError(message)
+        raise CapacityError(message, value) if kind in (Kind.CAPACITY, Kind.EDGES) else GridError(message)
 
 
 def poison(fault: Any, dtype: Any) -> jax.Array:

@@ -9,8 +9,8 @@ import numpy as np
 
 from sparsejax import _arguments, _faults
 from sparsejax._arguments import ArrayLike
-from sparsejax._faults import GridError, Kind
-from sparsejax._tracing import eager_jit, eagerly_if_concrete, is_concrete
+from sparsejax._faults import GridError, Kind, Recorder
+from sparsejax._tracing import eager_jit, is_concrete
 from sparsejax.backends import _keys
 
 
@@ -24,7 +24,7 @@ class Index(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Grid:
+class Grid(Recorder):
     """The active sites of a batch, in a fixed number of rows. Build one with `make_grid`.
 
     Attributes:
@@ -32,6 +32,7 @@ class Grid:
         batch: int32 `[capacity]`, each row's sample.
         mask: bool `[capacity]`, true for active rows.
         count: int32 `[]`, the number of active rows.
+        ok: bool `[]`, false if a fault is recorded. `check` raises it.
         batch_size: the number of samples.
         spatial_shape: the extent of each axis, or `None` for an unbounded lattice.
     """
@@ -54,12 +55,6 @@ class Grid:
     def ndim(self) -> int:
         """The number of spatial axes."""
         return self.coords.shape[-1]
-
-    @property
-    def ok(self) -> jax.Array:
-        """bool `[]`: false if a fault is recorded on this grid. `check` raises it."""
-        with eagerly_if_concrete(self._fault):
-            return jnp.asarray(self._fault)[..., 0] == 0
 
     def lookup(self, coords: ArrayLike, batch: ArrayLike | None = None) -> jax.Array:
         """The row `[Q]` of each site in `coords [Q, ndim]` and `batch [Q]` (default: sample 0), or -1."""
@@ -136,9 +131,12 @@ def _difference(a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]) -> jax.Array
     return _faults.record_row(Kind.MISMATCH, (a[0] != b[0]).any(1) | (a[1] != b[1]) | (a[2] != b[2]))
 
 
-def seal(features: jax.Array, grid: Grid) -> jax.Array:
-    """`features [capacity, C]` with zeros in the padding, and NaN in the active rows of a faulty grid."""
-    return _seal(features, grid.mask, grid._fault)
+def seal(features: jax.Array, grid: Grid, fault: Any = None) -> jax.Array:
+    """`features [capacity, C]` with zeros in the padding, and NaN in the active rows after a fault.
+
+    By default that is the grid's own.
+    """
+    return _seal(features, grid.mask, grid._fault if fault is None else fault)
 
 
 @jax.jit
@@ -146,21 +144,3 @@ def _seal(features: jax.Array, mask: jax.Array, fault: jax.Array) -> jax.Array:
     if jnp.issubdtype(features.dtype, jnp.inexact):
         features = features * jnp.where(mask, _faults.poison(fault, features.dtype), 1)[:, None]
     return jnp.where(mask[:, None], features, jnp.zeros((), features.dtype))
-
-
-def check(tree: Any) -> None:
-    """Raises the first fault recorded on any grid in a pytree, stacked by `vmap` or not. Runs on the host.
-
-    Raises:
-        CapacityError: a grid had more sites than rows.
-        GridError: any other fault.
-    """
-    for path, grid in jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, Grid)):
-        if not isinstance(grid, Grid):
-            continue
-        if not is_concrete(grid._fault):
-            raise TypeError("check runs on the host, but tree is traced; return the grid and check it outside")
-        faults = np.asarray(grid._fault)
-        for position in np.argwhere(faults[..., 0])[:1]:
-            mapped = f", at mapped index {position.tolist()}" if len(position) else ""
-            _faults.raise_recorded(faults[tuple(position)], f" (in tree{jax.tree_util.keystr(path)}{mapped})")

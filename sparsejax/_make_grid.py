@@ -14,7 +14,7 @@ from sparsejax._grid import Grid, Index, with_fault
 from sparsejax._tracing import eager_jit, is_concrete, numpy_for
 from sparsejax.backends import _kernels, _keys
 from sparsejax.backends._keys import COORDINATE_LIMIT
-from sparsejax.backends._portable_sites import Sites
+from sparsejax.backends._portable_sites import Sites, compact
 from sparsejax.backends._select import requested_backend
 
 MOST_AXES = 4
@@ -106,6 +106,14 @@ def sort_sites(coords: Any, batch: Any, mask: Any, batch_size: int) -> tuple[Sit
         coords, batch, mask, batch_size=batch_size, backend=requested_backend()
     )
     return Sites(*sites), order, numbers
+
+
+def kept_index(index: Index, kept: jax.Array) -> Index:
+    """The index of the rows where `kept [capacity]` is true. Its padding has a row past the end."""
+    size = len(kept)
+    chosen = kept[index.rows] if size else kept
+    keys = jnp.stack([compact(word, chosen, size, _keys.PADDING) for word in index.keys])
+    return Index(keys, compact(index.rows, chosen, size, size), index.box)
 
 
 def _volume_fault(sites: Sites) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Normalisation over active rows."""
+"""Normalisation over the active rows of a batch."""
 
 import functools
 from collections.abc import Hashable, Sequence
@@ -11,8 +11,8 @@ from jax import lax
 
 from sparsejax import _arguments, _faults
 from sparsejax._arguments import ArrayLike
-from sparsejax._grid import Grid, single_grid
-from sparsejax._tensor import SparseTensor
+from sparsejax._grid import Grid
+from sparsejax._tensor import SparseTensor, floating_tensor
 from sparsejax.backends._edges import accumulator_dtype
 
 Statistics = tuple[jax.Array, jax.Array]
@@ -45,12 +45,8 @@ def batch_norm(
         The normalised tensor and the new running statistics, whose variance is unbiased. They stay as they were
         if the batch has fewer than two rows, is not finite or is faulty.
     """
-    grid = single_grid("x", _arguments.instance("x", x, SparseTensor).grid)
-    channels = (_arguments.floats("the features of x", x.features).shape[1],)
-    scale, bias = (
-        None if value is None else _arguments.floats(name, value, channels)
-        for name, value in (("scale", scale), ("bias", bias))
-    )
+    channels = floating_tensor("x", x).features.shape[1:]
+    scale, bias = affine_arguments(scale, bias, *channels)
     if running is not None:
         mean, var = running
         running = (
@@ -61,7 +57,7 @@ def batch_norm(
         raise ValueError("use_running_average=True needs running=(mean, var); got None")
     features, running = _batch_norm(
         x.features,
-        grid,
+        x.grid,
         scale,
         bias,
         running,
@@ -72,6 +68,13 @@ def batch_norm(
         index_groups(axis_index_groups),
     )
     return x.with_features(features), running
+
+
+def affine_arguments(scale: Any, bias: Any, channels: int) -> tuple[Any, Any]:
+    return (
+        None if scale is None else _arguments.floats("scale", scale, (channels,)),
+        None if bias is None else _arguments.floats("bias", bias, (channels,)),
+    )
 
 
 def index_groups(groups: Any) -> tuple[tuple[int, ...], ...] | None:

@@ -188,7 +188,8 @@ def window_plan(
     extra = _geometry.make_output_padding(grid.ndim, output_padding)
     capacity = _arguments.optional_capacity(capacity)
     if out_grid is None:
-        out_grid = _generate(grid, window, transposed, extra, capacity)
+        shape = _geometry.output_shape(grid.spatial_shape, window, transposed, extra)
+        out_grid = reached_grid(grid, grid._index, window, transposed, shape, capacity)
     else:
         for attribute in ("ndim", "batch_size"):
             ours, theirs = getattr(grid, attribute), getattr(single_grid("out_grid", out_grid), attribute)
@@ -199,17 +200,17 @@ def window_plan(
     return Plan(grid, out_grid, _link(fine._index, coarse._index, window), window, transposed)
 
 
-def _generate(grid: Grid, window: Window, transposed: bool, extra: tuple[int, ...], capacity: Capacity) -> Grid:
-    shape = _geometry.output_shape(grid.spatial_shape, window, transposed, extra)
+def reached_grid(grid: Grid, index: Index, window: Window, transposed: bool, shape: Shape, capacity: Capacity) -> Grid:
+    """The sites within `shape` that have an edge to those in `index`, which are the grid's or some of them."""
     bound = _geometry.site_bound(grid, window, transposed, shape)
-    if capacity is None and bound > grid.capacity and not is_concrete(grid._index):
+    if capacity is None and bound > grid.capacity and not is_concrete(index):
         raise ValueError(
             f"capacity= is needed: the coordinates are traced, and with {_geometry.describe(window)} the "
             f"{grid.capacity} input rows may generate up to {bound} sites. Pass capacity=, or for a model "
             "call nn.fit_capacities."
         )
     rows = min(bound, capacity) if isinstance(capacity, int) else bound
-    sites, too_far = _reach(grid._index, window, transposed, grid.batch_size, shape, rows)
+    sites, too_far = _reach(index, window, transposed, grid.batch_size, shape, rows)
     fault = _faults.report(too_far, inherited=grid._fault)
     return generated_grid(sites, counted_capacity(sites.needed, capacity, bound, fault), grid.batch_size, shape, fault)
 

@@ -1,10 +1,12 @@
 """Many rows to one and back, with the same bits every time: no sum uses atomics, in either pass."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sparsejax.backends._edges import accumulator_dtype, gather_rows
+from sparsejax.backends._edges import accumulator_dtype, combine_runs, gather_rows
 
 REDUCTIONS = ("mean", "sum", "max")
 _OPERATIONS = {
@@ -43,16 +45,22 @@ def _scan(values: jax.Array, runs: jax.Array, count: int, operation: str) -> jax
         return scatter(values, runs, count, indices_are_sorted=True)
 
     def by_doubling(values: jax.Array, runs: jax.Array) -> jax.Array:
-        """Where a scatter would use atomics, each row takes in twice as many of its run at every step."""
-        for step in range((len(values) - 1).bit_length()):
-            shift = 1 << step
-            same = (runs[shift:] == runs[:-shift])[:, None]
-            merged = jnp.where(same, combine(values[:-shift], values[shift:]), values[:-shift])
-            values = jnp.concatenate([merged, values[-shift:]])
         firsts = jax.ops.segment_min(jnp.arange(len(runs), dtype=jnp.int32), runs, count, indices_are_sorted=True)
-        return gather_rows(values, firsts, unique=True)
+        return gather_rows(combine_runs(values, runs, combine), firsts, unique=True)
 
     return lax.platform_dependent(values, runs, cpu=in_order, default=by_doubling)
+
+
+def sum_rows(values: jax.Array, rows: jax.Array, count: int) -> jax.Array:
+    """Sums `values [N, C]` into `[count, C]` by their `rows [N]`, in any order. Rows past the end are left out."""
+
+    def sorted_first(values: jax.Array, rows: jax.Array) -> jax.Array:
+        runs, order = lax.sort((rows, jnp.arange(len(rows), dtype=jnp.int32)), num_keys=1)
+        return reduce_runs(gather_rows(values, order, unique=True), runs, count, "sum")
+
+    return lax.platform_dependent(
+        values, rows, cpu=functools.partial(jax.ops.segment_sum, num_segments=count), default=sorted_first
+    )
 
 
 @jax.custom_jvp

@@ -111,6 +111,16 @@ def concat(tensors: Iterable[SparseTensor]) -> SparseTensor:
     return SparseTensor(seal(jnp.concatenate([part.features for part in parts], axis=1), grid), grid, plans)
 
 
+def single_tensor(name: str, x: Any) -> SparseTensor:
+    single_grid(name, _arguments.instance(name, x, SparseTensor).grid)
+    return x
+
+
+def floating_tensor(name: str, x: Any) -> SparseTensor:
+    _arguments.float_dtype(f"the features of {name}", single_tensor(name, x).features.dtype)
+    return x
+
+
 def _common_grid(tensors: Sequence[SparseTensor], names: str) -> tuple[Grid, dict[str, Plan]]:
     grid, plans = single_grid(names, tensors[0].grid), tensors[0]._plans
     for other in tensors[1:]:

@@ -49,15 +49,14 @@ def voxelize(
     Returns:
         The voxels, sorted by sample and coordinates, and each point's row `[N]`, or -1.
     """
-    points = _arguments.array("points", points, ("N", "D"))
-    if not jnp.issubdtype(points.dtype, jnp.floating) and not jnp.issubdtype(points.dtype, jnp.integer):
-        raise TypeError(f"points must be real numbers; got {points.dtype}")
+    points = _arguments.reals("points", points, ("N", "D"))
     reduce = _arguments.choice("reduce", reduce, REDUCTIONS)
     features = (_arguments.array if reduce == "max" else _arguments.floats)("features", features, (len(points), "C"))
     batch, mask, batch_size, shape = _make_grid.site_arguments("points", points, batch, mask, batch_size, spatial_shape)
     capacity = _arguments.optional_capacity(capacity)
 
-    cells, finite, bad_lattice = _cells(points, voxel_size, origin)
+    positions, finite, bad_lattice = lattice_positions(points, voxel_size, origin)
+    cells = floor_cells(positions)
     kept = numpy_for(mask).asarray(mask) & finite
     if shape is not None:
         kept = kept & ~_make_grid.outside(cells, shape)
@@ -69,30 +68,43 @@ def voxelize(
     return SparseTensor(seal(_merge(jnp.asarray(features), order, runs, capacity, reduce), grid), grid), rows
 
 
-def _cells(points: Any, voxel_size: ArrayLike, origin: ArrayLike) -> tuple[Any, Any, Any]:
-    """Each point's voxel, whether the point is finite, and a fault if the lattice makes no sense."""
-    size, start = _per_axis("voxel_size", voxel_size, points), _per_axis("origin", origin, points)
-    xp = numpy_for(points, size, start)
+def lattice_positions(points: Any, voxel_size: ArrayLike, origin: ArrayLike) -> tuple[Any, Any, Any]:
+    """The points in voxels, whether each is finite, and a fault if the lattice makes no sense."""
+    xp = numpy_for(points, voxel_size, origin)
     narrow = jnp.issubdtype(points.dtype, jnp.floating) and points.dtype.itemsize < 8
     dtype = np.float32 if narrow else np.float64 if xp is np else jax.dtypes.canonicalize_dtype(np.float64)
+    size, start, sound = lattice_arguments(voxel_size, "origin", origin, points.shape[1], dtype)
     with np.errstate(all="ignore"):
-        size, start = (numpy_for(each).asarray(each).astype(dtype) for each in (size, start))
-        sound = ((size > 0) & (size < np.inf) & (abs(start) < np.inf)).all()
-        if is_concrete(sound) and not sound:
-            raise ValueError(f"voxel_size must be positive and finite, and origin finite; got {size} and {start}")
         points = xp.asarray(points).astype(dtype)
-        offsets, divisor = points - start, xp.broadcast_to(size, points.shape)
+        finite = xp.isfinite(points).all(1)
+        offsets, divisor = xp.where(finite[:, None], points - start, 0), xp.broadcast_to(size, points.shape)
         if xp is jnp:
             # Without the barrier XLA multiplies by the reciprocal, which misplaces points on voxel borders.
-            offsets, divisor = lax.optimization_barrier(lax.stop_gradient((offsets, divisor)))
-        cells = xp.clip(xp.nan_to_num(xp.floor(offsets / divisor)), -_FAR, _FAR).astype(np.int32)
-    return cells, xp.isfinite(points).all(1), _faults.record(Kind.VOXEL_SIZE, ~sound)
+            offsets, divisor = lax.optimization_barrier((offsets, divisor))
+        return offsets / divisor, finite, _faults.record(Kind.VOXEL_SIZE, ~sound)
 
 
-def _per_axis(name: str, value: ArrayLike, points: Any) -> Any:
+def floor_cells(positions: Any) -> Any:
+    xp = numpy_for(positions)
+    return xp.clip(xp.nan_to_num(xp.floor(positions)), -_FAR, _FAR).astype(np.int32)
+
+
+def lattice_arguments(
+    voxel_size: ArrayLike, name: str, shift: ArrayLike, ndim: int, dtype: Any
+) -> tuple[Any, Any, Any]:
+    """The voxel size and the argument `name` as rows, and whether they are sound. Raises if it is known that not."""
+    with np.errstate(all="ignore"):
+        size, shift = (_per_axis(*each, ndim).astype(dtype) for each in (("voxel_size", voxel_size), (name, shift)))
+        sound = ((size > 0) & (size < np.inf) & (abs(shift) < np.inf)).all()
+    if is_concrete(sound) and not sound:
+        raise ValueError(f"voxel_size must be positive and finite, and {name} finite; got {size} and {shift}")
+    return size, shift, sound
+
+
+def _per_axis(name: str, value: ArrayLike, ndim: int) -> Any:
     value = _arguments.array(name, value)
-    if value.shape not in ((), points.shape[1:]):
-        raise ValueError(f"{name} must be a number or one for each of {points.shape[1]} axes; got {list(value.shape)}")
+    if value.shape not in ((), (ndim,)):
+        raise ValueError(f"{name} must be a number or one for each of {ndim} axes; got {list(value.shape)}")
     return numpy_for(value).asarray(value).reshape(1, -1)
 
 

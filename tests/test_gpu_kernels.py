@@ -15,6 +15,7 @@ from test_backends import check_against_oracle
 import sparsejax as sj
 from sparsejax import _plan
 from sparsejax.backends import _gpu, _portable_link
+from sparsejax.backends._options import Options
 
 
 class CheckedRef:
@@ -79,9 +80,9 @@ def test_every_index_is_in_range_or_masked_and_each_result_is_written_once(name,
     for edges in map(_plan.plan_edges, (plan, plan.inverse())):
         edges = jax.tree.map(jnp.asarray, edges._replace(target=edges.target._replace(schedule=schedule(edges))))
         for inputs, outputs, groups, tiles in AWKWARD_LAYERS:
-            options = {"groups": groups, "precision": None, "backend": "pallas", "tiles": tuple(tiles.items())}
+            options = Options("pallas", tuple(tiles.items()), groups)
             x, kernel = np.ones((len(edges.source.rows), inputs), "f"), np.ones((2, inputs // groups, outputs), "f")
-            _gpu.kernel_grad(x, _gpu.conv(x, kernel, np.ones(outputs, "f"), edges, **options), edges, **options)
+            _gpu.kernel_grad(x, _gpu.conv(x, kernel, np.ones(outputs, "f"), edges, options), edges, options)
     assert len(written) == 12 and all((writes == 1).all() for writes in written)
 
 

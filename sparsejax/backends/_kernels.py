@@ -1,4 +1,4 @@
-"""The kernels as primitives: two that convolve and three that build plans."""
+"""The kernels as primitives: those that run on edges, and those that build plans."""
 
 import functools
 import importlib
@@ -6,30 +6,33 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
-from sparsejax.backends import _native, _portable_link, _portable_sites, _xla
-from sparsejax.backends._edges import Edges
+from sparsejax.backends import _native, _portable_link, _portable_neighbors, _portable_sites, _reference, _xla
+from sparsejax.backends._edges import Edges, accumulator_dtype
+from sparsejax.backends._options import Options
 from sparsejax.backends._primitive import Implementation, Kernel, Target
+from sparsejax.backends._requantize import result_dtype
 from sparsejax.backends._select import choose_backend, plans_natively
 from sparsejax.backends._window import Window
 
 
-def _backend_kernel(kernel: str) -> Callable[..., Implementation]:
-    def choose(
-        target: Target, features: Any, *_: Any, backend: str | None, centre: int | None, tiles: Any, **params: Any
-    ) -> Implementation:
-        name = choose_backend(backend, target, features.dtype, params["precision"])
-        module = {"native": _native, "xla": _xla}.get(name)
-        if module is None:
-            module, params = gpu_module(), params | {"backend": name, "tiles": tiles}
-        elif (name, kernel) == ("xla", "conv"):
-            params["centre"] = centre
-        run = functools.partial(getattr(module, kernel), **params)
-        return Implementation(lambda *operands, **mapped: [run(*operands, **mapped)], batches=name == "native")
+def _edge_kernel(kernel: str, shapes: Callable[..., list[ShapeDtypeStruct]]) -> Kernel:
+    """Each backend has a function of this name, which takes the arrays, the edges and then `options=`."""
 
-    return choose
+    def choose(target: Target, *operands: Any, options: Options, **params: Any) -> Implementation:
+        name = choose_backend(options.backend, target, operands[0].dtype, options.precision)
+        if name == "native":
+            results = shapes(*operands, options=options, **params)
+            run = functools.partial(_native.edge_kernel, kernel, results, groups=options.groups, **params)
+            return Implementation(run, batches=True)
+        module = {"xla": _xla, "reference": _reference}.get(name) or gpu_module()
+        chosen = options._replace(backend=name, platform=target.platform)
+        return Implementation(lambda *arrays: jax.tree.leaves(getattr(module, kernel)(*arrays, chosen, **params)))
+
+    return Kernel(kernel, shapes, choose)
 
 
 def gpu_module() -> ModuleType:
@@ -53,11 +56,28 @@ def _conv_shapes(features: Any, kernel: Any, bias: Any, edges: Edges, **_: Any) 
     return [ShapeDtypeStruct((edges.target.rows.shape[0], kernel.shape[2]), features.dtype)]
 
 
-def _kernel_grad_shapes(
-    features: Any, cotangent: Any, edges: Edges, *, groups: int, **_: Any
+def _integer_conv_shapes(
+    codes: Any, kernel: Any, bias: Any, factors: Any, edges: Edges, *, finish: str, **_: Any
 ) -> list[ShapeDtypeStruct]:
-    shape = (edges.counts.shape[0], features.shape[1] // groups, cotangent.shape[1])
+    return [ShapeDtypeStruct((edges.target.rows.shape[0], kernel.shape[2]), result_dtype(finish))]
+
+
+def _kernel_grad_shapes(features: Any, cotangent: Any, edges: Edges, *, options: Options) -> list[ShapeDtypeStruct]:
+    shape = (edges.counts.shape[0], features.shape[1] // options.groups, cotangent.shape[1])
     return [ShapeDtypeStruct(shape, features.dtype)]
+
+
+def _edge_dots_shapes(features: Any, kernel: Any, cotangent: Any, edges: Edges, **_: Any) -> list[ShapeDtypeStruct]:
+    return [ShapeDtypeStruct(edges.source.slots.shape, accumulator_dtype(features.dtype))]
+
+
+def _pooled_shapes(values: Any, *others: Any, **_: Any) -> list[ShapeDtypeStruct]:
+    return [ShapeDtypeStruct((others[-1].target.rows.shape[0], values.shape[1]), values.dtype)]
+
+
+def _max_pool_shapes(*operands: Any, with_winners: bool, **_: Any) -> list[ShapeDtypeStruct]:
+    (best,) = _pooled_shapes(*operands)
+    return [best, _integers(best.shape[0] * with_winners, best.shape[1])]
 
 
 def _integers(*shape: int) -> ShapeDtypeStruct:
@@ -82,8 +102,19 @@ def _link_shapes(
     return [slots, slots, _integers(window.taps)]
 
 
-conv = Kernel("conv", _conv_shapes, _backend_kernel("conv"))
-kernel_grad = Kernel("kernel_grad", _kernel_grad_shapes, _backend_kernel("kernel_grad"))
+def _neighbor_shapes(
+    keys: Any, points: Any, rows: Any, centres: Any, *_: Any, capacity: int, **__: Any
+) -> list[ShapeDtypeStruct]:
+    return [_integers(capacity), _integers(capacity), _integers(centres.shape[0] + 1)]
+
+
+conv = _edge_kernel("conv", _conv_shapes)
+integer_conv = _edge_kernel("integer_conv", _integer_conv_shapes)
+kernel_grad = _edge_kernel("kernel_grad", _kernel_grad_shapes)
+edge_dots = _edge_kernel("edge_dots", _edge_dots_shapes)
+max_pool = _edge_kernel("max_pool", _max_pool_shapes)
+unpool = _edge_kernel("unpool", _pooled_shapes)
 sort_sites = _plan_kernel(_portable_sites.sort_sites, _sort_shapes)
 reach_sites = _plan_kernel(_portable_sites.reach_sites, _reach_shapes)
 link = _plan_kernel(_portable_link.link, _link_shapes)
+find_neighbors = _plan_kernel(_portable_neighbors.find_neighbors, _neighbor_shapes)

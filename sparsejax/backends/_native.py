@@ -10,10 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from sparsejax.backends._edges import Edges
+from sparsejax.backends._requantize import FINISHES
 
 _INSTRUCTION_SETS = ("portable", "AVX2", "AVX-512")  # in the order of csrc/isa.h
-_HANDLERS = ("conv", "kernel_grad", "sort_sites", "reach_sites", "link")
+_HANDLERS = ["conv", "kernel_grad", "edge_dots", "max_pool", "unpool", "integer_conv"]
+_HANDLERS += ["sort_sites", "reach_sites", "link", "find_neighbors"]
 
 
 @functools.cache
@@ -55,50 +56,28 @@ def instruction_sets() -> tuple[str, ...]:
     return () if isinstance(library, str) else _INSTRUCTION_SETS[: library.sparsejax_best_isa() + 1]
 
 
-def conv(
-    features: jax.Array,
-    kernel: jax.Array,
-    bias: jax.Array,
-    edges: Edges,
-    *,
-    groups: int,
-    precision: Any,
+def has_vnni() -> bool:
+    library = _load()
+    return not isinstance(library, str) and bool(library.sparsejax_has_vnni())
+
+
+def edge_kernel(
+    name: str,
+    shapes: Sequence[jax.ShapeDtypeStruct],
+    *operands: Any,
     samples: tuple[int, ...],
-) -> jax.Array:
-    result = jax.ShapeDtypeStruct((*samples, edges.target.rows.shape[-1], kernel.shape[-1]), features.dtype)
-    return _convolve("conv", result, groups, edges, features, kernel, bias)
-
-
-def kernel_grad(
-    features: jax.Array,
-    cotangent: jax.Array,
-    edges: Edges,
-    *,
     groups: int,
-    precision: Any,
-    samples: tuple[int, ...],
-) -> jax.Array:
-    shape = (*samples, edges.counts.shape[-1], features.shape[-1] // groups, cotangent.shape[-1])
-    result = jax.ShapeDtypeStruct(shape, features.dtype)
-    return _convolve("kernel_grad", result, groups, edges, features, cotangent)
-
-
-def _convolve(name: str, result: jax.ShapeDtypeStruct, groups: int, edges: Edges, *arrays: jax.Array) -> jax.Array:
+    **params: Any,
+) -> Sequence[jax.Array]:
+    """Runs a kernel whose last operand is the edges, given the shapes of one sample's results."""
+    *arrays, (source, target, counts, starts, weights) = operands
+    arrays += [source.slots, source.rows, target.slots, target.rows, target.active, counts]
+    arrays += [each for each in (starts, weights) if each is not None]
     # The library lowers this to what the running CPU has, so a cached executable is safe on another machine.
-    isa = _INSTRUCTION_SETS.index(instruction_sets()[-1])
-    source, target, counts = edges
-    call = jax.ffi.ffi_call(f"sparsejax_{name}", result)
-    return call(
-        *arrays,
-        source.slots,
-        source.rows,
-        target.slots,
-        target.rows,
-        target.active,
-        counts,
-        groups=np.int64(groups),
-        isa=np.int64(isa),
-    )
+    attributes = {"groups": groups, "isa": _INSTRUCTION_SETS.index(instruction_sets()[-1])}
+    if "finish" in params:
+        attributes["finish"] = FINISHES.index(params["finish"])
+    return _call(name, shapes, samples)(*arrays, **{key: np.int64(value) for key, value in attributes.items()})
 
 
 def plan_kernel(
@@ -110,7 +89,11 @@ def plan_kernel(
         params["window"] = np.array(params["window"].axes(), np.int64).ravel()
     if "out_shape" in params:
         params["out_shape"] = np.array(params["out_shape"] or [0] * (len(params["window"]) // 4), np.int64)
-    if "batch_size" in params:
-        params["batch_size"] = np.int64(params["batch_size"])
+    for key in {"batch_size", "kernel_size"} & set(params):
+        params[key] = np.array(params[key], np.int64)[()]
+    return _call(name, shapes, samples)(*operands, **params)
+
+
+def _call(name: str, shapes: Sequence[jax.ShapeDtypeStruct], samples: tuple[int, ...]) -> Any:
     results = [jax.ShapeDtypeStruct(samples + each.shape, each.dtype) for each in shapes]
-    return jax.ffi.ffi_call(f"sparsejax_{name}", results)(*operands, **params)
+    return jax.ffi.ffi_call(f"sparsejax_{name}", results)

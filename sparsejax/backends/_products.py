@@ -4,18 +4,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from sparsejax.backends._edges import accumulator_dtype
+
+_EXACT_PRODUCTS = 2**24 // 128**2  # float32 holds any sum of this many products of int8 codes
 
 
 def apply_tap(features: jax.Array, weights: jax.Array, groups: int, precision: Any) -> jax.Array:
     """`[P, I]` and `[I // groups, O]` give `[P, O]`, in the accumulator's dtype."""
     dtype = accumulator_dtype(features.dtype)
     features, weights = features.astype(dtype), weights.astype(dtype)
-    if groups == 1:
-        return jnp.matmul(features, weights, precision=precision)
     if weights.shape == (1, groups):
         return features * weights
+    if dtype == jnp.int32 and len(weights) <= _EXACT_PRODUCTS:
+        # XLA's float products are much faster than its integer ones.
+        return apply_tap(features.astype(jnp.float32), weights, groups, lax.Precision.HIGHEST).astype(dtype)
+    if groups == 1:
+        return jnp.matmul(features, weights, precision=precision)
     products = jnp.einsum("pgi,igo->pgo", _grouped(features, groups), _grouped(weights, groups), precision=precision)
     return products.reshape(len(features), weights.shape[1])
 

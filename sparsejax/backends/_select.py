@@ -32,7 +32,9 @@ def backend_status() -> dict[str, BackendStatus]:
     return {
         "pallas": BackendStatus(not no_gpu, no_gpu or f"NVIDIA GPU, sm_{capability}"),
         "triton": BackendStatus(not no_triton, no_triton or f"NVIDIA GPU, sm_{capability}"),
-        "native": BackendStatus(problem is None, problem or f"CPU, {_native.instruction_sets()[-1]}"),
+        "native": BackendStatus(
+            problem is None, problem or f"CPU, {_native.instruction_sets()[-1]}{' with VNNI' * _native.has_vnni()}"
+        ),
         "xla": BackendStatus(True, "any platform"),
         "reference": BackendStatus(True, "any platform"),
         "pallas-interpret": BackendStatus(True, "any platform"),

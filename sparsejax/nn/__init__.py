@@ -25,10 +25,22 @@ from sparsejax.nn._conv import (
     SubMConv4d,
 )
 from sparsejax.nn._module import Sequential, SparseModule
-from sparsejax.nn._norms import BatchNorm
+from sparsejax.nn._norms import BatchNorm, GroupNorm, SyncBatchNorm, convert_sync_batchnorm
+from sparsejax.nn._points import PointConv, PointConvTranspose
+from sparsejax.nn._pool import AvgPool, GlobalPool, MaxPool, UpsamplingNearest
+from sparsejax.nn._profile import LayerProfile, profile
+from sparsejax.nn._structure import Prune, UnionAdd
 
 __all__ = [
+    "AvgPool",
     "BatchNorm",
+    "GlobalPool",
+    "GroupNorm",
+    "LayerProfile",
+    "MaxPool",
+    "PointConv",
+    "PointConvTranspose",
+    "Prune",
     "Sequential",
     "SparseConv1d",
     "SparseConv2d",
@@ -47,7 +59,12 @@ __all__ = [
     "SubMConv2d",
     "SubMConv3d",
     "SubMConv4d",
+    "SyncBatchNorm",
+    "UnionAdd",
+    "UpsamplingNearest",
+    "convert_sync_batchnorm",
     "fit_capacities",
     "get_capacities",
+    "profile",
     "set_capacities",
 ]

@@ -8,16 +8,14 @@ from flax import nnx
 
 from sparsejax import _arguments
 from sparsejax._arguments import Tally
-from sparsejax._grid import check
-from sparsejax._tensor import SparseTensor
-from sparsejax.nn._module import SparseModule
-from sparsejax.nn._norms import BatchNorm
+from sparsejax.nn._norms import batch_norms
+from sparsejax.nn._watch import named_modules, sample_arguments
 
 Model = TypeVar("Model", bound=nnx.Module)
 
 
-class GeneratingModule(SparseModule):
-    """A layer that generates a grid of `capacity` rows."""
+class GeneratingModule(nnx.Module):
+    """A layer that generates a grid of `capacity` rows, or a list of that many edges."""
 
     capacity: Any  # an int or None, and a Tally in the copy that is being fitted
 
@@ -26,7 +24,7 @@ def fit_capacities(model: Model, samples: Iterable[Any], *, headroom: float = 1.
     """Sets each generating layer's `capacity` to the most rows it needs on `samples`, times `headroom`.
 
     The model runs eagerly, with its norms off their axis. Parameters, statistics and RNGs stay as they were, and
-    so does the capacity of a layer that generates nothing on these samples.
+    so does the capacity of a layer that generates nothing on these samples, or of a `Prune` called with `score`.
 
     Args:
         model: changed in place, and returned.
@@ -34,21 +32,12 @@ def fit_capacities(model: Model, samples: Iterable[Any], *, headroom: float = 1.
         headroom: at least 1.
     """
     headroom = _arguments.number("headroom", headroom, 1)
-    if isinstance(samples, SparseTensor) or not isinstance(samples, Iterable):
-        raise TypeError(
-            f"samples must be a sequence of tensors or of tuples of arguments; got {type(samples).__name__}"
-        )
     trial: Any = local_copy(model)
-    tallies = {name: Tally() for name in _generating_layers(trial)}
+    tallies = {}
     for name, layer in _generating_layers(trial).items():
-        layer.capacity = tallies[name]
-    runs = 0
-    for sample in samples:
-        check(sample)
-        trial(*sample) if isinstance(sample, tuple) else trial(sample)
-        runs += 1
-    if not runs:
-        raise ValueError("samples must hold at least one sample; got none")
+        layer.capacity = tallies[name] = Tally(layer.capacity)
+    for arguments in sample_arguments(samples):
+        trial(*arguments)
     for name, layer in _generating_layers(model).items():
         if (need := tallies[name].most) is not None:
             layer.capacity = math.ceil(need * headroom)
@@ -77,12 +66,10 @@ def set_capacities(model: Model, capacities: Mapping[str, int | None]) -> Model:
 def local_copy(model: Model) -> Model:
     """A copy to try things on, whose norms pool over no axis."""
     trial = nnx.clone(_arguments.instance("model", model, nnx.Module))
-    for _, module in nnx.iter_modules(trial):
-        if isinstance(module, BatchNorm):
-            module.axis_name = None
+    for norm in batch_norms(trial):
+        norm.axis_name = None
     return trial  # type: ignore[return-value]
 
 
 def _generating_layers(model: nnx.Module) -> dict[str, GeneratingModule]:
-    modules = nnx.iter_modules(_arguments.instance("model", model, nnx.Module))
-    return {".".join(map(str, path)): module for path, module in modules if isinstance(module, GeneratingModule)}
+    return {name: module for name, module in named_modules(model).items() if isinstance(module, GeneratingModule)}

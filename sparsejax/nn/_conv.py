@@ -19,8 +19,9 @@ from sparsejax._plan import Plan, single_plan, submanifold_plan, window_plan
 from sparsejax._tensor import SparseTensor
 from sparsejax.backends._window import Window
 from sparsejax.nn._capacities import GeneratingModule
-from sparsejax.nn._module import SparseModule, tensor_argument
-from sparsejax.nn._plans import find_plan, key_argument, on_grid
+from sparsejax.nn._module import SparseModule, scoped, tensor_argument
+from sparsejax.nn._plans import find_plan, key_argument, on_grid, on_output
+from sparsejax.nn._watch import plan_ready
 
 Initializer = Callable[..., jax.Array]
 
@@ -36,7 +37,7 @@ class _Common(TypedDict, total=False):
     rngs: Required[nnx.Rngs]
 
 
-def _uniform(fan_in: int) -> Initializer:
+def uniform(fan_in: int) -> Initializer:
     bound = 1 / math.sqrt(fan_in)
 
     def initialise(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
@@ -56,6 +57,7 @@ class _Conv(SparseModule):
     """The parameters, `kernel [*kernel_size, in_features // groups, out_features]` and `bias [out_features]`."""
 
     ndim: ClassVar[int]
+    int8: Any = None  # `sparsejax.quant` puts what replaces `_in_floating_point` here
 
     def __init__(
         self,
@@ -86,22 +88,24 @@ class _Conv(SparseModule):
         self.precision = precision
 
         shape = (*self.kernel_size, self.in_features // self.groups, self.out_features)
-        uniform = _uniform(math.prod(shape[:-1]))
-        self.kernel = nnx.Param((kernel_init or uniform)(rngs.params(), shape, param_dtype))
+        initialise = uniform(math.prod(shape[:-1]))
+        self.kernel = nnx.Param((kernel_init or initialise)(rngs.params(), shape, param_dtype))
         self.bias = nnx.data(
-            nnx.Param((bias_init or uniform)(rngs.params(), shape[-1:], param_dtype)) if use_bias else None
+            nnx.Param((bias_init or initialise)(rngs.params(), shape[-1:], param_dtype)) if use_bias else None
         )
 
+    @scoped
     def _convolve(self, x: SparseTensor, find: Callable[[], tuple[Plan, SparseTensor]]) -> SparseTensor:
         tensor_argument(x, self.in_features, "in_features")
-        with jax.named_scope(type(self).__name__):
-            plan, x = find()
-            features, kernel = x.features, self.kernel[...]
-            if self.dtype is not None:
-                features, kernel = features.astype(self.dtype), kernel.astype(self.dtype)
-            bias = None if self.bias is None else self.bias[...]
-            features = conv(features, kernel, plan, bias=bias, groups=self.groups, precision=self.precision)
-        return x.with_features(features) if plan.out_grid is x.grid else SparseTensor(features, plan.out_grid, x.plans)
+        plan, x = find()
+        return on_output((self.int8 or self._in_floating_point)(x.features, plan), plan, x)
+
+    def _in_floating_point(self, features: jax.Array, plan: Plan) -> jax.Array:
+        kernel = self.kernel[...]
+        if self.dtype is not None:
+            features, kernel = features.astype(self.dtype), kernel.astype(self.dtype)
+        bias = None if self.bias is None else self.bias[...]
+        return conv(features, kernel, plan, bias=bias, groups=self.groups, precision=self.precision)
 
 
 class _SubMConv(_Conv):
@@ -230,7 +234,8 @@ class _SparseInverseConv(_Conv):
             plan, name = x.plans[self.indice_key].inverse(), f"the inverse of indice_key={self.indice_key!r}"
         if single_plan(name, plan).kernel_size != self.kernel_size:
             raise ValueError(f"{name} has kernel_size={plan.kernel_size}, but the layer has {self.kernel_size}")
-        return on_grid(plan, x.grid, name)
+        plan_ready(plan := on_grid(plan, x.grid, name))
+        return plan
 
 
 class SubMConv1d(_SubMConv):

@@ -1,23 +1,35 @@
 """The base of the layers, and their container."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 from flax import linen, nnx
 
-from sparsejax import _arguments
-from sparsejax._grid import seal, single_grid
-from sparsejax._tensor import SparseTensor
+from sparsejax._grid import seal
+from sparsejax._tensor import SparseTensor, single_tensor
+from sparsejax._tracing import Function
 
 
 class SparseModule(nnx.Module):
     """A module that takes a whole `SparseTensor`. Subclass it so that `Sequential` hands you the tensor."""
 
 
+def scoped(call: Function) -> Function:
+    """Runs a layer's `__call__` under its class's name, which profilers show."""
+
+    @functools.wraps(call)
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with jax.named_scope(type(self).__name__):
+            return call(self, *args, **kwargs)
+
+    return cast(Function, run)
+
+
 def tensor_argument(x: Any, channels: int | None = None, argument: str = "") -> SparseTensor:
     """Checks a layer's input, and its channels against the layer's `argument`."""
-    single_grid("x", _arguments.instance("x", x, SparseTensor).grid)
+    single_tensor("x", x)
     if channels is not None and x.features.shape[1] != channels:
         raise ValueError(f"x has {x.features.shape[1]} channels, but the layer has {argument}={channels}")
     return x
@@ -27,7 +39,8 @@ class Sequential(SparseModule):
     """Runs layers in turn. A `SparseModule` gets the tensor.
 
     Any other callable (`nnx.relu`, `nnx.Linear`, `nnx.Dropout`) gets the features `[capacity, C]`, with the
-    padding zeroed before and after it, so it must treat each row alone.
+    padding zeroed before and after it, so it must treat each row alone. After a layer that returns an array, such
+    as `GlobalPool`, it gets that array.
     """
 
     def __init__(self, *layers: Callable[..., Any]) -> None:
@@ -41,17 +54,15 @@ class Sequential(SparseModule):
                 )
         self.layers = nnx.List(layers)
 
-    def __call__(self, x: SparseTensor) -> SparseTensor:
-        with jax.named_scope(type(self).__name__):
-            for layer in self.layers:
-                if isinstance(layer, SparseModule):
-                    x = layer(x)
-                elif isinstance(x, SparseTensor):
-                    x = x.with_features(layer(seal(x.features, x.grid)))
-                    x = x.with_features(seal(x.features, x.grid))
-                else:
-                    raise TypeError(f"x must be a SparseTensor; got {type(x).__name__}")
-            return x
+    @scoped
+    def __call__(self, x: SparseTensor) -> Any:
+        for position, layer in enumerate(self.layers):
+            if isinstance(layer, SparseModule) or (position and not isinstance(x, SparseTensor)):
+                x = layer(x)
+            else:
+                x = tensor_argument(x).with_features(layer(seal(x.features, x.grid)))
+                x = x.with_features(seal(x.features, x.grid))
+        return x
 
 
 def _counts_padding(layer: Any) -> bool:

@@ -1,15 +1,19 @@
 """Normalisation layers."""
 
 from collections.abc import Hashable, Sequence
+from typing import Any, TypeVar
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from sparsejax import _arguments
+from sparsejax._group_norm import group_count, group_norm
 from sparsejax._norms import batch_norm, index_groups
 from sparsejax._tensor import SparseTensor
-from sparsejax.nn._module import SparseModule, tensor_argument
+from sparsejax.nn._module import SparseModule, scoped, tensor_argument
+from sparsejax.nn._watch import change_class, named_modules
+
+Model = TypeVar("Model", bound=nnx.Module)
 
 
 class BatchNorm(SparseModule):
@@ -47,22 +51,22 @@ class BatchNorm(SparseModule):
         self.mean = nnx.data(nnx.BatchStat(jnp.zeros(size, jnp.float32)) if track_running_stats else None)
         self.var = nnx.data(nnx.BatchStat(jnp.ones(size, jnp.float32)) if track_running_stats else None)
 
+    @scoped
     def __call__(self, x: SparseTensor, use_running_average: bool | None = None) -> SparseTensor:
         """Normalises `[capacity, num_features]`. `use_running_average` overrides the layer's mode."""
         running = None if self.mean is None or self.var is None else (self.mean[...], self.var[...])
         frozen = self.use_running_average if use_running_average is None else use_running_average
-        with jax.named_scope(type(self).__name__):
-            x, running = batch_norm(
-                tensor_argument(x, self.num_features, "num_features"),
-                scale=None if self.scale is None else self.scale[...],
-                bias=None if self.bias is None else self.bias[...],
-                running=running,
-                use_running_average=frozen and running is not None,
-                momentum=self.momentum,
-                epsilon=self.epsilon,
-                axis_name=self.axis_name,
-                axis_index_groups=self.axis_index_groups,
-            )
+        x, running = batch_norm(
+            tensor_argument(x, self.num_features, "num_features"),
+            scale=None if self.scale is None else self.scale[...],
+            bias=None if self.bias is None else self.bias[...],
+            running=running,
+            use_running_average=frozen and running is not None,
+            momentum=self.momentum,
+            epsilon=self.epsilon,
+            axis_name=self.axis_name,
+            axis_index_groups=self.axis_index_groups,
+        )
         if not frozen and running is not None and self.mean is not None and self.var is not None:
             self.mean[...], self.var[...] = running
         return x
@@ -71,3 +75,67 @@ class BatchNorm(SparseModule):
         """Lets `nnx.view` switch the mode."""
         if use_running_average is not None:
             self.use_running_average = use_running_average
+
+
+class SyncBatchNorm(BatchNorm):
+    """A `BatchNorm` that pools its statistics over the `shard_map` or `vmap` axis `axis_name`, by active rows."""
+
+    def __init__(self, num_features: int, *, axis_name: Hashable, **as_batch_norm: Any) -> None:
+        super().__init__(num_features, axis_name=_named_axis(axis_name), **as_batch_norm)
+
+
+def convert_sync_batchnorm(
+    model: Model, axis_name: Hashable, *, axis_index_groups: Sequence[Sequence[int]] | None = None
+) -> Model:
+    """Makes every `BatchNorm` a `SyncBatchNorm`, in place, and returns the model. Its state is unchanged.
+
+    Subclasses and Flax's own `BatchNorm` keep their class, and pool over the axis too.
+    """
+    axis_name, groups = _named_axis(axis_name), index_groups(axis_index_groups)
+    for norm in batch_norms(model):
+        norm.axis_name, norm.axis_index_groups = axis_name, groups
+        if type(norm) is BatchNorm:
+            change_class(norm, SyncBatchNorm)
+    return model
+
+
+def batch_norms(model: nnx.Module) -> list[Any]:
+    return [module for module in named_modules(model).values() if isinstance(module, BatchNorm | nnx.BatchNorm)]
+
+
+def _named_axis(axis_name: Any) -> Hashable:
+    axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
+    if axis_name is None or not isinstance(axis_name, Hashable):
+        raise ValueError(f"axis_name must name an axis of shard_map or vmap; got {axis_name!r}")
+    return axis_name
+
+
+class GroupNorm(SparseModule):
+    """`sparsejax.group_norm`, for each sample, with the parameters `scale` and `bias`, each `[num_features]`."""
+
+    def __init__(
+        self,
+        num_features: int,
+        num_groups: int,
+        *,
+        epsilon: float = 1e-5,
+        use_scale: bool = True,
+        use_bias: bool = True,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.num_features = size = _arguments.integer("num_features", num_features, 1)
+        self.num_groups = group_count(num_groups, size)
+        self.epsilon = _arguments.number("epsilon", epsilon, 0)
+        self.scale = nnx.data(nnx.Param(jnp.ones(size, jnp.float32)) if use_scale else None)
+        self.bias = nnx.data(nnx.Param(jnp.zeros(size, jnp.float32)) if use_bias else None)
+
+    @scoped
+    def __call__(self, x: SparseTensor) -> SparseTensor:
+        """Normalises `[capacity, num_features]`."""
+        return group_norm(
+            tensor_argument(x, self.num_features, "num_features"),
+            self.num_groups,
+            scale=None if self.scale is None else self.scale[...],
+            bias=None if self.bias is None else self.bias[...],
+            epsilon=self.epsilon,
+        )

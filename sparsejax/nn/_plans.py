@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 
+import jax
+
 from sparsejax import _arguments, _geometry
 from sparsejax._grid import Grid, same_sites, single_grid, with_fault
 from sparsejax._plan import Plan, single_plan
 from sparsejax._tensor import SparseTensor
 from sparsejax.backends._window import Window
+from sparsejax.nn._watch import plan_ready
 
 
 def key_argument(indice_key: str | None) -> str | None:
@@ -49,8 +52,14 @@ def find_plan(
     else:
         plan = checked(single_plan("plan", plan), "plan")
         plan = plan if reusable is None else _inherit(plan, reusable.out_grid)
+    plan_ready(plan)
     # Keeping the checked plan spares later layers on this grid the same check.
     return plan, x if indice_key is None or plan is kept else x.with_plans({indice_key: plan})
+
+
+def on_output(features: jax.Array, plan: Plan, x: SparseTensor) -> SparseTensor:
+    """The result of running `plan` on `x`, which keeps its plans."""
+    return x.with_features(features) if plan.out_grid is x.grid else SparseTensor(features, plan.out_grid, x.plans)
 
 
 def on_grid(plan: Plan, grid: Grid, name: str, out_grid: Grid | None = None) -> Plan:

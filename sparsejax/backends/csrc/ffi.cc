@@ -67,55 +67,111 @@ Dtype dtype_of(const Buffer& buffer) {
     case ffi::F64: return Dtype::kFloat64;
     case ffi::BF16: return Dtype::kBfloat16;
     case ffi::F16: return Dtype::kFloat16;
-    default: throw std::invalid_argument("features must be float32, float64, bfloat16 or float16");
+    case ffi::S8: return Dtype::kInt8;
+    default: throw std::invalid_argument("features must be float32, float64, bfloat16, float16 or int8");
   }
 }
 
-// The operands that both convolution kernels start with.
-struct EdgeBuffers {
-  Buffer source_slots, source_rows, target_slots, target_rows, target_count, counts;
+// The edges are the last operands: both ends' slots and rows, the active targets, the counts, and perhaps the
+// starts and then the weights.
+Problem problem_of(const Sample& sample, ffi::RemainingArgs edges, const Buffer& features, int64_t outputs,
+                   int64_t groups) {
+  require(edges.size() >= 6 && edges.size() <= 8, "the edges are six to eight arrays");
+  auto get = [&](int i) { return *edges.get<Buffer>(i); };
+  const auto shape = get(0).dimensions();
+  require(shape.size() >= 2 && shape[shape.size() - 2] > 0, "the plan's arrays do not fit together");
+  const int64_t taps = last(get(5)), lines = edges.size() > 6 ? shape[shape.size() - 2] : taps, pairs = shape.back();
+  auto side = [&](const Buffer& slots, const Buffer& rows) {
+    return Side{sample.of<int32_t>(slots, {lines, pairs}), sample.of<int32_t>(rows, {last(rows)}), last(rows)};
+  };
+  return {side(get(0), get(1)),
+          side(get(2), get(3)),
+          sample.of<int32_t>(get(5), {taps}),
+          taps,
+          pairs,
+          std::clamp<int64_t>(*sample.of<int32_t>(get(4), {}), 0, last(get(3))),
+          groups,
+          last(features) / groups,
+          outputs / groups,
+          dtype_of(features),
+          lines,
+          edges.size() > 6 ? sample.of<int32_t>(get(6), {taps}) : nullptr,
+          edges.size() > 7 ? sample.of(get(7), {lines, pairs}) : nullptr};
+}
 
-  Problem problem(const Sample& sample, const Buffer& features, int64_t outputs, int64_t groups) const {
-    const int64_t taps = last(counts), pairs = last(source_slots);
-    auto side = [&](const Buffer& slots, const Buffer& rows) {
-      return Side{sample.of<int32_t>(slots, {taps, pairs}), sample.of<int32_t>(rows, {last(rows)}), last(rows)};
-    };
-    return {side(source_slots, source_rows),
-            side(target_slots, target_rows),
-            sample.of<int32_t>(counts, {taps}),
-            taps,
-            pairs,
-            std::clamp<int64_t>(*sample.of<int32_t>(target_count, {}), 0, last(target_rows)),
-            groups,
-            last(features) / groups,
-            outputs / groups,
-            dtype_of(features)};
-  }
-};
+template <class T = void>
+T* source_rows(const Sample& sample, const Problem& p, const Buffer& buffer) {
+  return sample.of<T>(buffer, {p.source.capacity, p.inputs()});
+}
 
-EdgeBuffers edge_buffers(ffi::RemainingArgs operands) {
-  require(operands.size() == 6, "the edges are six arrays");
-  auto get = [&](int i) { return *operands.get<Buffer>(i); };
-  return {get(0), get(1), get(2), get(3), get(4), get(5)};
+template <class T = void>
+T* target_rows(const Sample& sample, const Problem& p, const Buffer& buffer) {
+  return sample.of<T>(buffer, {p.target.capacity, p.outputs()});
+}
+
+template <class T = void>
+T* tap_matrices(const Sample& sample, const Problem& p, const Buffer& buffer) {
+  return sample.of<T>(buffer, {p.taps, p.group_inputs, p.outputs()});
 }
 
 ffi::Error conv_handler(ffi::ThreadPool pool, Buffer features, Buffer kernel, Buffer bias, ffi::RemainingArgs edges,
                         Output out, int64_t groups, int64_t isa) {
   return for_each_sample(pool, *out, 2, [&](const Sample& sample, const Workers& workers) {
-    const Problem p = edge_buffers(edges).problem(sample, features, last(kernel), groups);
-    kernels_for(isa).conv(p, sample.of(features, {p.source.capacity, p.inputs()}),
-                          sample.of(kernel, {p.taps, p.group_inputs, p.outputs()}), sample.of(bias, {p.outputs()}),
-                          sample.of(*out, {p.target.capacity, p.outputs()}), workers);
+    const Problem p = problem_of(sample, edges, features, last(kernel), groups);
+    kernels_for(isa).conv(p, source_rows(sample, p, features), tap_matrices(sample, p, kernel),
+                          sample.of(bias, {p.outputs()}), target_rows(sample, p, *out), workers);
   });
 }
 
 ffi::Error kernel_grad_handler(ffi::ThreadPool pool, Buffer features, Buffer cotangent, ffi::RemainingArgs edges,
                                Output out, int64_t groups, int64_t isa) {
   return for_each_sample(pool, *out, 3, [&](const Sample& sample, const Workers& workers) {
-    const Problem p = edge_buffers(edges).problem(sample, features, last(cotangent), groups);
-    kernels_for(isa).kernel_grad(p, sample.of(features, {p.source.capacity, p.inputs()}),
-                                 sample.of(cotangent, {p.target.capacity, p.outputs()}),
-                                 sample.of(*out, {p.taps, p.group_inputs, p.outputs()}), workers);
+    const Problem p = problem_of(sample, edges, features, last(cotangent), groups);
+    kernels_for(isa).kernel_grad(p, source_rows(sample, p, features), target_rows(sample, p, cotangent),
+                                 tap_matrices(sample, p, *out), workers);
+  });
+}
+
+ffi::Error edge_dots_handler(ffi::ThreadPool pool, Buffer features, Buffer kernel, Buffer cotangent,
+                             ffi::RemainingArgs edges, Output out, int64_t groups, int64_t isa) {
+  return for_each_sample(pool, *out, 2, [&](const Sample& sample, const Workers& workers) {
+    const Problem p = problem_of(sample, edges, features, last(kernel), groups);
+    kernels_for(isa).edge_dots(p, source_rows(sample, p, features), tap_matrices(sample, p, kernel),
+                               target_rows(sample, p, cotangent), sample.of(*out, {p.lines, p.pair_capacity}), workers);
+  });
+}
+
+// A result with no rows for the winners means that they are not wanted.
+ffi::Error max_pool_handler(ffi::ThreadPool pool, Buffer features, Buffer gain, ffi::RemainingArgs edges, Output out,
+                            Output winners, int64_t groups, int64_t isa) {
+  prefer_huge_pages(winners->untyped_data(), winners->size_bytes());
+  return for_each_sample(pool, *out, 2, [&](const Sample& sample, const Workers& workers) {
+    const Problem p = problem_of(sample, edges, features, last(features), groups);
+    kernels_for(isa).max_pool(p, source_rows(sample, p, features), *sample.of<float>(gain, {}),
+                              target_rows(sample, p, *out),
+                              winners->element_count() ? target_rows<int32_t>(sample, p, *winners) : nullptr, workers);
+  });
+}
+
+ffi::Error unpool_handler(ffi::ThreadPool pool, Buffer values, Buffer winners, Buffer gain, ffi::RemainingArgs edges,
+                          Output out, int64_t groups, int64_t isa) {
+  return for_each_sample(pool, *out, 2, [&](const Sample& sample, const Workers& workers) {
+    const Problem p = problem_of(sample, edges, values, last(values), groups);
+    kernels_for(isa).unpool(p, source_rows(sample, p, values), source_rows<int32_t>(sample, p, winners),
+                            *sample.of<float>(gain, {}), target_rows(sample, p, *out), workers);
+  });
+}
+
+ffi::Error integer_conv_handler(ffi::ThreadPool pool, Buffer codes, Buffer kernel, Buffer bias, Buffer factors,
+                                ffi::RemainingArgs edges, Output out, int64_t groups, int64_t isa, int64_t finish) {
+  return for_each_sample(pool, *out, 2, [&](const Sample& sample, const Workers& workers) {
+    const Problem p = problem_of(sample, edges, codes, last(kernel), groups);
+    const Requantize requantize{sample.of<int32_t>(bias, {p.outputs()}), sample.of<float>(factors, {2, p.outputs()}),
+                                static_cast<Finish>(finish)};
+    const IntegerKernel vnni = vnni_kernel_for(isa);
+    (vnni ? vnni : kernels_for(isa).integer_conv)(p, source_rows<int8_t>(sample, p, codes),
+                                                  tap_matrices<int8_t>(sample, p, kernel), requantize,
+                                                  target_rows(sample, p, *out), workers);
   });
 }
 
@@ -180,6 +236,30 @@ ffi::Error link_handler(ffi::ThreadPool pool, Buffer fine_keys, Buffer fine_box,
   });
 }
 
+ffi::Error find_neighbors_handler(ffi::ThreadPool pool, Buffer keys, Buffer points, Buffer rows, Buffer centres,
+                                  Buffer lines, Buffer depths, Buffer rule, Output index, Output taps, Output splits,
+                                  Integers kernel_size) {
+  return for_each_sample(pool, *index, 1, [&](const Sample& sample, const Workers& workers) {
+    const int axes = checked_axes(kernel_size.size());
+    const int64_t size = last(rows), queries = last(*splits) - 1, capacity = last(*index);
+    require(size > 0, "the search needs a point");
+    const Search search{{sample.of<uint32_t>(keys, {2, size}), size},
+                        sample.of(points, {size, axes}),
+                        sample.of<int32_t>(rows, {size}),
+                        sample.of(centres, {queries, axes}),
+                        sample.of<uint32_t>(lines, {queries, 1 << (axes - 1)}),
+                        sample.of<uint32_t>(depths, {queries, 2}),
+                        sample.of(rule, {3, axes}),
+                        kernel_size.begin(),
+                        queries,
+                        axes,
+                        dtype_of(points) == Dtype::kFloat64};
+    const Neighbors out{sample.of<int32_t>(*index, {capacity}), sample.of<int32_t>(*taps, {capacity}),
+                        sample.of<int32_t>(*splits, {queries + 1}), capacity};
+    find_neighbors(search, out, workers);
+  });
+}
+
 // A binding of the thread pool and that many operands.
 template <int kOperands>
 auto taking() {
@@ -199,17 +279,27 @@ auto giving(Binding&& binding) {
   }
 }
 
+template <int kOperands, int kResults = 1>
+auto on_edges() {
+  return giving<kResults>(taking<kOperands>().RemainingArgs())
+      .template Attr<int64_t>("groups")
+      .template Attr<int64_t>("isa");
+}
+
 }  // namespace
 }  // namespace sparsejax
 
 #pragma GCC visibility push(default)
 
-using sparsejax::giving, sparsejax::Integers, sparsejax::taking;
+using sparsejax::giving, sparsejax::Integers, sparsejax::on_edges, sparsejax::taking;
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_conv, sparsejax::conv_handler,
-                              giving<1>(taking<3>().RemainingArgs()).Attr<int64_t>("groups").Attr<int64_t>("isa"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_kernel_grad, sparsejax::kernel_grad_handler,
-                              giving<1>(taking<2>().RemainingArgs()).Attr<int64_t>("groups").Attr<int64_t>("isa"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_conv, sparsejax::conv_handler, on_edges<3>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_kernel_grad, sparsejax::kernel_grad_handler, on_edges<2>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_edge_dots, sparsejax::edge_dots_handler, on_edges<3>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_max_pool, sparsejax::max_pool_handler, (on_edges<2, 2>()));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_unpool, sparsejax::unpool_handler, on_edges<3>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_integer_conv, sparsejax::integer_conv_handler,
+                              on_edges<4>().Attr<int64_t>("finish"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_sort_sites, sparsejax::sort_sites_handler,
                               giving<5>(taking<3>()).Attr<int64_t>("batch_size"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_reach_sites, sparsejax::reach_sites_handler,
@@ -219,7 +309,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_reach_sites, sparsejax::reach_sites_hand
                                   .Attr<Integers>("out_shape")
                                   .Attr<int64_t>("batch_size"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_link, sparsejax::link_handler, giving<3>(taking<4>()).Attr<Integers>("window"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_find_neighbors, sparsejax::find_neighbors_handler,
+                              giving<3>(taking<7>()).Attr<Integers>("kernel_size"));
 
+extern "C" int sparsejax_has_vnni() { return sparsejax::vnni_kernel_for(sparsejax::best_isa()) != nullptr; }
 extern "C" int sparsejax_best_isa() { return sparsejax::best_isa(); }
 extern "C" const char* sparsejax_jaxlib_version() { return SPARSEJAX_JAXLIB_VERSION; }
 

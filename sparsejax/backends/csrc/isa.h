@@ -6,19 +6,28 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <stdexcept>
 #include <type_traits>
+#include <utility>
 #include <vector>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#if __has_include(<avxvnniintrin.h>)  // GCC 11 and Clang 12
+#define SPARSEJAX_BUILDS_VNNI
+#endif
+#endif
 
 #include "scratch.h"
 #include "workers.h"
 
 namespace sparsejax {
 
-enum class Dtype { kFloat32, kFloat64, kBfloat16, kFloat16 };
+enum class Dtype { kFloat32, kFloat64, kBfloat16, kFloat16, kInt8 };
 
 // One end of the edges. No index in it is trusted.
 struct Side {
-  const int32_t* slots;  // [taps, pair_capacity]
+  const int32_t* slots;  // [lines, pair_capacity]
   const int32_t* rows;   // [capacity]
   int64_t capacity;
 
@@ -36,17 +45,25 @@ struct Problem {
   int64_t active_targets;
   int64_t groups, group_inputs, group_outputs;
   Dtype dtype;
+  int64_t lines = taps;
+  const int32_t* starts = nullptr;  // [taps]; where each tap's pairs begin in line `tap % lines`, if not at 0
+  const void* weights = nullptr;    // [lines, pair_capacity], in the accumulator's type
 
   int64_t inputs() const { return groups * group_inputs; }
   int64_t outputs() const { return groups * group_outputs; }
   bool depthwise() const { return group_inputs == 1 && group_outputs == 1; }
 
-  int64_t end_of(int64_t tap) const { return tap * pair_capacity + std::clamp<int64_t>(counts[tap], 0, pair_capacity); }
+  // Where the pairs of `tap` begin and end, counted from the start of `slots`.
+  std::pair<int64_t, int64_t> pairs_of(int64_t tap) const {
+    const int64_t start = starts ? std::clamp<int64_t>(starts[tap], 0, pair_capacity) : 0;
+    const int64_t begin = tap % lines * pair_capacity + start;
+    return {begin, begin + std::clamp<int64_t>(counts[tap], 0, pair_capacity - start)};
+  }
 
-  // Where the pairs of `tap` whose target slot is at least `slot` begin, counted from the start of `slots`.
+  // The first of those whose target slot is at least `slot`.
   int64_t first_pair(int64_t tap, int64_t slot) const {
-    int64_t first = tap * pair_capacity;
-    for (int64_t size = end_of(tap) - first; size > 0;) {
+    auto [first, end] = pairs_of(tap);
+    for (int64_t size = end - first; size > 0;) {
       int64_t half = size / 2;
       bool before = target.slots[first + half] < slot;
       first += before ? half + 1 : 0;
@@ -56,10 +73,27 @@ struct Problem {
   }
 };
 
+enum class Finish { kIdentity, kRelu, kHardSwish, kSums };
+
+struct Requantize {
+  const int32_t* bias;   // [outputs]
+  const float* factors;  // [2, outputs]; from a sum to its real value, and to its code
+  Finish finish;
+};
+
+using IntegerKernel = void (*)(const Problem&, const int8_t* codes, const int8_t* kernel, const Requantize&, void* out,
+                               const Workers&);
+
 struct Kernels {
-  // `bias` is float32, or float64 for float64 features.
+  // `bias` is float32, or float64 for float64 features, and so is the result of `edge_dots`.
   void (*conv)(const Problem&, const void* features, const void* kernel, const void* bias, void* out, const Workers&);
   void (*kernel_grad)(const Problem&, const void* features, const void* cotangent, void* out, const Workers&);
+  void (*edge_dots)(const Problem&, const void* features, const void* kernel, const void* cotangent, void* out,
+                    const Workers&);
+  // Both multiply their active rows by `gain`. `max_pool` may be given no `winners`.
+  void (*max_pool)(const Problem&, const void* features, float gain, void* out, int32_t* winners, const Workers&);
+  void (*unpool)(const Problem&, const void* values, const int32_t* winners, float gain, void* out, const Workers&);
+  IntegerKernel integer_conv;
 };
 
 enum Isa { kPortable, kAvx2, kAvx512 };
@@ -67,10 +101,13 @@ enum Isa { kPortable, kAvx2, kAvx512 };
 extern const Kernels kPortableKernels;
 #ifdef __x86_64__
 extern const Kernels kAvx2Kernels, kAvx512Kernels;
+extern const IntegerKernel kAvx2VnniKernel, kAvx512VnniKernel;
 #endif
 
 Isa best_isa();
 // The kernels for `isa`, or for the best that this CPU has if that is less.
 const Kernels& kernels_for(int64_t isa);
+// The int8 kernel in VNNI instructions no wider than `isa`, or null if this CPU has none.
+IntegerKernel vnni_kernel_for(int64_t isa);
 
 }  // namespace sparsejax

@@ -1,8 +1,6 @@
 #include "isa.h"
 
 #ifdef __x86_64__
-#include <immintrin.h>
-
 #ifdef __clang__
 #pragma clang attribute push(__attribute__((target("avx2,fma"))), apply_to = function)
 #else
@@ -17,5 +15,5 @@
 #pragma clang attribute pop
 #endif
 
-const sparsejax::Kernels sparsejax::kAvx2Kernels = {conv, kernel_grad};
+const sparsejax::Kernels sparsejax::kAvx2Kernels = kKernels;
 #endif

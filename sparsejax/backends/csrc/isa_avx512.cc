@@ -7,6 +7,7 @@
 #pragma GCC target("avx2,fma,avx512f,avx512bw")
 #endif
 
+#define SPARSEJAX_AVX512
 #define SPARSEJAX_VECTOR_BYTES 64
 #include "simd_kernels.h"
 
@@ -14,5 +15,5 @@
 #pragma clang attribute pop
 #endif
 
-const sparsejax::Kernels sparsejax::kAvx512Kernels = {conv, kernel_grad};
+const sparsejax::Kernels sparsejax::kAvx512Kernels = kKernels;
 #endif

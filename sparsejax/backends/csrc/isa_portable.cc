@@ -4,4 +4,4 @@
 #define SPARSEJAX_VECTOR_BYTES 16
 #include "simd_kernels.h"
 
-const sparsejax::Kernels sparsejax::kPortableKernels = {conv, kernel_grad};
+const sparsejax::Kernels sparsejax::kPortableKernels = kKernels;

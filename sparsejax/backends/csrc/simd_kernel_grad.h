@@ -4,6 +4,7 @@
 #pragma once
 
 #include "simd_tile.h"
+#include "simd_walk.h"
 
 namespace sparsejax {
 namespace {
@@ -14,15 +15,21 @@ class KernelGrad {
   static constexpr int64_t kPanel = kTileVectors * kLanes<T>;
   static constexpr int64_t kBlockBytes = 256 << 10;
   static constexpr int64_t kChunk = 64;  // pairs that are gathered and multiplied together
-  static constexpr int64_t kPrefetchPairs = 12;
   static constexpr int64_t kMostSplits = 32;
 
   struct Worker {
     Scratch<T> features, cotangent;
     Scratch<const Stored*> sources, targets;
+    Scratch<T> scales;
   };
 
  public:
+  static void run(const Problem& problem, const void* features, const void* cotangent, void* out,
+                  const Workers& workers) {
+    KernelGrad(problem, features, cotangent, out, workers).run_splits();
+  }
+
+ private:
   KernelGrad(const Problem& problem, const void* features, const void* cotangent, void* out, const Workers& workers)
       : p_(problem),
         workers_(workers),
@@ -37,12 +44,12 @@ class KernelGrad {
         splits_(split_count()),
         sums_(splits_ * problem.taps * tap_size_) {}
 
-  void run() {
+  void run_splits() {
     // Sharing a split's taps among tasks keeps the threads busy, and changes no sum.
     const int64_t shares = workers_.size() == 1 ? 1 : std::min(p_.taps, ceil_div(4 * workers_.size(), splits_));
     for (int64_t i = 0; i < std::min(workers_.size(), splits_ * shares); ++i) {
       scratch_.push_back({Scratch<T>(kChunk * feature_stride_), Scratch<T>(kChunk * cotangent_stride_),
-                          Scratch<const Stored*>(block_), Scratch<const Stored*>(block_)});
+                          Scratch<const Stored*>(block_), Scratch<const Stored*>(block_), Scratch<T>(block_)});
     }
     workers_.run(splits_ * shares, [this, shares](int64_t task, int64_t worker) {
       run_split(task / shares, task % shares, shares, scratch_[worker]);
@@ -50,7 +57,6 @@ class KernelGrad {
     workers_.run(p_.taps, [this](int64_t tap, int64_t) { finish_tap(tap); });
   }
 
- private:
   // An odd number of cache lines, so that the rows of a chunk do not compete for a few cache sets.
   static int64_t spread(int64_t size) {
     constexpr int64_t kLine = 64 / sizeof(T);
@@ -70,26 +76,32 @@ class KernelGrad {
     const int64_t end = p_.active_targets * (split + 1) / splits_;
     for (int64_t first = p_.active_targets * split / splits_; first < end; first += block_) {
       for (int64_t tap = share; tap < p_.taps; tap += shares) {
-        const int64_t pairs = find_pairs(tap, first, std::min(block_, end - first), worker);
-        const int64_t chunks = ceil_div(pairs, kChunk);
-        for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-          const int64_t begin = pairs * chunk / chunks, size = pairs * (chunk + 1) / chunks - begin;
-          gather(begin, size, pairs, worker);
-          T* sums = tap_sums(split, tap);
-          p_.depthwise() ? add_depthwise(size, sums, worker) : add_products(size, sums, worker);
+        // In a neighbour list, a block may have more pairs than rows.
+        const int64_t last = p_.first_pair(tap, std::min(first + block_, end));
+        for (int64_t pair = p_.first_pair(tap, first); pair < last; pair += block_) {
+          add_pairs(find_pairs(pair, std::min(pair + block_, last), worker), tap_sums(split, tap), worker);
         }
       }
     }
   }
 
-  int64_t find_pairs(int64_t tap, int64_t first, int64_t size, const Worker& worker) const {
-    const int64_t begin = p_.first_pair(tap, first);
-    const int64_t end = std::min(p_.first_pair(tap, first + size), begin + size);
+  void add_pairs(int64_t pairs, T* sums, const Worker& worker) const {
+    const int64_t chunks = ceil_div(pairs, kChunk);
+    for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+      const int64_t begin = pairs * chunk / chunks, size = pairs * (chunk + 1) / chunks - begin;
+      gather(begin, size, pairs, worker);
+      p_.depthwise() ? add_depthwise(size, sums, worker) : add_products(size, sums, worker);
+    }
+  }
+
+  int64_t find_pairs(int64_t begin, int64_t end, const Worker& worker) const {
     const int64_t inputs = p_.inputs(), outputs = p_.outputs();
+    const T* weights = static_cast<const T*>(p_.weights);
     int64_t pairs = 0;
     for (int64_t pair = begin; pair < end; ++pair) {
       const int64_t source = p_.source.row(p_.source.slots[pair]), target = p_.target.row(p_.target.slots[pair]);
       if (source < 0 || target < 0) continue;
+      if (weights) worker.scales[pairs] = weights[pair];
       worker.sources[pairs] = features_ + source * inputs;
       worker.targets[pairs++] = cotangent_ + target * outputs;
     }
@@ -99,12 +111,18 @@ class KernelGrad {
   void gather(int64_t begin, int64_t size, int64_t pairs, const Worker& worker) const {
     const int64_t inputs = p_.inputs(), outputs = p_.outputs();
     const PaddedRow<Stored> row = row_;
+    const bool weighted = p_.weights;
     for (int64_t i = 0; i < size; ++i) {
       if (const int64_t ahead = begin + i + kPrefetchPairs; ahead < pairs) {
         prefetch(worker.sources[ahead], inputs);
         prefetch(worker.targets[ahead], outputs);
       }
-      widen(worker.sources[begin + i], &worker.features[i * feature_stride_], inputs);
+      T* features = &worker.features[i * feature_stride_];
+      widen(worker.sources[begin + i], features, inputs);
+      if (weighted) {
+        const T scale = worker.scales[begin + i];
+        for (int64_t j = 0; j < inputs; j += kLanes<T>) store(features + j, load(features + j) * scale);
+      }
       row.read(worker.targets[begin + i], &worker.cotangent[i * cotangent_stride_]);
     }
   }

@@ -2,30 +2,32 @@
 #pragma once
 
 #include "simd_conv.h"
+#include "simd_int8.h"
 #include "simd_kernel_grad.h"
+#include "simd_pool.h"
 
 namespace sparsejax {
 namespace {
 
 template <template <class> class Kernel, class... Arguments>
-void run_typed(const Problem& problem, const Arguments&... arguments) {
+void run_typed(const Problem& problem, Arguments... arguments) {
   switch (problem.dtype) {
-    case Dtype::kFloat32: return Kernel<float>(problem, arguments...).run();
-    case Dtype::kFloat64: return Kernel<double>(problem, arguments...).run();
-    case Dtype::kBfloat16: return Kernel<Bfloat16>(problem, arguments...).run();
-    case Dtype::kFloat16: return Kernel<Float16>(problem, arguments...).run();
+    case Dtype::kFloat32: return Kernel<float>::run(problem, arguments...);
+    case Dtype::kFloat64: return Kernel<double>::run(problem, arguments...);
+    case Dtype::kBfloat16: return Kernel<Bfloat16>::run(problem, arguments...);
+    case Dtype::kFloat16: return Kernel<Float16>::run(problem, arguments...);
+    case Dtype::kInt8: throw std::invalid_argument("features must be floating");
   }
 }
 
-void conv(const Problem& problem, const void* features, const void* kernel, const void* bias, void* out,
-          const Workers& workers) {
-  run_typed<Conv>(problem, features, kernel, bias, out, workers);
-}
-
-void kernel_grad(const Problem& problem, const void* features, const void* cotangent, void* out,
-                 const Workers& workers) {
-  run_typed<KernelGrad>(problem, features, cotangent, out, workers);
-}
+using In = const void*;
+using Pool = const Workers&;
+constexpr Kernels kKernels = {run_typed<Conv, In, In, In, void*, Pool>,
+                              run_typed<KernelGrad, In, In, void*, Pool>,
+                              run_typed<EdgeDots, In, In, In, void*, Pool>,
+                              run_typed<MaxPool, In, float, void*, int32_t*, Pool>,
+                              run_typed<Unpool, In, const int32_t*, float, void*, Pool>,
+                              integer_conv};
 
 }  // namespace
 }  // namespace sparsejax

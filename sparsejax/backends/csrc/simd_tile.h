@@ -1,7 +1,7 @@
-// The register tile beneath both kernels.
+// The register tile beneath the kernels that multiply.
 #pragma once
 
-#include "simd_vector.h"
+#include "simd_codes.h"
 
 namespace sparsejax {
 namespace {
@@ -10,7 +10,8 @@ namespace {
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = kVectorBytes == 64 ? 4 : 2;
 
-// out[r][column + j] += sum over k < depth of left[r][offset + k * left_step] * right[k * right_step + j]
+// out[r][column + j] += scales[r] * sum over k < depth of left[r][offset + k * left_step] * right[k * right_step + j]
+// Integer sums start from step `depth` of `right`, and have no scales.
 template <class T>
 struct Tile {
   const T* const* left;
@@ -19,7 +20,13 @@ struct Tile {
   int64_t right_step, depth;
   T* const* out;
   int64_t column;
+  const T* scales = nullptr;
 };
+
+template <class T>
+SPARSEJAX_INLINE Vector<T> multiply_add(Vector<T> sums, Vector<T> columns, T factor) {
+  return sums + columns * factor;
+}
 
 template <int kRows, int kVectors, class T>
 SPARSEJAX_INLINE void multiply_fixed(const Tile<T>& tile) {
@@ -29,6 +36,10 @@ SPARSEJAX_INLINE void multiply_fixed(const Tile<T>& tile) {
   for (int r = 0; r < kRows; ++r) {
     left[r] = tile.left[r] + tile.offset;
     prefetch(tile.out[r] + tile.column, kVectors * kLanes<T>);
+    if constexpr (std::is_integral_v<T> && kInputOffset) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = load(tile.right + tile.depth * tile.right_step + v * kLanes<T>);
+    }
   }
   const T* right = tile.right;
 #pragma GCC unroll 4
@@ -39,14 +50,15 @@ SPARSEJAX_INLINE void multiply_fixed(const Tile<T>& tile) {
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) sums[r][v] += columns[v] * left[r][at];
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add(sums[r][v], columns[v], left[r][at]);
     }
   }
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) {
     T* out = tile.out[r] + tile.column;
+    const T scale = std::is_integral_v<T> || !tile.scales ? 1 : tile.scales[r];
 #pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) store(out + v * kLanes<T>, load(out + v * kLanes<T>) + sums[r][v]);
+    for (int v = 0; v < kVectors; ++v) store(out + v * kLanes<T>, load(out + v * kLanes<T>) + sums[r][v] * scale);
   }
 }
 

@@ -24,11 +24,16 @@ typedef float Floats __attribute__((vector_size(kVectorBytes)));
 typedef double Doubles __attribute__((vector_size(kVectorBytes)));
 typedef uint32_t Words __attribute__((vector_size(kVectorBytes)));
 typedef uint16_t HalfWords __attribute__((vector_size(kVectorBytes / 2)));
+typedef int32_t Integers __attribute__((vector_size(kVectorBytes)));
+typedef int32_t HalfIntegers __attribute__((vector_size(kVectorBytes / 2)));
+typedef int8_t Codes __attribute__((vector_size(kVectorBytes / 4)));
 
 template <class Stored>
-using Accumulator = std::conditional_t<std::is_same_v<Stored, double>, double, float>;
+using Accumulator = std::conditional_t<std::is_integral_v<Stored>, int32_t,
+                                       std::conditional_t<std::is_same_v<Stored, double>, double, float>>;
 template <class Stored>
-using Vector = std::conditional_t<std::is_same_v<Stored, double>, Doubles, Floats>;
+using Vector = std::conditional_t<std::is_integral_v<Stored>, Integers,
+                                  std::conditional_t<std::is_same_v<Stored, double>, Doubles, Floats>>;
 template <class Stored>
 constexpr int64_t kLanes = kVectorBytes / sizeof(Accumulator<Stored>);
 
@@ -64,6 +69,14 @@ SPARSEJAX_INLINE Vector<Stored> load(const Stored* from) {
     Words subnormal = Words(Floats(normal + (1u << 23)) - 0x1p-14f);
     Words wide = select(Words(size < 0x400), subnormal, normal + (Words(size >= 0x7c00) & (112u << 23)));
     return Floats(wide | (bits & 0x8000) << 16);
+  } else if constexpr (std::is_same_v<Stored, int8_t>) {
+#ifdef SPARSEJAX_AVX2
+    return Integers(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
+#else
+    Codes codes;
+    std::memcpy(&codes, from, sizeof codes);
+    return __builtin_convertvector(codes, Integers);
+#endif
   } else {
     Vector<Stored> vector;
     std::memcpy(&vector, from, sizeof vector);
@@ -84,6 +97,15 @@ SPARSEJAX_INLINE void store(Stored* to, Vector<Stored> vector) {
     Words beyond = (Words(vector != vector) & 0x200) | 0x7c00;
     Words finite = select(Words(size < (113u << 23)), subnormal, normal);
     store_half_words(to, select(Words(size >= (143u << 23)), beyond, finite) | (bits >> 16 & 0x8000));
+  } else if constexpr (std::is_same_v<Stored, int8_t>) {
+#ifdef SPARSEJAX_AVX2
+    const __m128i halves =
+        _mm_packs_epi32(_mm256_castsi256_si128(__m256i(vector)), _mm256_extracti128_si256(__m256i(vector), 1));
+    const __m128i codes = _mm_packs_epi16(halves, halves);
+#else
+    const Codes codes = __builtin_convertvector(vector, Codes);
+#endif
+    std::memcpy(to, &codes, sizeof(Codes));
   } else {
     std::memcpy(to, &vector, sizeof vector);
   }

@@ -1,0 +1,68 @@
+"""Normalisation within each sample."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from sparsejax import _arguments, _faults
+from sparsejax._arguments import ArrayLike
+from sparsejax._grid import Grid
+from sparsejax._norms import affine_arguments
+from sparsejax._samples import sample_tiles
+from sparsejax._tensor import SparseTensor, floating_tensor
+
+
+def group_norm(
+    x: SparseTensor,
+    num_groups: int,
+    *,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    epsilon: float = 1e-5,
+) -> SparseTensor:
+    """`(x - mean) / sqrt(var + epsilon) * scale + bias`, over each sample's active rows and each run of channels.
+
+    Args:
+        x: has features `[capacity, C]`. They are normalised in float32 or wider, and keep their dtype.
+        num_groups: how many runs of consecutive channels there are; it divides `C`.
+        scale, bias: `[C]`.
+    """
+    channels = floating_tensor("x", x).features.shape[1]
+    groups, epsilon = group_count(num_groups, channels), _arguments.number("epsilon", epsilon, 0)
+    return x.with_features(_group_norm(x.features, x.grid, *affine_arguments(scale, bias, channels), groups, epsilon))
+
+
+def group_count(num_groups: int, channels: int) -> int:
+    groups = _arguments.integer("num_groups", num_groups, 1)
+    if channels % groups:
+        raise ValueError(f"num_groups={groups} must divide the {channels} channels")
+    return groups
+
+
+@functools.partial(jax.jit, static_argnames=("groups", "epsilon"))
+def _group_norm(
+    features: jax.Array, grid: Grid, scale: jax.Array | None, bias: jax.Array | None, groups: int, epsilon: float
+) -> jax.Array:
+    if not features.size:
+        return features
+    tiles = sample_tiles(grid)
+
+    def mean(tiled: jax.Array) -> jax.Array:
+        by_group = tiles.mean(tiled).reshape(grid.batch_size, groups, -1)
+        return jnp.broadcast_to(by_group.mean(2, keepdims=True), by_group.shape).reshape(grid.batch_size, -1)
+
+    # Moments about a first estimate of the mean stay accurate however large that mean is.
+    values = tiles.gather(features)
+    centred = jnp.where(tiles.filled, values - tiles.spread(mean(lax.stop_gradient(values))), 0)
+    residual = mean(centred)
+    var = mean(jnp.square(centred)) - jnp.square(residual)
+    var -= lax.stop_gradient(jnp.minimum(var, 0))  # rounding may leave it just below zero
+
+    poison = _faults.poison(grid._fault, values.dtype)
+    gain = lax.rsqrt(jnp.where(tiles.counts[:, None] > 0, var + epsilon, 1)) * poison
+    if scale is not None:
+        gain = gain * scale.astype(values.dtype)[None]
+    shift = -residual * gain if bias is None else bias.astype(values.dtype)[None] * poison - residual * gain
+    return tiles.scatter((centred * tiles.spread(gain) + tiles.spread(shift)).astype(features.dtype), grid.capacity)

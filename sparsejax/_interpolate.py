@@ -1,0 +1,80 @@
+"""From voxels back to points."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from sparsejax import _arguments, _faults
+from sparsejax._arguments import ArrayLike
+from sparsejax._faults import Kind
+from sparsejax._grid import Grid, seal
+from sparsejax._make_grid import fit_rows
+from sparsejax._segments import take_rows
+from sparsejax._tensor import SparseTensor, floating_tensor
+from sparsejax._tracing import numpy_for
+from sparsejax._voxelize import floor_cells, lattice_positions
+from sparsejax.backends._edges import accumulator_dtype
+from sparsejax.backends._primitive import vary_together
+
+
+def interpolate(
+    x: SparseTensor, points: ArrayLike, voxel_size: ArrayLike, *, origin: ArrayLike = 0, batch: ArrayLike | None = None
+) -> jax.Array:
+    """The features at any positions, multilinear between the voxels' centres. Absent voxels count as 0.
+
+    Voxel `i` has its centre at `origin + (i + 0.5) * voxel_size`. Gradients reach the features and the points.
+
+    Args:
+        x: has features `[capacity, C]`.
+        points: `[P, D]`. Those that are not finite give zeros. Their precision is as in `voxelize`.
+        voxel_size, origin: each a number, or one for each axis.
+        batch: integers `[P]`, each point's sample; 0 by default.
+
+    Returns:
+        `[P, C]` in the features' dtype. It is NaN if the grid is faulty, or a traced `batch` is out of range.
+    """
+    grid = floating_tensor("x", x).grid
+    points = _arguments.reals("points", points, ("P", grid.ndim))
+    batch = np.zeros(len(points), np.int32) if batch is None else _arguments.integers("batch", batch, (len(points),))
+    positions, finite, bad_lattice = lattice_positions(points, voxel_size, origin)
+    batch = numpy_for(batch).asarray(batch)
+    bad_sample = _faults.record_row(Kind.SAMPLE, finite & ((batch < 0) | (batch >= grid.batch_size)), grid.batch_size)
+    fault = _faults.first(grid._fault, _faults.report(bad_lattice, bad_sample))
+
+    # Taking the half from the fraction, not from the position, rounds nothing.
+    xp, cells = numpy_for(positions), floor_cells(positions)
+    fractions = xp.where(abs(positions) < 2.0**31, positions - cells.astype(positions.dtype), 0)
+    lower = fractions < 0.5
+    fractions = xp.where(lower, fractions + 0.5, fractions - 0.5)
+    return _blend(x.features, grid, cells - lower.astype(np.int32), fractions, batch, finite, fault)
+
+
+@jax.jit
+def _blend(
+    features: jax.Array,
+    grid: Grid,
+    cells: jax.Array,
+    fractions: jax.Array,
+    batch: jax.Array,
+    finite: jax.Array,
+    fault: jax.Array,
+) -> jax.Array:
+    wide = accumulator_dtype(features.dtype)
+    source = fit_rows(seal(features, grid, fault).astype(wide), max(grid.capacity, 1))
+    fractions = fractions.astype(wide)
+
+    @jax.checkpoint  # or reverse mode would keep every corner's rows
+    def corner_share(corner: jax.Array) -> jax.Array:
+        rows = grid.lookup(cells + corner[None], batch)
+        weights = jnp.where(corner[None] == 1, fractions, 1 - fractions).prod(1, keepdims=True)
+        return weights * take_rows(source, jnp.where(finite & (rows >= 0), rows, len(source)))
+
+    if not len(cells):
+        return jnp.zeros((0, features.shape[1]), features.dtype)
+    corners = np.array(list(itertools.product((0, 1), repeat=grid.ndim)), np.int32)
+    start = vary_together((jnp.zeros((len(cells), features.shape[1]), wide), source, grid, cells, batch))[0]
+    total = lax.scan(lambda total, corner: (total + corner_share(corner), None), start, corners)[0]
+    return (total * jnp.where(finite, _faults.poison(fault, wide), 1)[:, None]).astype(features.dtype)

@@ -1,0 +1,113 @@
+"""Neighbour lists from float positions."""
+
+import contextlib
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from sparsejax import _arguments, _faults
+from sparsejax._arguments import ArrayLike, Ints
+from sparsejax._faults import Kind
+from sparsejax._make_grid import MOST_AXES, counted_capacity, sort_sites
+from sparsejax._neighbor_plan import NeighborPlan, sorted_plan
+from sparsejax._tracing import eager_jit, is_concrete, numpy_for
+from sparsejax._voxelize import lattice_arguments
+from sparsejax.backends import _kernels, _keys
+from sparsejax.backends._portable_neighbors import search_keys
+from sparsejax.backends._select import requested_backend
+
+_REACH = 0.51  # of the kernel's size, either way
+
+
+def point_plan(
+    in_positions: ArrayLike,
+    out_positions: ArrayLike,
+    voxel_size: ArrayLike,
+    kernel_size: Ints,
+    *,
+    offset: ArrayLike | None = None,
+    transposed: bool = False,
+    capacity: int | None = None,
+) -> NeighborPlan:
+    """Joins each output point to the input points in its window.
+
+    With `u = (input - output) / voxel_size + offset`, a pair is an edge if `|u| <= 0.51 * kernel_size` on every axis,
+    and its tap is `clip(floor(u + kernel_size / 2), 0, kernel_size - 1)`. `transposed` swaps the two points in `u`.
+
+    Args:
+        in_positions, out_positions: `[N, D]` and `[M, D]`. Those that are not finite are padding. They get no
+            gradient. The arithmetic is float32, or float64 for float64 positions, which with x64 off must be
+            NumPy arrays outside `jit`.
+        voxel_size: a number, or one for each axis.
+        kernel_size: an int, or one for each axis. Window axes follow the position columns.
+        offset: in voxels, a number or one for each axis. By default 0 for an odd size and -0.5 for an even one.
+        capacity: the number of edges. By default exactly those needed; traced values must be given one.
+
+    Raises:
+        CapacityError: the edges do not fit. With traced values the plan records it instead.
+    """
+    points = _arguments.reals("in_positions", in_positions, ("N", "D"))
+    if not 1 <= points.shape[1] <= MOST_AXES:
+        raise ValueError(f"in_positions must have 1 to {MOST_AXES} columns; got shape {list(points.shape)}")
+    centres = _arguments.reals("out_positions", out_positions, ("M", points.shape[1]))
+    sizes = point_window(kernel_size, points.shape[1])
+    capacity = _arguments.optional_capacity(capacity)
+    points, centres = (each if is_concrete(each) else lax.stop_gradient(each) for each in (points, centres))
+
+    concrete = is_concrete(points, centres, voxel_size, offset)
+    narrow = all(jnp.issubdtype(each.dtype, jnp.floating) and each.dtype.itemsize < 8 for each in (points, centres))
+    dtype = np.float32 if narrow else np.float64 if concrete else jax.dtypes.canonicalize_dtype(np.float64)
+    offset = default_offset(sizes) if offset is None else offset
+    size, shift, sound = lattice_arguments(voxel_size, "offset", offset, len(sizes), dtype)
+    xp = numpy_for(size, shift)
+    rows = (-size if transposed else size, shift, (_REACH * np.array([sizes])).astype(dtype))
+    rule = xp.concatenate([xp.broadcast_to(row, (1, len(sizes))) for row in rows])
+    if capacity is None and not concrete:
+        raise ValueError(
+            "capacity= is needed: the positions are traced, so the number of edges is unknown. Pass capacity=, or "
+            "for a model call nn.fit_capacities."
+        )
+
+    # Survey coordinates lose half a metre in float32.
+    with jax.enable_x64() if concrete and not narrow else contextlib.nullcontext():
+        if not isinstance(capacity, int):
+            capacity = counted_capacity(_search(points, centres, rule, sizes, 0)[2][-1], capacity, 0, _faults.NONE)
+        index, taps, splits, overflow = _search(points, centres, rule, sizes, capacity)
+    fault = _faults.report(_faults.record(Kind.VOXEL_SIZE, ~sound), overflow)
+    return sorted_plan(index, taps, splits, fault, len(points), math.prod(sizes))
+
+
+def point_window(kernel_size: Ints, ndim: int) -> tuple[int, ...]:
+    sizes = _arguments.per_axis("kernel_size", kernel_size, ndim, 1)
+    if math.prod(sizes) > _keys.COORDINATE_LIMIT:
+        raise ValueError(f"kernel_size={kernel_size} has more than 2^30 taps")
+    return sizes
+
+
+def default_offset(sizes: tuple[int, ...]) -> tuple[float, ...]:
+    return tuple(0.0 if size % 2 else -0.5 for size in sizes)
+
+
+@eager_jit("kernel_size", "capacity")
+def _search(
+    points: Any, centres: Any, rule: jax.Array, kernel_size: tuple[int, ...], capacity: int
+) -> tuple[jax.Array, ...]:
+    if not len(points) or not len(centres):
+        index, taps, splits = (jnp.zeros(size, jnp.int32) for size in (capacity, capacity, len(centres) + 1))
+        return index, taps, splits, jnp.asarray(_faults.NONE)
+    points, centres, rule = points.astype(rule.dtype), centres.astype(rule.dtype), lax.stop_gradient(rule)
+    keys, lines, depths = search_keys(points, centres, rule)
+    finite = jnp.isfinite(points).all(1)
+    order = sort_sites(keys, jnp.zeros(len(keys), jnp.int32), finite, 1)[1]
+    keys = jnp.where(finite[:, None], keys.astype(jnp.uint32), _keys.PADDING)[order].T
+    index, taps, splits = _kernels.find_neighbors(
+        *(keys, points[order], order, centres, lines.astype(jnp.uint32), depths.astype(jnp.uint32), rule),
+        kernel_size=kernel_size,
+        capacity=max(capacity, 1),
+        backend=requested_backend(),
+    )
+    return index[:capacity], taps[:capacity], splits, _faults.record_overflow(splits[-1], capacity, Kind.EDGES)

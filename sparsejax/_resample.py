@@ -1,0 +1,49 @@
+"""Coarser and finer grids."""
+
+import jax
+import jax.numpy as jnp
+
+from sparsejax import _arguments, _geometry
+from sparsejax._arguments import ArrayLike, Ints
+from sparsejax._grid import Grid, Index, single_grid
+from sparsejax._make_grid import kept_index
+from sparsejax._plan import reached_grid
+from sparsejax._tracing import eager_jit
+from sparsejax.backends._window import GEOMETRY_LIMIT, Window
+
+
+def coarsen(grid: Grid, factor: Ints, *, capacity: int | None = None) -> Grid:
+    """The sorted sites `coords // factor`. Each extent becomes ⌈n / factor⌉, so no site is dropped.
+
+    `capacity` is by default the number of those sites, or `grid.capacity` if that number is traced.
+    """
+    window = factor_window("factor", factor, single_grid("grid", grid).ndim)
+    shape = grid.spatial_shape and tuple(-(-n // f) for n, f in zip(grid.spatial_shape, window.stride, strict=True))
+    return reached_grid(grid, grid._index, window, False, shape, _arguments.optional_capacity(capacity))
+
+
+def refine(grid: Grid, factor: Ints, *, mask: ArrayLike | None = None, capacity: int | None = None) -> Grid:
+    """The sorted children of every site: all `fine` with `fine // factor` in `grid`. Extents grow by `factor`.
+
+    Args:
+        grid: the coarse sites.
+        factor: an int, or one for each axis.
+        mask: bool `[grid.capacity]`, the rows to refine.
+        capacity: by default the number of children. It is needed if the sites or the mask are traced.
+    """
+    window = factor_window("factor", factor, single_grid("grid", grid).ndim)
+    index = grid._index
+    if mask is not None:
+        index = _masked_index(grid, _arguments.booleans("mask", mask, (grid.capacity,)))
+    shape = _geometry.output_shape(grid.spatial_shape, window, True, (0,) * grid.ndim)
+    return reached_grid(grid, index, window, True, shape, _arguments.optional_capacity(capacity))
+
+
+def factor_window(name: str, factor: Ints, ndim: int) -> Window:
+    sizes = _arguments.per_axis(name, factor, ndim, 1, GEOMETRY_LIMIT)
+    return _geometry.make_window(ndim, sizes, sizes)
+
+
+@eager_jit()
+def _masked_index(grid: Grid, mask: jax.Array) -> Index:
+    return kept_index(grid._index, jnp.logical_and(grid.mask, mask))

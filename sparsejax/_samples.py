@@ -1,0 +1,89 @@
+"""Reductions over each sample's rows."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from sparsejax import _arguments, _faults
+from sparsejax._grid import Grid
+from sparsejax._segments import REDUCTIONS, reduce_runs, take_rows
+from sparsejax._tensor import SparseTensor, floating_tensor
+from sparsejax.backends._edges import accumulator_dtype, gather_rows
+
+_LARGEST_TILE = 256
+
+
+class SampleTiles(NamedTuple):
+    """A grid's active rows, in tiles that each hold one sample's.
+
+    Summing tiles first keeps long sums accurate and needs no atomics, and no sample's NaN reaches another.
+    """
+
+    rows: jax.Array  # [tiles, size]; past the end for an empty lane
+    filled: jax.Array  # [tiles, size, 1]
+    samples: jax.Array  # [tiles], rising; `batch_size` for an empty tile
+    counts: jax.Array  # [batch_size]
+
+    def gather(self, features: jax.Array) -> jax.Array:
+        """`[capacity, C]` to `[tiles, size, C]`, in the accumulator's dtype."""
+        return gather_rows(features, self.rows, unique=True).astype(accumulator_dtype(features.dtype))
+
+    def scatter(self, tiled: jax.Array, capacity: int) -> jax.Array:
+        lanes = jnp.arange(self.rows.size, dtype=jnp.int32)
+        places = jnp.full(capacity, len(lanes), jnp.int32).at[self.rows.ravel()].set(lanes, mode="drop")
+        return gather_rows(tiled.reshape(len(lanes), tiled.shape[2]), places, unique=True)
+
+    def sum(self, tiled: jax.Array) -> jax.Array:
+        """`[tiles, size, C]`, with zeros in the empty lanes, to `[batch_size, C]`."""
+        return reduce_runs(tiled.sum(1), self.samples, len(self.counts), "sum")
+
+    def mean(self, tiled: jax.Array) -> jax.Array:
+        return self.sum(tiled) / jnp.maximum(self.counts, 1).astype(tiled.dtype)[:, None]
+
+    def spread(self, values: jax.Array) -> jax.Array:
+        """`[batch_size, C]` to `[tiles, 1, C]`."""
+        return take_rows(values, self.samples)[:, None]
+
+
+def sample_tiles(grid: Grid) -> SampleTiles:
+    """For a grid with at least one row."""
+    capacity, batch_size = grid.capacity, grid.batch_size
+    size = min(max(capacity // (4 * batch_size), 1), _LARGEST_TILE)  # empty lanes stay under a quarter of the rows
+    samples = jnp.where(grid.mask, jnp.clip(grid.batch, 0, batch_size - 1), batch_size)
+    counts = jnp.zeros(batch_size, jnp.int32).at[samples].add(1, mode="drop")
+    tiles = (counts + size - 1) // size
+    slot_ends, tile_ends = jnp.cumsum(jnp.stack([counts, tiles]), 1, jnp.int32)
+    numbers = jnp.arange(min(capacity // size + batch_size, capacity), dtype=jnp.int32)
+    owners = jnp.cumsum(jnp.zeros_like(numbers).at[tile_ends].add(1, mode="drop"), dtype=jnp.int32)
+    # The grid's sorted order has each sample's rows together.
+    first = gather_rows(slot_ends - counts - (tile_ends - tiles) * size, owners) + numbers * size
+    slots = first[:, None] + jnp.arange(size, dtype=jnp.int32)[None]
+    filled = slots < gather_rows(slot_ends, owners)[:, None]
+    return SampleTiles(
+        jnp.where(filled, gather_rows(grid._index.rows, slots), capacity), filled[..., None], owners, counts
+    )
+
+
+def global_pool(x: SparseTensor, reduce: str = "mean") -> jax.Array:
+    """The `"mean"`, `"sum"` or `"max"` of each sample's active rows, as `[batch_size, C]`; 0 for an empty sample."""
+    x = floating_tensor("x", x)
+    return _global_pool(x.features, x.grid, _arguments.choice("reduce", reduce, REDUCTIONS))
+
+
+@functools.partial(jax.jit, static_argnames="reduce")
+def _global_pool(features: jax.Array, grid: Grid, reduce: str) -> jax.Array:
+    poison = _faults.poison(grid._fault, accumulator_dtype(features.dtype))
+    if not features.size:
+        return (jnp.zeros((grid.batch_size, features.shape[1]), poison.dtype) * poison).astype(features.dtype)
+    tiles = sample_tiles(grid)
+    tiled = tiles.gather(features)
+    if reduce == "max":
+        lanes = lax.argmax(jnp.where(tiles.filled, lax.stop_gradient(tiled), -jnp.inf), 1, jnp.int32)
+        chosen = lax.broadcasted_iota(jnp.int32, tiled.shape, 1) == lanes[:, None]
+        result = reduce_runs(jnp.where(chosen, tiled * poison, 0).sum(1), tiles.samples, grid.batch_size, "max")
+    else:
+        result = tiles.sum(tiled) if reduce == "sum" else tiles.mean(tiled)
+    return (result * poison).astype(features.dtype)

@@ -1,0 +1,106 @@
+"""Tensors whose sites depend on data."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from sparsejax import _arguments, _faults
+from sparsejax._arguments import ArrayLike, Tally
+from sparsejax._derivatives import promoted
+from sparsejax._grid import Grid, seal
+from sparsejax._make_grid import counted_capacity, fit_rows, generated_grid, kept_index, sort_sites
+from sparsejax._tensor import SparseTensor, single_tensor
+from sparsejax._tracing import eager_jit, is_concrete
+from sparsejax.backends._edges import gather_rows
+from sparsejax.backends._portable_sites import Sites
+
+
+def prune(
+    x: SparseTensor, keep: ArrayLike, *, score: ArrayLike | None = None, capacity: int | None = None
+) -> SparseTensor:
+    """The active rows where `keep` is true, sorted by sample and coordinates, without `plans`.
+
+    Args:
+        x: has features `[rows, C]`.
+        keep: bool `[rows]`.
+        score: `[rows]`. With it, only the `capacity` highest of the kept rows stay, over the whole batch, so
+            nothing overflows. Ties go to the lower row, and NaN ranks last. It gets no gradient.
+        capacity: by default the number of kept rows, or `rows` if that number is traced.
+    """
+    grid = single_tensor("x", x).grid
+    keep = _arguments.booleans("keep", keep, (grid.capacity,))
+    capacity = _arguments.optional_capacity(capacity)
+    if score is not None:
+        score = _arguments.reals("score", score, (grid.capacity,))
+        score = score if is_concrete(score) else lax.stop_gradient(score)
+        capacity = capacity.given if isinstance(capacity, Tally) else capacity
+    ranked = score is not None and capacity is not None and capacity < grid.capacity
+    sites, rows = _kept_sites(grid, keep, *((score, capacity) if ranked else (None, None)))
+    rows_out = counted_capacity(sites.needed, capacity, grid.capacity, grid._fault)
+    out = generated_grid(sites, rows_out, grid.batch_size, grid.spatial_shape, grid._fault)
+    return SparseTensor(_take(x.features, rows, grid, out), out)
+
+
+@eager_jit("most")
+def _kept_sites(grid: Grid, keep: jax.Array, score: jax.Array | None, most: int | None) -> tuple[Sites, jax.Array]:
+    # A faulty grid keeps its rows, so that their NaN reaches the loss.
+    kept = grid.mask & (keep | (grid._fault[0] != 0))
+    if score is not None:
+        falling = -score if jnp.issubdtype(score.dtype, jnp.floating) else ~score
+        order = lax.sort((~kept, falling, jnp.arange(len(kept), dtype=jnp.int32)), num_keys=2, is_stable=True)[2]
+        kept = kept.at[order[most:]].set(False, unique_indices=True)
+    index = kept_index(grid._index, kept)
+    return Sites(index.keys, index.box, (index.rows < len(kept)).sum(dtype=jnp.int32)), index.rows
+
+
+@jax.jit
+def _take(features: jax.Array, rows: jax.Array, grid: Grid, out: Grid) -> jax.Array:
+    # The input is sealed with the output's fault, so that rows which did not fit get NaN gradients too.
+    source = fit_rows(seal(features, grid, out._fault), max(grid.capacity, 1))
+    return seal(gather_rows(source, fit_rows(rows, out.capacity, len(source)), unique=True), out)
+
+
+def union_add(a: SparseTensor, b: SparseTensor, *, capacity: int | None = None) -> SparseTensor:
+    """The sum of two tensors on all the sites of either, sorted by sample and coordinates, without `plans`.
+
+    Args:
+        a, b: have features `[rows of a, C]` and `[rows of b, C]`, and the same `ndim` and `batch_size`. The result has
+            the larger extent on each axis, and is unbounded if either is.
+        capacity: by default the number of sites, or the rows of both if that number is traced.
+    """
+    first, second = single_tensor("a", a).grid, single_tensor("b", b).grid
+    for name, ours, theirs in [
+        ("ndim", first.ndim, second.ndim),
+        ("batch_size", first.batch_size, second.batch_size),
+        ("number of channels", a.features.shape[1], b.features.shape[1]),
+    ]:
+        if ours != theirs:
+            raise ValueError(f"a and b must have the same {name}; got {ours} and {theirs}")
+    capacity = _arguments.optional_capacity(capacity)
+    shape = first.spatial_shape and second.spatial_shape and tuple(map(max, first.spatial_shape, second.spatial_shape))
+    sites, order, numbers = _joined_sites(first, second)
+    fault = _faults.first(first._fault, second._fault)
+    rows_out = counted_capacity(sites.needed, capacity, len(order), fault)
+    out = generated_grid(sites, rows_out, first.batch_size, shape, fault)
+    return SparseTensor(_add((a.features, b.features), (first, second), order, numbers, out), out)
+
+
+@eager_jit()
+def _joined_sites(a: Grid, b: Grid) -> tuple[Sites, jax.Array, jax.Array]:
+    coords, batch, mask = (
+        jnp.concatenate([getattr(a, name), getattr(b, name)]) for name in ("coords", "batch", "mask")
+    )
+    return sort_sites(coords, batch, mask, a.batch_size)
+
+
+@jax.jit
+def _add(features: Any, grids: tuple[Grid, Grid], order: jax.Array, numbers: jax.Array, out: Grid) -> jax.Array:
+    parts = []
+    for part, grid, start in zip(promoted(*features), grids, (0, grids[0].capacity), strict=True):
+        ours = (order >= start) & (order < start + grid.capacity) & (numbers < len(numbers))
+        rows = jnp.full(out.capacity, grid.capacity, jnp.int32)
+        rows = rows.at[jnp.where(ours, numbers, out.capacity)].set(order - start, mode="drop")
+        parts.append(_take(part, rows, grid, out))
+    return parts[0] + parts[1]

@@ -1,0 +1,141 @@
+"""Convolution layers on float positions."""
+
+import math
+from collections.abc import Callable
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from sparsejax import _arguments, _faults
+from sparsejax._arguments import ArrayLike, Ints
+from sparsejax._make_grid import MOST_AXES
+from sparsejax._neighbor_conv import neighbor_conv
+from sparsejax._neighbor_plan import NeighborPlan
+from sparsejax._point_plan import default_offset, point_plan, point_window
+from sparsejax._tracing import numpy_for
+from sparsejax._voxelize import lattice_arguments
+from sparsejax.nn._capacities import GeneratingModule
+from sparsejax.nn._conv import uniform
+from sparsejax.nn._module import scoped
+from sparsejax.nn._watch import plan_ready
+
+
+class _PointConv(GeneratingModule):
+    """The parameters, `kernel [*kernel_size, in_features, out_features]` and `bias [out_features]`."""
+
+    transposed: ClassVar[bool]
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        kernel_size: Ints = 3,
+        *,
+        offset: ArrayLike | None = None,
+        normalize: bool = False,
+        use_bias: bool = True,
+        activation: Callable[[jax.Array], jax.Array] | None = None,
+        capacity: int | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.in_features = _arguments.integer("in_features", in_features, 1)
+        self.out_features = _arguments.integer("out_features", out_features, 1)
+        ndim = int(np.size(kernel_size)) if np.ndim(kernel_size) else 3
+        if not 1 <= ndim <= MOST_AXES:
+            raise ValueError(f"kernel_size must have 1 to {MOST_AXES} axes; got {kernel_size!r}")
+        self.kernel_size = point_window(kernel_size, ndim)
+        offset = default_offset(self.kernel_size) if offset is None else offset
+        shift = lattice_arguments(1, "offset", offset, ndim, np.float64)[1]
+        self.offset = tuple(np.broadcast_to(shift[0], ndim).tolist())
+        if not isinstance(normalize, bool | np.bool_):
+            raise TypeError(f"normalize must be True or False; got {normalize!r}")
+        if activation is not None and not callable(activation):
+            raise TypeError(f"activation must be a function or None; got {activation!r}")
+        self.normalize, self.use_bias, self.activation = bool(normalize), use_bias, activation
+        self.capacity = _arguments.optional_capacity(capacity)
+
+        shape = (*self.kernel_size, self.in_features, self.out_features)
+        initialise = uniform(math.prod(shape[:-1]))
+        self.kernel = nnx.Param(initialise(rngs.params(), shape, jnp.float32))
+        self.bias = nnx.data(nnx.Param(initialise(rngs.params(), shape[-1:], jnp.float32)) if use_bias else None)
+
+    def make_plan(self, in_positions: ArrayLike, out_positions: ArrayLike, voxel_size: ArrayLike) -> NeighborPlan:
+        """The layer's edges from `[N, D]` to `[M, D]`. Layers of one geometry can share it, and `check` reads it."""
+        return point_plan(
+            _arguments.reals("in_positions", in_positions, ("N", len(self.kernel_size))),
+            out_positions,
+            voxel_size,
+            self.kernel_size,
+            offset=self.offset,
+            transposed=self.transposed,
+            capacity=self.capacity,
+        )
+
+    @scoped
+    def __call__(
+        self,
+        features: ArrayLike,
+        in_positions: ArrayLike,
+        out_positions: ArrayLike,
+        voxel_size: ArrayLike,
+        *,
+        importance: ArrayLike | None = None,
+        plan: NeighborPlan | None = None,
+    ) -> jax.Array:
+        """`features [N, in_features]` at `in_positions [N, D]` to `[M, out_features]` at `out_positions [M, D]`.
+
+        Positions that are not finite are padding. `importance` is `[N]`, or `[M]` in the transpose. A `plan` from
+        `make_plan` saves the search. The result is NaN if traced positions have more edges than `capacity`.
+        """
+        in_positions = _arguments.reals("in_positions", in_positions, ("N", len(self.kernel_size)))
+        out_positions = _arguments.reals("out_positions", out_positions, ("M", len(self.kernel_size)))
+        features = _arguments.floats("features", features, (len(in_positions), self.in_features))
+        if importance is not None:
+            owners = out_positions if self.transposed else in_positions
+            importance = _arguments.reals("importance", importance, (len(owners),))
+        plan = self.make_plan(in_positions, out_positions, voxel_size) if plan is None else plan
+        wanted = len(in_positions), len(out_positions), math.prod(self.kernel_size)
+        if (
+            got := (_arguments.instance("plan", plan, NeighborPlan).num_inputs, plan.num_outputs, plan.kernel_volume)
+        ) != wanted:
+            raise ValueError(f"plan must have (inputs, outputs, taps) = {wanted}; got {got}")
+        plan_ready(plan)
+
+        out = neighbor_conv(
+            features,
+            self.kernel[...],
+            plan,
+            in_importance=None if self.transposed else importance,
+            out_importance=importance if self.transposed else None,
+            normalize=("input" if self.transposed else "output") if self.normalize else None,
+        )
+        xp = numpy_for(out_positions)
+        real = xp.isfinite(xp.asarray(out_positions)).all(1, keepdims=True)
+        out = _biased(out, None if self.bias is None else self.bias[...], real, plan._fault)
+        return out if self.activation is None else jnp.where(real, self.activation(out), 0)
+
+
+@jax.jit
+def _biased(out: jax.Array, bias: jax.Array | None, real: jax.Array, fault: jax.Array) -> jax.Array:
+    if bias is not None:
+        out = out + (bias * _faults.poison(fault, bias.dtype)).astype(out.dtype)[None]
+    return jnp.where(real, out, 0)
+
+
+class PointConv(_PointConv):
+    """A convolution between two sets of points: see `sparsejax.point_plan`. An int `kernel_size` means three axes.
+
+    `capacity` counts edges. `normalize` divides by each output's number of edges. The bias and then `activation`
+    apply to every output, also to one without edges.
+    """
+
+    transposed = False
+
+
+class PointConvTranspose(_PointConv):
+    """The transpose of `PointConv`. `normalize` divides by each input's number of edges."""
+
+    transposed = True

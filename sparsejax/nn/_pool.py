@@ -1,0 +1,125 @@
+"""Pooling and upsampling layers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparsejax import _arguments, _geometry
+from sparsejax._arguments import ArrayLike, Ints
+from sparsejax._grid import Grid
+from sparsejax._plan import Plan, window_plan
+from sparsejax._pool import avg_pool, max_pool, sum_pool
+from sparsejax._resample import factor_window, refine
+from sparsejax._samples import global_pool
+from sparsejax._segments import REDUCTIONS
+from sparsejax._tensor import SparseTensor
+from sparsejax.nn._capacities import GeneratingModule
+from sparsejax.nn._module import SparseModule, scoped, tensor_argument
+from sparsejax.nn._plans import find_plan, key_argument, on_output
+
+
+def _any_axes(name: str, value: Any, least: int) -> Ints:
+    """An int or a tuple of them: the layer learns the number of axes from its input."""
+    if isinstance(value, Sequence) or np.ndim(value):
+        return _arguments.per_axis(name, value, len(value), least)
+    return _arguments.integer(name, value, least)
+
+
+class _Pool(SparseModule, GeneratingModule):
+    def __init__(
+        self,
+        kernel_size: Ints,
+        *,
+        stride: Ints | None = None,
+        padding: Ints = 0,
+        dilation: Ints = 1,
+        capacity: int | None = None,
+        indice_key: str | None = None,
+    ) -> None:
+        self.kernel_size = _any_axes("kernel_size", kernel_size, 1)
+        self.stride = self.kernel_size if stride is None else _any_axes("stride", stride, 1)
+        self.padding = _any_axes("padding", padding, 0)
+        self.dilation = _any_axes("dilation", dilation, 1)
+        self.capacity = _arguments.optional_capacity(capacity)
+        self.indice_key = key_argument(indice_key)
+
+    @scoped
+    def __call__(self, x: SparseTensor, *, plan: Plan | None = None, out_grid: Grid | None = None) -> SparseTensor:
+        """`[rows in, C]` to `[rows out, C]`, on `plan` or onto `out_grid` if one is given."""
+        grid = tensor_argument(x).grid
+        window = _geometry.make_window(grid.ndim, self.kernel_size, self.stride, self.padding, self.dilation)
+
+        def build() -> Plan:
+            return window_plan(grid, window, False, 0, self.capacity, out_grid)
+
+        plan, x = find_plan(x, build, window, indice_key=self.indice_key, plan=plan, out_grid=out_grid)
+        return on_output(self._reduce(x.features, plan), plan, x)
+
+    def _reduce(self, features: jax.Array, plan: Plan) -> jax.Array:
+        raise NotImplementedError
+
+
+class MaxPool(_Pool):
+    """`sparsejax.max_pool` on the sites of a convolution with this geometry. `stride` defaults to `kernel_size`.
+
+    An inverse convolution with the same `indice_key` restores the input's sites.
+    """
+
+    def _reduce(self, features: jax.Array, plan: Plan) -> jax.Array:
+        return max_pool(features, plan)
+
+
+class AvgPool(_Pool):
+    """`sparsejax.avg_pool`, with the other arguments of `MaxPool`."""
+
+    def __init__(self, kernel_size: Ints, *, count_inactive: bool = False, **as_max_pool: Any) -> None:
+        super().__init__(kernel_size, **as_max_pool)
+        self.count_inactive = bool(count_inactive)
+
+    def _reduce(self, features: jax.Array, plan: Plan) -> jax.Array:
+        return avg_pool(features, plan, count_inactive=self.count_inactive)
+
+
+class UpsamplingNearest(SparseModule, GeneratingModule):
+    """Gives each fine site the features of `site // scale_factor`, or zeros if that parent is absent."""
+
+    def __init__(self, scale_factor: Ints, *, capacity: int | None = None) -> None:
+        self.scale_factor = _any_axes("scale_factor", scale_factor, 1)
+        self.capacity = _arguments.optional_capacity(capacity)
+
+    @scoped
+    def __call__(
+        self, x: SparseTensor, *, mask: ArrayLike | None = None, plan: Plan | None = None, out_grid: Grid | None = None
+    ) -> SparseTensor:
+        """`[rows in, C]` to `[rows out, C]`, on every child, or on `plan` or `out_grid` if one is given.
+
+        A parent whose entry in `mask [rows in]` is false counts as absent.
+        """
+        grid = tensor_argument(x).grid
+        window = factor_window("scale_factor", self.scale_factor, grid.ndim)
+        features = x.features
+        if mask is not None:
+            mask = _arguments.booleans("mask", mask, (grid.capacity,))
+            features = jnp.where(mask[:, None], features, 0)
+
+        def build() -> Plan:
+            fine = refine(grid, window.stride, mask=mask, capacity=self.capacity) if out_grid is None else out_grid
+            return window_plan(grid, window, True, 0, None, fine)
+
+        plan, x = find_plan(x, build, window, indice_key=None, plan=plan, out_grid=out_grid, transposed=True)
+        return on_output(sum_pool(features, plan), plan, x)
+
+
+class GlobalPool(SparseModule):
+    """The `"mean"`, `"sum"` or `"max"` of each sample: see `sparsejax.global_pool`."""
+
+    def __init__(self, reduce: str = "mean") -> None:
+        self.reduce = _arguments.choice("reduce", reduce, REDUCTIONS)
+
+    @scoped
+    def __call__(self, x: SparseTensor) -> jax.Array:
+        """`[capacity, C]` to the array `[batch_size, C]`."""
+        return global_pool(x, self.reduce)

@@ -1,0 +1,32 @@
+"""Layers whose sites depend on data."""
+
+from sparsejax import _arguments
+from sparsejax._arguments import ArrayLike
+from sparsejax._structure import prune, union_add
+from sparsejax._tensor import SparseTensor
+from sparsejax.nn._capacities import GeneratingModule
+from sparsejax.nn._module import SparseModule, scoped
+
+
+class Prune(SparseModule, GeneratingModule):
+    """`sparsejax.prune`, with a capacity that `fit_capacities` sets unless the layer is called with `score`."""
+
+    def __init__(self, *, capacity: int | None = None) -> None:
+        self.capacity = _arguments.optional_capacity(capacity)
+
+    @scoped
+    def __call__(self, x: SparseTensor, keep: ArrayLike, score: ArrayLike | None = None) -> SparseTensor:
+        """`[rows, C]` to `[capacity, C]`, by `keep [rows]` and `score [rows]`."""
+        return prune(x, keep, score=score, capacity=self.capacity)
+
+
+class UnionAdd(SparseModule, GeneratingModule):
+    """`sparsejax.union_add`, with a capacity that `fit_capacities` sets."""
+
+    def __init__(self, *, capacity: int | None = None) -> None:
+        self.capacity = _arguments.optional_capacity(capacity)
+
+    @scoped
+    def __call__(self, a: SparseTensor, b: SparseTensor) -> SparseTensor:
+        """`[rows of a, C]` and `[rows of b, C]` to `[capacity, C]`."""
+        return union_add(a, b, capacity=self.capacity)
