@@ -75,7 +75,8 @@ def point_plan(
     # Survey coordinates lose half a metre in float32.
     with jax.enable_x64() if concrete and not narrow else contextlib.nullcontext():
         if not isinstance(capacity, int):
-            capacity = counted_capacity(_search(points, centres, rule, sizes, 0)[2][-1], capacity, 0, _faults.NONE)
+            splits = _search(points, centres, rule, sizes, 0)[2]
+            capacity = counted_capacity(numpy_for(splits).asarray(splits)[-1], capacity, 0, _faults.NONE)
         index, taps, splits, overflow = _search(points, centres, rule, sizes, capacity)
     fault = _faults.report(_faults.record(Kind.VOXEL_SIZE, ~sound), overflow)
     return sorted_plan(index, taps, splits, fault, len(points), math.prod(sizes))

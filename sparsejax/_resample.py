@@ -8,7 +8,7 @@ from sparsejax._arguments import ArrayLike, Ints
 from sparsejax._grid import Grid, Index, single_grid
 from sparsejax._make_grid import kept_index
 from sparsejax._plan import reached_grid
-from sparsejax._tracing import eager_jit
+from sparsejax._tracing import eager_jit, is_concrete
 from sparsejax.backends._window import GEOMETRY_LIMIT, Window
 
 
@@ -19,6 +19,7 @@ def coarsen(grid: Grid, factor: Ints, *, capacity: int | None = None) -> Grid:
     """
     window = factor_window("factor", factor, single_grid("grid", grid).ndim)
     shape = grid.spatial_shape and tuple(-(-n // f) for n, f in zip(grid.spatial_shape, window.stride, strict=True))
+    capacity = grid.capacity if capacity is None and not is_concrete(grid._index) else capacity
     return reached_grid(grid, grid._index, window, False, shape, _arguments.optional_capacity(capacity))
 
 

@@ -79,3 +79,52 @@ def assert_close(actual, expected, tolerance=None):
 
 def assert_equal(actual, expected):
     np.testing.assert_array_equal(np.asarray(actual, np.float64), np.asarray(expected, np.float64), strict=True)
+
+
+def pool(features, cotangent, plan, reduce):
+    """The output in float64, and the gradient of `sum(out * cotangent)`. `"volume"` averages over the whole window."""
+    features, cotangent = np.asarray(features, np.float64), np.asarray(cotangent, np.float64)
+    out, gradient, links = np.zeros(cotangent.shape), np.zeros(features.shape), edges(plan)
+    links, channels = links[np.argsort(links[:, 2], kind="stable")], np.arange(features.shape[1])
+    for target in np.unique(links[:, 1]):
+        sources = links[links[:, 1] == target, 0]
+        if reduce == "max":
+            out[target] = features[sources].max(0)
+            gradient[sources[features[sources].argmax(0)], channels] += cotangent[target]
+        else:
+            share = 1 / {"sum": 1, "mean": len(sources), "volume": np.prod(plan.kernel_size)}[reduce]
+            out[target] = features[sources].sum(0) * share
+            gradient[sources] += cotangent[target] * share
+    return out, gradient
+
+
+def point_edges(points, centres, voxel_size, kernel_size, offset, transposed=False):
+    """Rows of (input, output, tap), from all pairs, in the positions' own dtype."""
+    dtype, size = points.dtype, np.array(kernel_size)
+    with np.errstate(invalid="ignore"):
+        places = (points[None] - centres[:, None]) / np.asarray(voxel_size, dtype)
+        places = (-places if transposed else places) + np.asarray(offset, dtype)
+        targets, sources = np.nonzero((abs(places) <= (0.51 * size).astype(dtype)).all(2))
+    window = np.clip(np.floor(places[targets, sources] + (size / 2).astype(dtype)), 0, size - 1).astype(int)
+    return np.column_stack([sources, targets, np.ravel_multi_index(window.T, size)])
+
+
+def integer_conv(codes, kernel, plan, groups=1):
+    """Exact int64 sums. `kernel` may have a leading axis of samples."""
+    codes, kernel = np.asarray(codes, np.int64), np.asarray(kernel, np.int64)
+    inputs, outputs = kernel.shape[-2:]
+    kernel = kernel.reshape(-1, np.prod(plan.kernel_size), inputs, groups, outputs // groups)
+    sums, batch = np.zeros((plan.out_grid.capacity, outputs), np.int64), np.asarray(plan.out_grid.batch)
+    for source, target, tap in edges(plan):
+        weights = kernel[batch[target] % len(kernel), tap]
+        sums[target] += np.einsum("gi,igo->go", codes[source].reshape(groups, inputs), weights).ravel()
+    return sums
+
+
+def requantize(sums, scale, out_scale, activation):
+    """In float64."""
+    value = sums * np.asarray(scale, np.float64)
+    value = {"identity": value, "relu": np.maximum(value, 0), "h_swish": value * np.clip(value + 3, 0, 6) / 6}[
+        activation
+    ]
+    return np.clip(np.sign(value) * np.floor(abs(value) / out_scale + 0.5), -128, 127)

@@ -1,49 +1,19 @@
-"""The recorded convolutions of spconv and fVDB, values and gradients."""
-
-import json
-from pathlib import Path
+"""The recorded convolutions, pools and norms of spconv and fVDB, values and gradients."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import oracle
 import pytest
 from flax import nnx
 from oracle import assert_close, site_rows
+from peer_cases import PEERS, cases, grid_of, load, rows_of
 
 import sparsejax as sj
 from sparsejax import nn
+from sparsejax.interop import import_kernel
 
-PEERS = Path(__file__).parent / "peers"
 pytestmark = pytest.mark.slow
-
-
-def cases(peer, *patterns):
-    paths = sorted(path for pattern in patterns for path in (PEERS / peer).glob(pattern))
-    return pytest.mark.parametrize("path", paths, ids=[path.stem for path in paths])
-
-
-def load(path):
-    case = dict(np.load(path))
-    spec = json.loads(str(case.pop("spec")))
-    assert not spec["peer_wrong"]
-    return spec, case
-
-
-def grid_of(sites, spec, shape=None):
-    return sj.make_grid(sites[:, 1:], sites[:, 0], batch_size=spec["batch_size"], spatial_shape=shape)
-
-
-def rows_of(grid, sites):
-    """Our row for each of the peer's sites, which must be all of ours."""
-    rows = site_rows(grid)
-    assert set(rows) == set(map(tuple, sites.tolist()))
-    return np.array([rows[tuple(site)] for site in sites.tolist()])
-
-
-def spconv_kernel(weight, reshaped):
-    """spconv reshapes a one-tap weight where it should transpose it."""
-    outputs, *window, inputs = weight.shape
-    return weight.reshape(*window, inputs, outputs) if reshaped else jnp.moveaxis(weight, 0, -1)
 
 
 def check_case(case, run, plan):
@@ -58,7 +28,7 @@ def check_case(case, run, plan):
 
     out, gradients = evaluate(arrays)
     assert_close(out, case["out"])
-    assert {"features", "weight"} <= set(gradients)
+    assert {"features", "weight"} & set(case) <= set(gradients)
     for name, gradient in gradients.items():
         assert_close(gradient, case[f"grad_{name}"])
 
@@ -80,11 +50,11 @@ def test_spconv(path):
         plan = sj.conv_plan(grid, **geometry)
 
     def first(arrays):
-        kernel = spconv_kernel(arrays["weight"], "pointwise_weight_view" in spec["quirks"])
+        kernel = import_kernel(arrays["weight"], "spconv", stride=spec["stride"], submanifold=plan.submanifold)
         return sj.conv(arrays["features"], kernel, plan, bias=arrays.get("bias"))
 
     def both(arrays):
-        return sj.conv(first(arrays), spconv_kernel(arrays["weight2"], False), last, bias=arrays.get("bias2"))
+        return sj.conv(first(arrays), import_kernel(arrays["weight2"], "spconv"), last, bias=arrays.get("bias2"))
 
     last = plan.inverse() if spec["op"] == "conv_inverse" else plan
     assert list(last.out_grid.spatial_shape) == spec["out_spatial_shape"]
@@ -105,8 +75,12 @@ def test_fvdb(path):
         padding=[(k - 1) // 2 for k in size],
         out_grid=None if generated else grid_of(case["out_coords"], spec),
     )
-    axes = (4, 3, 2, 0, 1) if transposed else (4, 3, 2, 1, 0)
-    check_case(case, lambda a: sj.conv(a["features"], a["weight"].transpose(axes), plan, bias=a.get("bias")), plan)
+
+    def run(arrays):
+        kernel = import_kernel(arrays["weight"], "fvdb", layout="0.3", transposed=transposed)
+        return sj.conv(arrays["features"], kernel, plan, bias=arrays.get("bias"))
+
+    check_case(case, run, plan)
 
 
 def test_fvdb_batch_norm():
@@ -122,43 +96,83 @@ def test_fvdb_batch_norm():
         assert_close(statistic, case[name])
 
 
-def test_spconv_unet():
-    spec, case = load(PEERS / "spconv/unet3d_concat_k3_s2_p1.npz")
-    kinds = {"subm": nn.SubMConv3d, "head": nn.SubMConv3d, "conv": nn.SparseConv3d, "inverse": nn.SparseInverseConv3d}
-    grid = grid_of(case["coords"], spec, spec["spatial_shape"])
+@cases("fvdb", "group_norm*")
+def test_fvdb_group_norm(path):
+    spec, case = load(path)
+    grid = grid_of(case["coords"], spec)
 
-    def layer_of(entry, state):
-        name, head = entry["name"], entry["type"] == "head"
-        conv = kinds[entry["type"]](
-            entry["in_channels"],
-            entry["out_channels"],
-            entry["kernel_size"],
-            **{key: entry[key] for key in ("stride", "padding", "indice_key") if key in entry},
-            use_bias=head,
-            rngs=nnx.Rngs(0),
+    def run(arrays):
+        x, affine = (
+            sj.SparseTensor(arrays["features"], grid),
+            {"scale": arrays.get("weight"), "bias": arrays.get("bias")},
         )
-        conv.kernel[...] = spconv_kernel(state[f"{name}.weight" if head else f"{name}.0.weight"], head)
-        if head:
-            conv.bias[...] = state["head.bias"]
-            return conv
-        norm = nn.BatchNorm(entry["out_channels"], epsilon=entry["bn_eps"], use_running_average=True, rngs=nnx.Rngs(0))
-        norm.scale[...], norm.bias[...] = state[f"{name}.1.weight"], state[f"{name}.1.bias"]
-        norm.mean[...], norm.var[...] = (case[f"state/{name}.1.running_{each}"] for each in ("mean", "var"))
-        return nn.Sequential(conv, norm, nnx.relu)
+        return sj.group_norm(x, spec["num_groups"], **affine, epsilon=spec["eps"]).features
 
-    def network(features, state):
-        values = {"input": sj.SparseTensor(features, grid)}
-        for entry in spec["layers"]:
-            if entry["type"] == "concat":
-                values[entry["name"]] = sj.concat([values[name] for name in entry["inputs"]])
-            else:
-                values[entry["name"]] = layer_of(entry, state)(values[entry["input"]])
-        return (values["head"].features * case["cotangent"]).sum(), (values["head"], values["enc2"])
+    check_case(case, run, sj.submanifold_plan(grid, 1))
 
-    state = {name.removeprefix("grad/"): case[name.replace("grad/", "state/")] for name in case if "grad/" in name}
-    (d_features, d_state), (out, mid) = jax.jit(jax.grad(network, (0, 1), has_aux=True))(case["features"], state)
-    assert_close(out.features, case["out"])
-    assert_close(np.asarray(mid.features)[rows_of(mid.grid, case["mid_coords"])], case["mid"])
-    assert_close(d_features, case["grad_features"])
-    for name, gradient in d_state.items():
-        assert_close(gradient, case[f"grad/{name}"])
+
+def through(layer, x, case, **options):
+    """The layer's output in the peer's row order, its gradient, and the cotangent in our order."""
+    out, pullback, grid = jax.vjp(
+        lambda features: ((y := layer(x.with_features(features), **options)).features, y.grid), x.features, has_aux=True
+    )
+    rows = rows_of(grid, case["out_coords"])
+    cotangent = jnp.zeros_like(out).at[rows].set(case["cotangent"])
+    return out[rows], pullback(cotangent)[0], cotangent
+
+
+@cases("spconv", "maxpool?d*")
+def test_spconv_max_pool(path):
+    spec, case = load(path)
+    x = sj.SparseTensor(case["features"], grid_of(case["coords"], spec, spec["spatial_shape"]))
+    geometry = {name: spec[name] for name in ("kernel_size", "stride", "padding", "dilation")}
+    out, gradient, cotangent = through(nn.MaxPool(**geometry), x, case)
+    oracle.assert_equal(out, case["dense_out_unclamped"])
+    if spec["quirks"]:  # spconv's floor at zero and its rule for ties are not ours
+        assert_close(gradient, oracle.pool(x.features, cotangent, sj.conv_plan(x.grid, **geometry), "max")[1])
+    else:
+        assert_close(gradient, case["grad_features"])
+
+
+def test_spconv_inverse_of_a_pool():
+    spec, case = load(PEERS / "spconv/maxpool_inverse3d_k2_s2_p0_d1_b2.npz")
+    x = sj.SparseTensor(case["features"], grid_of(case["coords"], spec, spec["spatial_shape"]))
+    up = nn.SparseInverseConv3d(6, 3, 2, indice_key="pool", rngs=nnx.Rngs(0))
+    up.kernel[...], up.bias[...] = import_kernel(case["weight2"], "spconv"), case["bias2"]
+    model = nn.Sequential(nn.MaxPool(2, indice_key="pool"), up)
+    out, gradient, _ = through(model, x, case)
+    assert_close(out, case["out"])
+    assert_close(gradient, case["grad_features"])
+    slopes = nnx.grad(lambda model: (model(x).features * case["cotangent"]).sum())(model)["layers"][1]
+    assert_close(slopes["kernel"][...], np.moveaxis(case["grad_weight2"], 0, -1))
+    assert_close(slopes["bias"][...], case["grad_bias2"])
+
+
+@cases("fvdb", "*_pool*")
+def test_fvdb_pool(path):
+    spec, case = load(path)
+    x, size, stride = (
+        sj.SparseTensor(case["features"], grid_of(case["coords"], spec)),
+        spec["kernel_size"],
+        spec["stride"],
+    )
+    target = sj.coarsen(x.grid, stride) if spec["target"] == "auto" else grid_of(case["out_coords"], spec)
+    reduce = "max" if spec["op"] == "max_pool" else "volume"
+    layer = nn.MaxPool(size, stride=stride) if reduce == "max" else nn.AvgPool(size, stride=stride, count_inactive=True)
+    out, gradient, cotangent = through(layer, x, case, out_grid=target)
+    assert_close(out, case["out"])
+    plan = sj.conv_plan(x.grid, size, stride=stride, out_grid=target)
+    assert_close(
+        gradient, oracle.pool(x.features, cotangent, plan, reduce)[1] if spec["peer_wrong"] else case["grad_features"]
+    )
+
+
+@cases("fvdb", "refine*")
+def test_fvdb_refine(path):
+    spec, case = load(path)
+    x = sj.SparseTensor(case["features"], grid_of(case["coords"], spec))
+    options = {"mask": case["mask"] > 0} if "mask" in case else {}
+    options |= {} if spec["target"] == "auto" else {"out_grid": grid_of(case["out_coords"], spec)}
+    out, gradient, _ = through(nn.UpsamplingNearest(spec["scale_factor"]), x, case, **options)
+    assert_close(out, case["out"])
+    assert_close(gradient, case["grad_features"])

@@ -1,0 +1,19 @@
+"""Other libraries' checkpoints, and ONNX. `import_kernel` needs only JAX; the others need the extra `flax`."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from sparsejax.interop._layouts import import_kernel
+
+if TYPE_CHECKING:
+    from sparsejax.interop._onnx import to_onnx
+    from sparsejax.interop._state_dict import load_state_dict
+
+__all__ = ["import_kernel", "load_state_dict", "to_onnx"]
+_MODULES = {"load_state_dict": "_state_dict", "to_onnx": "_onnx"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,95 @@
+"""How other libraries lay out a convolution's weight."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparsejax import _arguments
+from sparsejax._arguments import ArrayLike, Ints
+from sparsejax._make_grid import MOST_AXES
+
+# A weight's axes, for a convolution and for a transposed one: `k` is the window, and `r` the window in reverse order.
+LAYOUTS: dict[str, dict[str | None, tuple[str, str]]] = {
+    "spconv": {"KRSC": ("OkI", "OkI"), "RSKC": ("kOI", "kOI"), "RSCK": ("kIO", "kIO")},
+    "fvdb": {"0.3": ("OIr", "IOr"), "0.4": ("OIk", "IOk"), "0.6": ("OIk", "OIk")},
+    "open3d": {None: ("rIO", "rIO")},
+    "megengine": {None: ("OIk", "IOk")},
+}
+_WINDOW_AXES = {"spconv": (1, MOST_AXES), "fvdb": (3, 3), "open3d": (1, 3), "megengine": (1, 2)}
+
+
+def import_kernel(
+    weight: ArrayLike,
+    source: str,
+    *,
+    layout: str | None = None,
+    transposed: bool = False,
+    stride: Ints = 1,
+    submanifold: bool = False,
+    flip: bool = False,
+) -> jax.Array:
+    """Another library's weight as a kernel `[*window, I // groups, O]` of the same dtype.
+
+    Args:
+        weight: an array or a torch tensor.
+        source: `"spconv"`, `"fvdb"`, `"open3d"` or `"megengine"`. A five-axis MegEngine weight is grouped.
+        layout: for spconv `"KRSC"` (the default), `"RSKC"` or `"RSCK"`; for fVDB `"0.3"`, `"0.4"` or `"0.6"`.
+        transposed: whether the layer is a transposed convolution.
+        stride, submanifold: the layer's. spconv reshapes a one-tap `"KRSC"` weight where it should transpose it,
+            if the stride is 1 or the layer is submanifold.
+        flip: reverses each window axis, as for MegEngine's `conv_mode="convolution"`.
+    """
+    layout = checked_layout(source, layout)
+    return jnp.asarray(to_kernel(host_array("weight", weight), source, layout, transposed, stride, submanifold, flip))
+
+
+def checked_layout(source: str, layout: str | None) -> str | None:
+    known = LAYOUTS[_arguments.choice("source", source, list(LAYOUTS))]
+    if None not in known:
+        default = "KRSC" if source == "spconv" else None  # fVDB's shapes agree, so a guess would be silently wrong
+        return _arguments.choice(
+            f"layout for source={source!r}", default if layout is None else layout, list(map(str, known))
+        )
+    if layout is not None:
+        raise ValueError(f"layout must be None for source={source!r}, which has only one; got {layout!r}")
+    return None
+
+
+def host_array(name: str, value: Any) -> Any:
+    """Takes torch's tensors too, without importing it."""
+    if hasattr(value, "detach") and hasattr(value, "cpu"):
+        value = value.detach().cpu()
+        # NumPy has no bfloat16 of its own.
+        value = value.float().numpy().astype(jnp.bfloat16) if "bfloat16" in str(value.dtype) else value.numpy()
+    return _arguments.array(name, value)
+
+
+def to_kernel(
+    weight: Any, source: str, layout: str | None, transposed: bool, stride: Ints, submanifold: bool, flip: bool = False
+) -> Any:
+    axes = LAYOUTS[source][layout][bool(transposed)]
+    if source == "fvdb" and weight.ndim == 2:  # its one-tap weight is a linear layer's
+        return weight.T[None, None, None]
+    if source == "megengine" and weight.ndim == 5:
+        kernels = [_arranged(group, axes) for group in weight]
+        kernel = (jnp if isinstance(weight, jax.Array) else np).concatenate(kernels, -1)
+    else:
+        least, most = (2 + count for count in _WINDOW_AXES[source])
+        if not least <= weight.ndim <= most:
+            count = least if least == most else f"{least} to {most}"
+            raise ValueError(f"weight from {source} must have {count} axes; got shape {list(weight.shape)}")
+        kernel = _arranged(weight, axes)
+    window = kernel.shape[:-2]
+    unit_stride = set(_arguments.per_axis("stride", stride, len(window), 1)) == {1}
+    if layout == "KRSC" and math.prod(window) == 1 and (submanifold or unit_stride):
+        return weight.reshape(kernel.shape)
+    return kernel[(slice(None, None, -1),) * len(window)] if flip else kernel
+
+
+def _arranged(weight: Any, axes: str) -> Any:
+    names = [name for letter in axes for name in [letter] * (weight.ndim - 2 if letter in "kr" else 1)]
+    window = [axis for axis, name in enumerate(names) if name in "kr"]
+    return weight.transpose(*(window[::-1] if "r" in axes else window), names.index("I"), names.index("O"))

@@ -1,0 +1,115 @@
+"""Writes a point layer as ONNX."""
+
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from sparsejax import __version__, _arguments, nn
+from sparsejax._arguments import ArrayLike
+from sparsejax._voxelize import lattice_arguments
+
+if TYPE_CHECKING:
+    import onnx
+
+_OPSET, _IR_VERSION = 18, 8
+_ACTIVATIONS = {
+    jax.nn.relu: "Relu",
+    jax.nn.leaky_relu: "LeakyRelu",
+    jax.nn.elu: "Elu",
+    jax.nn.selu: "Selu",
+    jax.nn.sigmoid: "Sigmoid",
+    jax.nn.tanh: "Tanh",
+    jax.nn.softplus: "Softplus",
+    jax.nn.hard_swish: "HardSwish",
+}
+
+
+def to_onnx(layer: Any, voxel_size: ArrayLike, *, target: str = "openvino") -> "onnx.ModelProto":
+    """A `PointConv` or `PointConvTranspose` as the node `SparseConv` or `SparseConvTranspose`, among standard ones.
+
+    The graph takes float32 `features [N, I]`, `in_positions [N, 3]` and `out_positions [M, 3]`, for any `N` and `M`,
+    and gives `output [M, O]`. It needs the extra `onnx`.
+
+    Args:
+        layer: three-dimensional, without `normalize`.
+        voxel_size: a number, or one for each axis.
+        target: whose reading of the node to write for, `"openvino"` or `"open3d"`. They give a transposed node's
+            offset opposite signs, and Open3D's kernels are cubic.
+    """
+    if importlib.util.find_spec("onnx") is None:
+        raise ModuleNotFoundError("to_onnx needs ONNX: install sparsejax with its extra `onnx`", name="onnx")
+    _check_expressible(layer, _arguments.choice("target", target, ("openvino", "open3d")))
+    size = lattice_arguments(voxel_size, "offset", layer.offset, 3, np.float32)[0]
+    graph = _Graph()
+    add, constant = graph.add, graph.constant
+
+    def is_real(positions: str) -> str:
+        magnitude = add("ReduceSum", add("Abs", positions), constant([1], np.int64))
+        return add("Less", magnitude, constant(np.inf))
+
+    # The node has no voxel size, and OpenVINO reads a negative x as the end of the input. So positions count from
+    # the inputs' low corner, and padding moves to infinity, where it has no edges.
+    real_outputs = is_real("out_positions")
+    inputs = add("Where", is_real("in_positions"), "in_positions", constant(np.inf))
+    far = constant(np.full((1, 3), np.finfo(np.float32).max))  # serves if there is no input
+    corner = add("ReduceMin", add("Concat", inputs, far, axis=0), constant([0], np.int64))
+    positions = [add("Div", add("Sub", each, corner), constant(size)) for each in (inputs, "out_positions")]
+    kernel = constant(np.asarray(layer.kernel[...]).transpose(2, 1, 0, 3, 4), name="kernel")
+    offset = constant(np.array(layer.offset) * (-1 if layer.transposed and target == "openvino" else 1), name="offset")
+    out = add("SparseConvTranspose" if layer.transposed else "SparseConv", "features", *positions, kernel, offset)
+    if layer.bias is not None:
+        out = add("Add", out, constant(layer.bias[...], name="bias"))
+    if layer.activation is not None:
+        out = add(_ACTIVATIONS[layer.activation], out)
+    add("Where", real_outputs, out, constant(0), name="output")
+    shapes = {"features": ["N", layer.in_features], "in_positions": ["N", 3], "out_positions": ["M", 3]}
+    return graph.model(type(layer).__name__, shapes, {"output": ["M", layer.out_features]})
+
+
+def _check_expressible(layer: Any, target: str) -> None:
+    if not isinstance(layer, nn.PointConv | nn.PointConvTranspose):
+        raise TypeError(f"layer must be a PointConv or a PointConvTranspose; got {type(layer).__name__}")
+    if layer.normalize:
+        raise ValueError("the ONNX node cannot express normalize=True")
+    if len(layer.kernel_size) != 3 or (target == "open3d" and len(set(layer.kernel_size)) > 1):
+        raise ValueError(
+            f"the ONNX node cannot express kernel_size={layer.kernel_size}: it has three axes, all alike for Open3D"
+        )
+    if layer.activation is not None and not any(layer.activation is known for known in _ACTIVATIONS):
+        raise ValueError(
+            f"activation={layer.activation!r} has no ONNX node here; it must be None or one of jax.nn's "
+            + ", ".join(known.__name__ for known in _ACTIVATIONS)
+        )
+
+
+class _Graph:
+    def __init__(self) -> None:
+        self._onnx = importlib.import_module("onnx")
+        self._nodes: list[Any] = []
+        self._constants: list[Any] = []
+
+    def add(self, operator: str, *inputs: str, name: str = "", **attributes: Any) -> str:
+        name = name or f"{operator}_{len(self._nodes)}"
+        self._nodes.append(self._onnx.helper.make_node(operator, inputs, [name], name, **attributes))
+        return name
+
+    def constant(self, value: Any, dtype: Any = np.float32, name: str = "") -> str:
+        name = name or f"constant_{len(self._constants)}"
+        self._constants.append(self._onnx.numpy_helper.from_array(np.asarray(value, dtype), name))
+        return name
+
+    def model(self, name: str, *ends: dict[str, list[Any]]) -> Any:
+        helper = self._onnx.helper
+        inputs, outputs = (
+            [helper.make_tensor_value_info(key, self._onnx.TensorProto.FLOAT, shape) for key, shape in end.items()]
+            for end in ends
+        )
+        return helper.make_model(
+            helper.make_graph(self._nodes, name, inputs, outputs, self._constants),
+            opset_imports=[helper.make_opsetid("", _OPSET)],
+            ir_version=_IR_VERSION,
+            producer_name="sparsejax",
+            producer_version=__version__,
+        )

@@ -1,0 +1,171 @@
+"""Loads a whole model from a mapping of dotted names to arrays."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparsejax import nn  # isort: skip  (first, since it explains a missing Flax)
+from flax import nnx
+
+from sparsejax import _arguments
+from sparsejax.interop._layouts import LAYOUTS, checked_layout, host_array, to_kernel
+from sparsejax.nn._conv import _Conv, _SparseConvTranspose, _SparseInverseConv, _SubMConv
+from sparsejax.nn._points import _PointConv
+
+Model = TypeVar("Model", bound=nnx.Module)
+Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
+
+_NORMS = nn.BatchNorm | nn.GroupNorm | nnx.BatchNorm | nnx.GroupNorm | nnx.LayerNorm | nnx.RMSNorm
+_NORM_NAMES = {"scale": "weight", "mean": "running_mean", "var": "running_var"}
+
+
+class _Slot(NamedTuple):
+    """A variable, and the module that has it under `attribute`."""
+
+    module: Any
+    attribute: str
+    variable: nnx.Variable
+
+
+def load_state_dict(
+    model: Model, state: Mapping[str, Any], *, source: str, layout: str | None = None, rename: Rename = None
+) -> Model:
+    """Fills the model's parameters and statistics from another library's state, in place, and returns the model.
+
+    Args:
+        model: its attributes give the dotted names, and a `Sequential`'s layers count from 0.
+        state: NumPy arrays or torch tensors. `weight`, `running_mean` and `running_var` load into `kernel` or `scale`,
+            `mean` and `var`, and `num_batches_tracked` is ignored.
+        source, layout: as in `import_kernel`.
+        rename: a mapping or a function from a name in `state` to the model's, or to `None` to skip it.
+
+    Raises:
+        ValueError: an entry is missing, unused or misshapen. The model is then unchanged.
+    """
+    layout = checked_layout(source, layout)
+    entries = _renamed(state, rename)
+    slots = dict(_slots(_arguments.instance("model", model, nnx.Module), ""))
+    loaded: dict[int, tuple[nnx.Variable, str, jax.Array]] = {}
+    unused = []
+    for name, (label, value) in entries.items():
+        owner, dot, last = name.rpartition(".")
+        layer = getattr(slots.get(f"{owner}{dot}kernel"), "module", None)
+        if last == "offset" and isinstance(layer, _PointConv):
+            _check_offset(label, host_array(label, value), layer)
+        elif name in slots:
+            variable, new = (
+                slots[name].variable,
+                _converted(label, host_array(label, value), slots[name], source, layout),
+            )
+            _, first, earlier = loaded.setdefault(id(variable), (variable, label, new))
+            if not np.array_equal(earlier, new, equal_nan=True):
+                raise ValueError(f"{first} and {label} differ, but load into the same variable")
+        elif last != "num_batches_tracked":
+            unused.append(label)
+    # A variable's first name is torch's.
+    missing = {id(slot.variable): name for name, slot in reversed(slots.items()) if id(slot.variable) not in loaded}
+    if missing or unused:
+        raise ValueError(
+            f"state does not fit the model: missing {sorted(missing.values())}, unused [{', '.join(unused)}]; "
+            "rename= maps or skips entries"
+        )
+    for variable, _, new in loaded.values():
+        variable.set_value(new)
+    return model
+
+
+def _renamed(state: Any, rename: Any) -> dict[str, tuple[str, Any]]:
+    """By the model's name: what to call each entry in a message, and its value."""
+    if not isinstance(state, Mapping):
+        raise TypeError(f"state must be a mapping from names to arrays; got {type(state).__name__}")
+    if not (rename is None or isinstance(rename, Mapping) or callable(rename)):
+        raise TypeError(f"rename must be a mapping or a function; got {type(rename).__name__}")
+    entries: dict[str, tuple[str, Any]] = {}
+    for old, value in state.items():
+        _arguments.instance("a name in state", old, str)
+        new = old if rename is None else rename.get(old, old) if isinstance(rename, Mapping) else rename(old)
+        if new is None:
+            continue
+        label = f"state[{old!r}]" + f" (renamed to {new!r})" * (
+            _arguments.instance("a name from rename", new, str) != old
+        )
+        if new in entries:
+            raise ValueError(f"rename gives {entries[new][0]} and {label} the same name")
+        entries[new] = label, value
+    return entries
+
+
+def _slots(node: Any, prefix: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, _Slot]]:
+    """Every name that a state may use. As in torch, a shared module has several."""
+    for key, child in _children(node):
+        if not isinstance(child, nnx.Variable):
+            if id(child) not in above:
+                yield from _slots(child, f"{prefix}{key}.", (*above, id(node)))
+        elif not isinstance(child, nnx.RngState | nnx.Intermediate):
+            for name in _state_names(node, str(key)):
+                yield prefix + name, _Slot(node, str(key), child)
+
+
+def _children(node: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(node, nn.Sequential | nnx.Sequential):
+        yield from enumerate(node.layers)
+        yield from ((key, child) for key, child in vars(node).items() if key != "layers")
+    elif isinstance(node, nnx.Pytree):
+        yield from vars(node).items()
+    elif isinstance(node, dict | list | tuple):
+        yield from node.items() if isinstance(node, dict) else enumerate(node)
+
+
+def _state_names(module: Any, attribute: str) -> tuple[str, ...]:
+    if attribute == "kernel" and isinstance(module, _Conv | _PointConv):
+        return "weight", "kernel"  # the second is Open3D's
+    if attribute in ("kernel", "embedding") and isinstance(module, nnx.Linear | nnx.Conv | nnx.Embed):
+        return ("weight",)
+    return (_NORM_NAMES.get(attribute, attribute) if isinstance(module, _NORMS) else attribute,)
+
+
+def _converted(label: str, value: Any, slot: _Slot, source: str, layout: str | None) -> jax.Array:
+    module, old = slot.module, slot.variable.get_value()
+    if jnp.issubdtype(old.dtype, jnp.floating) != jnp.issubdtype(value.dtype, jnp.floating):
+        raise TypeError(f"{label} is {value.dtype}, but the model has {old.dtype} there")
+    new, hint = value, ""
+    if slot.attribute == "kernel" and isinstance(module, _Conv | _PointConv):
+        fitting = _fitting_kernels(value, module)
+        new = fitting.get((source, layout))
+        others = [each for each in fitting if each[0] == source] or list(fitting)
+        hint = " or ".join(f"source={name!r}" + f", layout={version!r}" * bool(version) for name, version in others)
+    elif slot.attribute == "kernel" and isinstance(module, nnx.Linear | nnx.Conv) and value.ndim >= 2:
+        new = value.transpose(*range(2, value.ndim), 1, 0)
+    elif source == "megengine" and old.ndim == 1 and value.shape[:2] == (1, value.size):
+        new = value.ravel()
+    if new is None or new.shape != old.shape:
+        origin = f"source={source!r}" + f", layout={layout!r}" * bool(layout)
+        raise ValueError(
+            f"{label} has shape {list(value.shape)}, which from {origin} does not give the model's {slot.attribute} "
+            f"{list(old.shape)}" + f"; it would fit {hint}" * bool(hint)
+        )
+    new = jnp.array(new, old.dtype)  # a copy, since torch may write to its own
+    return jax.device_put(new, old.sharding) if getattr(old, "committed", False) else new
+
+
+def _fitting_kernels(weight: Any, layer: Any) -> dict[tuple[str, str | None], Any]:
+    transposed = isinstance(layer, _SparseConvTranspose | _SparseInverseConv | nn.PointConvTranspose)
+    geometry = transposed, getattr(layer, "stride", 1), isinstance(layer, _SubMConv)
+    kernels = {}
+    for source, layouts in LAYOUTS.items():
+        for layout in layouts:
+            with contextlib.suppress(ValueError):  # the wrong number of axes
+                kernels[source, layout] = to_kernel(weight, source, layout, *geometry)
+    return {origin: kernel for origin, kernel in kernels.items() if kernel.shape == layer.kernel.shape}
+
+
+def _check_offset(label: str, offset: Any, layer: _PointConv) -> None:
+    """The offset is geometry, which a saved parameter tree would not keep, so it is compared and not loaded."""
+    if offset.shape != (len(layer.offset),) or not np.allclose(offset, layer.offset, rtol=1e-6, atol=0):
+        raise ValueError(
+            f"{label} is {offset.tolist()}, but the layer has offset={layer.offset}; build it with that offset"
+        )

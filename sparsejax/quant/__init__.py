@@ -1,0 +1,17 @@
+"""int8 inference. The two convolutions need only JAX; the functions on models need the extra `flax`."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from sparsejax.quant._conv import batch_conv_bias_activation, conv_bias_activation
+
+if TYPE_CHECKING:
+    from sparsejax.quant._model import float_layers, quantize, restore
+
+__all__ = ["batch_conv_bias_activation", "conv_bias_activation", "float_layers", "quantize", "restore"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        return getattr(importlib.import_module(f"{__name__}._model"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,101 @@
+"""What stands in for a convolution's arithmetic, and for the norm that was folded into it."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from sparsejax import _arguments, _faults
+from sparsejax._derivatives import promoted
+from sparsejax._plan import Plan
+from sparsejax._tensor import SparseTensor
+from sparsejax.nn._module import SparseModule
+from sparsejax.nn._watch import change_class
+from sparsejax.quant._conv import conv_bias_activation
+
+_LIMIT = 127
+_NOT_FINITE = -128
+_LEAST_SHARE = 1 / 64
+
+
+class Weights(NamedTuple):
+    """A layer computes `conv(round(features / in_scale), kernel) * out_scale + bias`."""
+
+    kernel: Any  # int8 [*window, I // groups, O]
+    in_scale: Any  # float32 [I]
+    out_scale: Any  # float32 [O]
+    bias: Any  # float32 [O]
+
+
+def quantize_weights(kernel: np.ndarray, bias: np.ndarray, largest: np.ndarray, groups: int) -> Weights:
+    """From a float64 kernel and bias, and the `largest [I]` magnitude that each input channel was seen to have."""
+    inputs, outputs = kernel.shape[-2:]
+    by_group = kernel.reshape(-1, inputs, groups, outputs // groups)
+    largest = largest.reshape(groups, inputs).T[..., None]
+    # A channel's `share` is how near it comes to being the largest term of some output. A weak channel can spare
+    # precision, so half of its slack, in bits, becomes headroom for values that calibration did not see.
+    strength = abs(by_group).max(0)
+    gain = (strength / _or_one((strength * largest).max(0))).max(-1, keepdims=True)
+    in_scale = np.sqrt(np.maximum(gain * largest, _LEAST_SHARE)) / _or_one(gain) / _LIMIT
+    scaled = (by_group * in_scale).reshape(kernel.shape)
+    out_scale = _or_one(abs(scaled).reshape(-1, outputs).max(0)) / _LIMIT
+    scales = (each.astype(np.float32) for each in (in_scale[..., 0].T.ravel(), out_scale, bias))
+    return Weights(np.rint(scaled / out_scale).astype(np.int8), *scales)
+
+
+def _or_one(values: np.ndarray) -> np.ndarray:
+    return np.where(values > 0, values, 1)
+
+
+class Int8(nnx.Pytree):
+    """Takes and returns floats, so that sums, joins and activations between layers run as they did."""
+
+    def __init__(self, weights: Weights, layer: Any) -> None:
+        self.kernel, self.in_scale, self.out_scale, self.bias = (nnx.Variable(jnp.asarray(each)) for each in weights)
+        self.groups, self.dtype, self.param_dtype = layer.groups, layer.dtype, layer.param_dtype
+
+    def __call__(self, features: jax.Array, plan: Plan) -> jax.Array:
+        features = _arguments.floats("features", features)
+        weights = Weights(self.kernel[...], self.in_scale[...], self.out_scale[...], self.bias[...])
+        return _convolve(features, weights, plan, self.groups, self.dtype, self.param_dtype)
+
+
+@functools.partial(jax.jit, static_argnames=("groups", "dtype", "param_dtype"))
+def _convolve(
+    features: jax.Array, weights: Weights, plan: Plan, groups: int, dtype: Any, param_dtype: Any
+) -> jax.Array:
+    dtype = promoted(features[:0], jnp.zeros(0, param_dtype))[0].dtype if dtype is None else dtype
+    values = jnp.where(plan.in_grid.mask[:, None], features.astype(jnp.float32), 0)
+    codes = jnp.clip(jnp.rint(values * (1 / weights.in_scale)[None]), -_LIMIT, _LIMIT)
+    # The spare code marks what is not finite, which is then found without reading the floats again.
+    codes = jnp.where(jnp.isfinite(values), codes, _NOT_FINITE).astype(jnp.int8)
+    gain = jnp.where(codes.min(initial=0) == _NOT_FINITE, jnp.nan, _faults.poison(plan.out_grid._fault, jnp.float32))
+    sums = conv_bias_activation(
+        codes, weights.kernel, None, plan, in_scale=1, kernel_scale=1, out_scale=None, groups=groups
+    )
+    out = sums.astype(jnp.float32) * (weights.out_scale * gain)[None] + weights.bias[None]
+    return jnp.where(plan.out_grid.mask[:, None], out, 0).astype(dtype)
+
+
+def install(layer: Any, weights: Weights) -> None:
+    layer.int8 = nnx.data(Int8(weights, layer))
+    layer.kernel = layer.bias = nnx.data(None)
+
+
+class FoldedNorm(SparseModule):
+    """A `BatchNorm` whose work the convolution before it now does."""
+
+    folded: nnx.Variable  # so that a saved state says so
+
+    def __call__(self, x: SparseTensor, use_running_average: bool | None = None) -> SparseTensor:
+        return x
+
+
+def retire(norm: Any) -> None:
+    for name in ("scale", "bias", "mean", "var"):
+        setattr(norm, name, nnx.data(None))
+    change_class(norm, FoldedNorm)
+    norm.folded = nnx.Variable(jnp.ones((), bool))

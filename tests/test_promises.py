@@ -1,0 +1,116 @@
+"""What every pool, norm and change of structure promises about padding, faults and transformations."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from oracle import assert_close, assert_equal, column, normal
+from test_gpu_lowering import lower_for_cuda
+
+import sparsejax as sj
+from sparsejax import nn
+
+pytestmark = pytest.mark.usefixtures("strict")
+
+SITES, BATCH = column([4, 0, 1, 5, 2, 9, 3, 0]), np.array([0, 0, 0, 0, 2, 0, 0, 2])
+MASK = np.arange(8) != 5
+GENERATING = {
+    "max_pool": lambda x, rows: nn.MaxPool(3, stride=2, capacity=rows)(x),
+    "avg_pool": lambda x, rows: nn.AvgPool(3, stride=2, capacity=rows)(x),
+    "upsample": lambda x, rows: nn.UpsamplingNearest(2, capacity=rows)(x, mask=np.arange(x.grid.capacity) != 1),
+    "prune": lambda x, rows: sj.prune(x, np.arange(x.grid.capacity) != 1, capacity=rows),
+    "union_add": lambda x, rows: sj.union_add(x, nn.MaxPool(2)(x), capacity=rows),
+}
+OPERATIONS = {name: functools.partial(operation, rows=16) for name, operation in GENERATING.items()} | {
+    "prune_by_score": lambda x: sj.prune(x, x.grid.mask, score=x.features[:, 0], capacity=4),
+    "group_norm": lambda x: sj.group_norm(x, 1, scale=jnp.array([2.0, 3.0]), bias=jnp.ones(2)),
+    "interpolate": lambda x: sj.interpolate(x, column([0.7, 5.9, 9.5, 1.2], "f"), 1, batch=[0, 0, 0, 2]),
+    **{f"global_{reduce}": nn.GlobalPool(reduce) for reduce in ("mean", "max")},
+}
+every_operation = pytest.mark.parametrize("name", OPERATIONS)
+
+
+def apply(operation, features, sites, mask):
+    out = operation(sj.SparseTensor(features, sj.make_grid(sites, BATCH[: len(sites)], batch_size=3, mask=mask)))
+    return (out.features, out.grid) if isinstance(out, sj.SparseTensor) else (out, None)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def passes(operation, features, sites=SITES, mask=MASK):
+    """The output, its grid, and the gradient for a cotangent with NaN in its padding."""
+    out, pullback, grid = jax.vjp(lambda x: apply(operation, x, sites, mask), features, has_aux=True)
+    cotangent = jnp.cos(jnp.arange(out.size, dtype=out.dtype)).reshape(out.shape)
+    return out, grid, pullback(cotangent if grid is None else jnp.where(grid.mask[:, None], cotangent, jnp.nan))[0]
+
+
+@every_operation
+def test_padding_empty_samples_and_faults(rng, name):
+    features, run = normal(rng, 8, 2), functools.partial(passes, OPERATIONS[name])
+    out, grid, gradient = run(features, SITES, MASK)
+    assert np.isfinite(out).all() and np.isfinite(gradient).all() and gradient.any() and not gradient[5].any()
+    assert grid is None or (grid.ok and not out[~grid.mask].any())
+    jax.tree.map(assert_equal, run(np.where(MASK[:, None], features, np.nan), SITES, MASK), (out, grid, gradient))
+
+    out, grid, gradient = run(features * np.nan, SITES, np.zeros(8, bool))
+    assert not out.any() and not gradient.any() and (grid is None or (grid.ok and grid.count == 0))
+
+    out, grid, gradient = run(features, np.minimum(SITES, 4), MASK)
+    active = out if grid is None else out[grid.mask]
+    assert active.size and np.isnan(active).all() and np.isnan(gradient[MASK]).any() and not gradient[5].any()
+    if grid is not None:
+        with pytest.raises(sj.GridError, match="duplicate"):
+            sj.check(grid)
+
+
+@every_operation
+def test_no_rows_at_all(name):
+    out, _, gradient = passes(OPERATIONS[name], np.zeros((0, 2), "f"), SITES[:0], MASK[:0])
+    assert not out.any() and gradient.shape == (0, 2)
+
+
+@pytest.mark.parametrize("name", GENERATING)
+def test_overflow_raises_or_is_recorded(rng, name):
+    features, tight = normal(rng, 8, 2), functools.partial(GENERATING[name], rows=2)
+    needed = int(passes(OPERATIONS[name], features, SITES, MASK)[1].count)
+    with pytest.raises(sj.CapacityError, match=f"{needed} rows are needed"):
+        apply(tight, features, SITES, MASK)
+    out, grid, gradient = passes(tight, features, SITES, MASK)
+    assert np.isnan(out).all() and np.isnan(gradient).any()
+    with pytest.raises(sj.CapacityError, match=f"{needed} rows are needed"):
+        sj.check(grid)
+
+
+def test_a_faulty_grid_survives_pruning_everything():
+    out, grid, _ = passes(lambda x: sj.prune(x, np.zeros(8, bool)), np.ones((8, 2), "f"), 0 * SITES, MASK)
+    assert grid.count > 0 and np.isnan(out.sum())
+
+
+@pytest.mark.slow
+@every_operation
+def test_vmap(rng, name):
+    run = functools.partial(passes, OPERATIONS[name])
+    inputs = normal(rng, 2, 8, 2), np.stack([SITES, 9 - SITES]), np.stack([MASK, ~MASK])
+    together = jax.vmap(run)(*inputs)
+    for sample in range(2):
+        alone = run(*(each[sample] for each in inputs))
+        jax.tree.map(lambda both, one, i=sample: assert_close(both[i], one, 1e-6), together, alone)
+
+
+@pytest.mark.slow
+@every_operation
+def test_second_derivatives_match_differences(rng, name):
+    with jax.enable_x64():
+        features, direction = (normal(rng, 8, 2, dtype=np.float64) for _ in range(2))
+        gradient = jax.grad(lambda x: jnp.sin(apply(OPERATIONS[name], x, SITES, MASK)[0]).sum())
+        run = jax.jit(lambda x: (gradient(x), jax.grad(lambda x: (gradient(x) * direction).sum())(x)))
+        difference = (run(features + 1e-6 * direction)[0] - run(features - 1e-6 * direction)[0]) / 2e-6
+        assert difference.any()
+        assert_close(run(features)[1], difference, 1e-7)
+
+
+@every_operation
+def test_it_lowers_for_a_gpu(name):
+    text = lower_for_cuda(functools.partial(passes, OPERATIONS[name]), np.ones((8, 2), "f"), SITES, MASK)
+    assert "custom_call @sparsejax" not in text and "callback" not in text
