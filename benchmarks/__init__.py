@@ -1,1 +1,6 @@
 """Benchmarks. Run them from the project's root: `python -m benchmarks.cpu` or `python -m benchmarks.gpu`."""
+
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parent.parent / "examples"))  # they import one another by name

@@ -1,4 +1,4 @@
-"""Measures sparsejax on a CPU, beside spconv and a dense product, and prints Markdown tables."""
+"""Measures sparsejax on a CPU, beside spconv, Open3D and a dense product, and prints Markdown tables."""
 
 import argparse
 import collections
@@ -8,7 +8,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,24 @@ from flax import nnx
 
 import sparsejax as sj
 from benchmarks.clouds import load_clouds
+from benchmarks.int8 import int8
 from benchmarks.measure import in_fresh_process, peak_memory, take_turns
-from benchmarks.workloads import build_plan, gradients, layer, normal, pair_count, spot_check, verify
+from benchmarks.points import points
+from benchmarks.pools import pools, second
+from benchmarks.workloads import (
+    Figures,
+    build_plan,
+    from_coordinates,
+    gradients,
+    layer,
+    normal,
+    pair_count,
+    spot_check,
+    verify,
+)
 from sparsejax import models, nn
 
 WIDTHS = (16, 32, 64, 128)
-Figures = Iterator[tuple[str, str, float]]  # what was measured, on which case, and the ratio
 
 
 def layers(coords: np.ndarray) -> Figures:
@@ -63,9 +75,7 @@ def unet(coords: np.ndarray) -> Figures:
 
     features, model = normal(len(coords), 4), models.UNet(4, 20, blocks=1, rngs=nnx.Rngs(0))
     model.eval()
-    graph, state = nnx.split(nn.fit_capacities(model, [sj.sparse_tensor(features, coords)]))
-    forward = jax.jit(lambda state, f, c: nnx.merge(graph, state)(sj.sparse_tensor(f, c)).features)
-    ours = functools.partial(forward, state, features, jnp.asarray(coords))
+    ours = from_coordinates(nn.fit_capacities(model, [sj.sparse_tensor(features, coords)]), features, coords)
     peer = spconv_peer.Peer().unet(model, coords, np.array(features))
     verify(ours(), spconv_peer.on_one_thread(peer))
     native, theirs = take_turns(ours, peer, rounds=2)
@@ -143,7 +153,7 @@ def scaling(coords: np.ndarray) -> Figures:
 
 
 def memory(coords: np.ndarray) -> Figures:
-    return iter(in_fresh_process(measure_memory, coords))
+    yield from in_fresh_process(measure_memory, coords)
 
 
 def measure_memory(coords: np.ndarray) -> list[tuple[str, str, float]]:
@@ -158,7 +168,9 @@ def measure_memory(coords: np.ndarray) -> list[tuple[str, str, float]]:
     return figures
 
 
-SUITES = {suite.__name__: suite for suite in (layers, plans, unet, backward, shapes, scaling, memory)}
+SUITES = {suite.__name__: suite for suite in (layers, plans, unet, backward, shapes, scaling, memory, pools, int8)}
+# These take the folder of scans, and not each cloud's voxels.
+SCAN_SUITES = {suite.__name__: suite for suite in (second, points)}
 
 
 def draw_chart(speedups: dict[str, float], path: Path) -> None:
@@ -181,16 +193,24 @@ def draw_chart(speedups: dict[str, float], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scans", type=Path, help="a folder of .laz tiles and a labelled .bin; else a simulated scene")
-    parser.add_argument("--only", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--only", nargs="+", choices=[*SUITES, *SCAN_SUITES], default=[*SUITES, *SCAN_SUITES])
     parser.add_argument("--chart", type=Path, help="where to draw the layer's speed, as a PNG")
     parser.add_argument("--json", type=Path, help="where to write every ratio")
     args = parser.parse_args()
     print(f"JAX {jax.__version__}, {os.cpu_count()} cores, native: {sj.backend_status()['native'].detail}")
 
     figures: dict[str, dict[str, float]] = collections.defaultdict(dict)
-    for (cloud, coords), suite in itertools.product(load_clouds(args.scans).items(), args.only):
-        print(f"{suite} on {cloud} ({len(coords)} voxels)", flush=True)
-        for what, case, ratio in SUITES[suite](coords):
+    clouds = load_clouds(args.scans)
+    print(", ".join(f"{cloud}: {len(coords)} voxels" for cloud, coords in clouds.items()))
+    runs: list[tuple[str, str, Figures]] = [
+        (suite, cloud, SUITES[suite](coords))
+        for (cloud, coords), suite in itertools.product(clouds.items(), args.only)
+        if suite in SUITES
+    ]
+    runs += [(suite, "scans", SCAN_SUITES[suite](args.scans)) for suite in args.only if suite in SCAN_SUITES]
+    for suite, cloud, results in runs:
+        print(f"{suite} on {cloud}", flush=True)
+        for what, case, ratio in results:
             print(f"  {what}, {case}: {ratio:.2f}".replace(", :", ":"), flush=True)
             figures[what][f"{cloud}: {case}"] = float(ratio)
 

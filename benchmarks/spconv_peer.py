@@ -38,6 +38,19 @@ class Peer:
         conv, features = self._placed(self.api.SubMConv3d(16, 16, 3)).eval(), self._placed(torch.ones(len(coords), 16))
         return self._timed(lambda: conv(self.api.SparseConvTensor(features, *sites)).features)
 
+    def max_pool(self, coords: np.ndarray, features: np.ndarray) -> Call:
+        """A 2×2×2 pool with its plan."""
+        pool, rows, sites = self.api.SparseMaxPool3d(2, 2).eval(), torch.tensor(features), self._sites(coords)
+        return self._timed(lambda: pool(self.api.SparseConvTensor(rows, *sites)).features)
+
+    def backbone(self, ours: Any, coords: np.ndarray, features: np.ndarray, shape: tuple[int, ...]) -> Call:
+        """A newly made detection backbone, from coordinates to its dense output, with the channels second."""
+        layers = []
+        for conv, norm, _ in (unit.layers for unit in ours.units.layers):
+            layers += [self._conv(conv), torch.nn.BatchNorm1d(norm.num_features, norm.epsilon), torch.nn.ReLU(True)]
+        model, rows, sites = self.api.SparseSequential(*layers).eval(), torch.tensor(features), self._sites(coords)[0]
+        return self._timed(lambda: model(self.api.SparseConvTensor(rows, sites, list(shape), 1)).dense())
+
     def unet(self, ours: models.UNet, coords: np.ndarray, features: np.ndarray, train: bool = False) -> Call:
         """A newly made U-Net from coordinates: its output in evaluation mode, or one step of gradient descent."""
         parts = torch.nn.ModuleList()
@@ -91,7 +104,7 @@ class Peer:
     def _conv(self, ours: Any) -> Any:
         """The twin of one of our convolutions, with its weights."""
         kernel, arguments = np.array(ours.kernel[...]), (ours.in_features, ours.out_features, list(ours.kernel_size))
-        stride = {"stride": list(ours.stride)} if hasattr(ours, "capacity") else {}
+        stride = {"stride": list(ours.stride), "padding": list(ours.padding)} if hasattr(ours, "capacity") else {}
         twin = getattr(self.api, type(ours).__name__)(
             *arguments, **stride, bias=ours.use_bias, indice_key=ours.indice_key
         )

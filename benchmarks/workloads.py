@@ -1,14 +1,17 @@
 """The layers that the benchmarks time, each checked against the reference first."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 import sparsejax as sj
 
+Figures = Iterator[tuple[str, str, float]]  # what was measured, on which case, and the ratio
 rng = np.random.default_rng(0)
 
 
@@ -57,3 +60,12 @@ def layer(
 
 def pair_count(plan: sj.Plan) -> int:
     return int(sj.conv(jnp.ones((plan.in_grid.capacity, 1)), jnp.ones((3, 3, 3, 1, 1)), plan).astype(int).sum())
+
+
+def from_coordinates(model: Any, features: Any, coords: Any, **grid: Any) -> functools.partial[Any]:
+    """A call of the jitted model, which builds its grid and plans too."""
+    graph, state = nnx.split(model)
+    forward = jax.jit(lambda state, f, c: nnx.merge(graph, state)(sj.sparse_tensor(f, c, **grid)))
+    return functools.partial(
+        jax.jit(lambda *inputs: jax.tree.leaves(forward(*inputs))[0]), state, features, jnp.asarray(coords)
+    )

@@ -1,6 +1,7 @@
 """Trains a sparse U-Net to classify LiDAR points, then classifies the test files. With no files, simulates a scene."""
 
 import argparse
+import itertools
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ from tqdm import tqdm
 from windows import FEATURES, POINTS, Cutter, Window
 
 import sparsejax as sj
-from sparsejax import models, nn
+from sparsejax import models, nn, quant
 
 
 class Segmenter(nnx.Module):
@@ -109,14 +110,24 @@ def predict(model: Segmenter, scan: Scan) -> np.ndarray:
     return classes[votes.argmax(1)]
 
 
-def print_scores(scan: Scan, codes: np.ndarray) -> None:
+def quantized(model: Segmenter, scans: Sequence[Scan], seed: int) -> Segmenter:
+    """The model in int8, calibrated on a few windows of the scans. Their labels are not used."""
+    rng, windows = np.random.default_rng(seed), []
+    cutters = [Cutter(scan, np.array(model.classes), model.voxel_size) for scan in scans]
+    for cutter in itertools.islice(itertools.cycle(cutters), 12):
+        window = cutter.around(int(rng.integers(len(cutter.points))))[1]
+        seen = run_to_fit(predict_step, window, model)[1]
+        windows.append((window._replace(mask=np.arange(POINTS) < seen),))
+    return quant.quantize(model, windows)
+
+
+def print_scores(scan: Scan, codes: np.ndarray, note: str = "") -> None:
+    name = scan.path.name + note
     truth, codes = scan.labels[scan.labels != UNLABELLED], codes[scan.labels != UNLABELLED]
     scores = {c: ((truth == c) & (codes == c)).sum() / ((truth == c) | (codes == c)).sum() for c in np.unique(truth)}
     for code, score in scores.items():
-        print(f"{scan.path.name}: class {code} IoU {score:.3f} ({(truth == code).sum()} points)")
-    print(
-        f"{scan.path.name}: mean IoU {np.mean(list(scores.values())):.3f}" if scores else f"{scan.path.name}: no labels"
-    )
+        print(f"{name}: class {code} IoU {score:.3f} ({(truth == code).sum()} points)")
+    print(f"{name}: mean IoU {np.mean(list(scores.values())):.3f}" if scores else f"{name}: no labels")
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -130,12 +141,15 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--voxel-size", type=float, default=0.5, help="for training, in the files' units (0.5)")
     parser.add_argument("--steps", type=int, help="training steps (800, or 100 on the simulated scene)")
     parser.add_argument("--columns", type=int, choices=(4, 5), help="values for each point of a .bin file")
+    parser.add_argument("--int8", action="store_true", help="also score the model quantised to int8")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(argv)
     if args.test and not (args.train or args.load):
         parser.error("--test needs --train or --load")
     if args.load and not args.test:
         parser.error("--load needs --test")
+    if args.int8 and args.train and not args.test:
+        parser.error("--int8 needs --test")
     if not 0 < args.voxel_size < math.inf or (args.steps is not None and args.steps < 1) or args.seed < 0:
         parser.error("--voxel-size and --steps must be positive, and --seed must not be negative")
     return args
@@ -165,10 +179,14 @@ def run(args: argparse.Namespace) -> None:
         model = train(training, settings, args.steps or steps)
         save_model(args.out / "model", model, settings | {"voxels": model.voxels})
     model.eval()
+    small = quantized(model, training or tests, args.seed) if args.int8 else None
     for scan in tests:
         codes = predict(model, scan)
         write_results(scan, codes, args.out)
         print_scores(scan, codes)
+        if small is not None:
+            print_scores(scan, small_codes := predict(small, scan), " in int8")
+            print(f"{scan.path.name} in int8: {(small_codes == codes).mean():.2%} of the points keep their class")
     print(f"Results are in {args.out}")
 
 

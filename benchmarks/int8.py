@@ -1,0 +1,40 @@
+"""int8 beside float32."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import sparsejax as sj
+from benchmarks.measure import take_turns
+from benchmarks.workloads import Figures, build_plan, from_coordinates, layer, normal, rng, spot_check
+from sparsejax import models, nn, quant
+
+
+def int8(coords: np.ndarray) -> Figures:
+    plan = build_plan(coords)
+    rows, few = spot_check(plan)
+    run = functools.partial(quant.conv_bias_activation, in_scale=1, kernel_scale=1, out_scale=999, activation="relu")
+    for width in (64, 128):
+        codes, kernel = (
+            jnp.asarray(rng.integers(-128, 128, (*axes, width), np.int8))
+            for axes in [coords.shape[:1], (3, 3, 3, width)]
+        )
+        ours = functools.partial(jax.jit(run), codes, kernel, None, plan)
+        np.testing.assert_array_equal(ours()[rows], run(codes, kernel, None, few, backend="reference"))
+        integer, floating = take_turns(ours, layer(plan, width, width))
+        yield "int8 layer: speed over float32", f"{width} channels", floating / integer
+
+    x, model = sj.sparse_tensor(normal(len(coords), 4), coords), models.UNet(4, 20, blocks=1, rngs=nnx.Rngs(0))
+    model.eval()
+    sides = [
+        from_coordinates(each, x.features, coords)
+        for each in (nn.fit_capacities(model, [x]), quant.quantize(model, [x]))
+    ]
+    if not jnp.linalg.norm(sides[1]() - sides[0]()) < 0.03 * jnp.linalg.norm(sides[0]()):
+        raise SystemExit("error: the int8 U-Net is more than 3% from the float one")
+    floating, integer = take_turns(*sides, rounds=4)
+    print(f"  U-Net: float32 {floating:.2f} s, int8 {integer:.2f} s")
+    yield "int8 U-Net from coordinates: speed over float32", "", floating / integer
