@@ -82,7 +82,7 @@ def train_step(model: Completer, optimizer: nnx.Optimizer, batch: Batch) -> sj.G
 
 
 def draw(panels: dict[str, np.ndarray], path: Path) -> None:
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    figure = Figure(figsize=(10, 4), layout="tight")
     for axes, (title, cells) in zip(
         figure.subplots(1, 3, subplot_kw={"projection": "3d"}), panels.items(), strict=True
     ):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import sparsejax as sj
-from sparsejax import models, nn
+from sparsejax import interop, models, nn, quant
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -34,5 +34,5 @@ def test_links_lead_somewhere():
 
 def test_the_reference_covers_every_public_name():
     reference = (ROOT / "docs/reference.md").read_text()
-    for name in sj.__all__ + nn.__all__ + models.__all__:
+    for name in sj.__all__ + nn.__all__ + models.__all__ + quant.__all__ + interop.__all__:
         assert re.sub(r"[1-4]d$", "{1..4}d", name) in reference

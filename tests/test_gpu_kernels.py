@@ -11,9 +11,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 from oracle import assert_equal, column, random_sites
 from test_backends import check_against_oracle
+from test_neighbors import random_lists
 
 import sparsejax as sj
-from sparsejax import _plan
+from sparsejax import _neighbor_conv, _plan
 from sparsejax.backends import _gpu, _portable_link
 from sparsejax.backends._options import Options
 
@@ -53,20 +54,21 @@ def store(view, values, mask):
     np.add.at(ref.writes, live, 1)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", AWKWARD_PLANS)
-def test_every_index_is_in_range_or_masked_and_each_result_is_written_once(name, monkeypatch):
-    plan, written = AWKWARD_PLANS[name](), []
+@pytest.fixture
+def written(monkeypatch):
+    """Runs the kernels on checked buffers, and lists how often each entry of each result was written."""
+    counts = []
 
     def pallas_call(program, out, grid, **_):
         def call(*operands):
-            refs, result = jax.tree.map(CheckedRef, operands), CheckedRef(np.zeros(out.shape, out.dtype))
+            refs = jax.tree.map(CheckedRef, operands)
+            results = jax.tree.map(lambda each: CheckedRef(np.zeros(each.shape, each.dtype)), out)
             for ids in itertools.product(*map(range, grid)):
                 monkeypatch.setattr(pl, "program_id", lambda axis, ids=ids: jnp.int32(ids[axis]))
                 with jax.disable_jit():
-                    program(*refs, result)
-            written.append(result.writes)
-            return jnp.asarray(result.array)
+                    program(*refs, *jax.tree.leaves(results))
+            counts.extend(result.writes for result in jax.tree.leaves(results))
+            return jax.tree.map(lambda result: jnp.asarray(result.array), results)
 
         return call
 
@@ -76,6 +78,13 @@ def test_every_index_is_in_range_or_masked_and_each_result_is_written_once(name,
         (pltriton, "store", store),
     ]:
         monkeypatch.setattr(module, attribute, value)
+    return counts
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", AWKWARD_PLANS)
+def test_every_index_is_in_range_or_masked_and_each_result_is_written_once(name, written):
+    plan = AWKWARD_PLANS[name]()
     schedule = jax.jit(_gpu.schedule)
     for edges in map(_plan.plan_edges, (plan, plan.inverse())):
         edges = jax.tree.map(jnp.asarray, edges._replace(target=edges.target._replace(schedule=schedule(edges))))
@@ -83,7 +92,29 @@ def test_every_index_is_in_range_or_masked_and_each_result_is_written_once(name,
             options = Options("pallas", tuple(tiles.items()), groups)
             x, kernel = np.ones((len(edges.source.rows), inputs), "f"), np.ones((2, inputs // groups, outputs), "f")
             _gpu.kernel_grad(x, _gpu.conv(x, kernel, np.ones(outputs, "f"), edges, options), edges, options)
-    assert len(written) == 12 and all((writes == 1).all() for writes in written)
+        options, gain = Options("pallas", ()), jnp.ones(())
+        best, winners = _gpu.max_pool(x, gain, edges, options, with_winners=True)
+        _gpu.unpool(x, x.astype(np.int32), gain, edges, options)
+        vectors = np.ones(3, np.int32), np.ones((2, 3), "f")
+        _gpu.integer_conv(x.astype(np.int8), np.ones((2, 5, 3), np.int8), *vectors, edges, options, "relu")
+        assert best.shape == winners.shape == (len(edges.target.rows), 5)
+    assert len(written) == 20 and all((writes == 1).all() for writes in written)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sound", [True, False])
+def test_the_same_for_neighbour_lists(rng, written, sound):
+    lists = random_lists(rng, outputs=19) if sound else (rng.integers(-9, 40, size) for size in (30, 30, 20))
+    plan = jax.jit(lambda *lists: sj.neighbor_plan(*lists, num_inputs=23, kernel_volume=5))(*lists)
+    route, options = jax.jit(_neighbor_conv._route)(plan), Options("pallas", ())
+    for way in (route.ahead, route.back):
+        edges = way.weighted(jnp.ones(plan.capacity))
+        x, kernel = np.ones((len(edges.source.rows), 3), "f"), np.ones((5, 3, 19), "f")
+        out = _gpu.conv(x, kernel, np.ones(19, "f"), edges, options)
+        _gpu.kernel_grad(x, out, edges, options)
+        _gpu.edge_dots(x, kernel, out, way.edges, options)
+        assert_equal(written.pop()[:, 0], np.arange(plan.capacity) < plan.row_splits[-1])
+    assert len(written) == 4 and all((writes == 1).all() for writes in written)
 
 
 @pytest.mark.slow

@@ -16,7 +16,9 @@ sys.modules["flax"] = None
 import numpy as np, sparsejax as sj
 arguments = np.float32([[1], [2]]), np.ones((3, 1, 1), "f"), sj.submanifold_plan(sj.make_grid([[0], [1]]), 3)
 print(sj.conv(*arguments).tolist(), "native" in sj.available_backends(), sj.backend_status()["native"].detail)
-for attempt in (lambda: sj.conv(*arguments, backend="native"), lambda: sj.nn, lambda: sj.models):
+assert sj.quant.conv_bias_activation and sj.interop.import_kernel
+needing_flax = lambda: sj.nn, lambda: sj.models, lambda: sj.quant.quantize, lambda: sj.interop.load_state_dict
+for attempt in (lambda: sj.conv(*arguments, backend="native"), *needing_flax):
     try:
         attempt()
     except (ValueError, ImportError) as error:
@@ -39,4 +41,4 @@ def test_without_a_compiler_or_flax(tmp_path):
     result, refusal, *no_flax = output.splitlines()
     assert result.startswith("[[3.0], [3.0]] False its C++ library was not built")
     assert refusal.startswith("backend='native' cannot run: its C++ library was not built")
-    assert ["extra `flax`" in line for line in no_flax] == [True, True]
+    assert ["extra `flax`" in line for line in no_flax] == [True] * 4

@@ -12,6 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import assert_equal, column, normal, random_sites
 from test_backends import check_against_oracle
+from test_int8 import check_integers
+from test_neighbors import check_lists
+from test_pooling import check_pools
 
 import sparsejax as sj
 from sparsejax.backends import _native
@@ -39,6 +42,10 @@ def test_each_instruction_set(instruction_set, rng):
     for dtype in (jnp.bfloat16, jnp.float16, jnp.float64):
         with jax.enable_x64():
             check_against_oracle(rng, plan, 19, 21, dtype=dtype)
+            check_pools(rng, plan, 19, dtype, ["max"])
+    check_lists(rng, None, 19, 21)
+    for channels in [(7, 83, 1, "h_swish"), (70, 16, 1, None), (6, 51, 3, "identity"), (19, 19, 19, "relu")]:
+        check_integers(rng, plan, *channels)
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])

@@ -48,7 +48,9 @@ def test_empty_input(backend, capacity):
 def test_empty_samples_keep_their_place():
     expected = np.zeros((3, 4, 1))
     expected[0, 1, 0] = 5
-    assert_equal(sj.sparse_tensor(channel([5]), [[1]], batch_size=3, spatial_shape=(4,)).to_dense(), expected)
+    x = sj.sparse_tensor(channel([5]), [[1]], batch_size=3, spatial_shape=(4,))
+    assert_equal(x.to_dense(), expected)
+    assert_equal(sj.global_pool(x), [[5], [0], [0]])
 
 
 def test_points_vanish_only_past_a_border():

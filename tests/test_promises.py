@@ -110,6 +110,17 @@ def test_second_derivatives_match_differences(rng, name):
         assert_close(run(features)[1], difference, 1e-7)
 
 
+@pytest.mark.slow
+def test_forward_mode_on_the_reference(rng):
+    def total(x):
+        return sum(jnp.sin(apply(OPERATIONS[name], x, SITES, MASK)[0]).sum() for name in ("max_pool", "group_norm"))
+
+    features, direction = normal(rng, 8, 2), normal(rng, 8, 2)
+    with sj.default_backend("reference"):
+        slope = jax.jit(lambda x: jax.jvp(total, (x,), (direction,))[1])(features)
+    assert_close(slope, (jax.jit(jax.grad(total))(features) * direction).sum())
+
+
 @every_operation
 def test_it_lowers_for_a_gpu(name):
     text = lower_for_cuda(functools.partial(passes, OPERATIONS[name]), np.ones((8, 2), "f"), SITES, MASK)

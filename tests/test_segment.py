@@ -118,9 +118,10 @@ def run_example(*argv):
 
 @pytest.mark.slow
 def test_the_demo_learns_and_its_saved_model_classifies_other_files(tmp_path, rng):
-    printed = run_example("--out", tmp_path)
+    printed = run_example("--out", tmp_path, "--int8")
     assert "simulated scene" in printed
-    assert float(printed.split("mean IoU")[1].split()[0]) > 0.8
+    floating, integer = (float(rest.split()[0]) for rest in printed.split("mean IoU")[1:])
+    assert floating > 0.8 and integer > floating - 0.01
 
     points, labels = simulate_scene(2)
     np.savez(tmp_path / "same.npz", points=points)

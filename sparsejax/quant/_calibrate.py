@@ -14,6 +14,7 @@ from sparsejax._plan import Plan
 from sparsejax._tensor import SparseTensor
 from sparsejax._tracing import is_concrete
 from sparsejax.nn import BatchNorm
+from sparsejax.nn._capacities import local_copy
 from sparsejax.nn._watch import named_modules, watch
 
 Arguments = tuple[Any, ...]
@@ -51,7 +52,7 @@ class Calibration:
 
     def _run(self, hidden: set[str]) -> list[int]:
         """A digest of each of the model's results. With nothing hidden, it also takes the measurements."""
-        trial: Any = nnx.clone(self._model)
+        trial: Any = local_copy(self._model)
         modules, results = named_modules(trial), dict[int, tuple[str, jax.Array, jax.Array]]()
 
         def convolve(name: str, features: jax.Array, plan: Plan) -> jax.Array:

@@ -13,9 +13,10 @@ from flax import nnx
 from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, SingleDeviceSharding, use_abstract_mesh
 from jax_triton import triton_lib
+from test_promises import OPERATIONS, apply
 
 import sparsejax as sj
-from sparsejax import _plan, models
+from sparsejax import _plan, models, nn, quant
 
 # Each generation's name, and the shared memory that a block may use.
 GPUS = {80: ("NVIDIA A100", 166_912), 86: ("NVIDIA A10", 101_376), 90: ("NVIDIA H100", 232_448)}
@@ -127,6 +128,87 @@ def test_the_widest_tiles(compile_for, backend, capability, dtype):
 def test_odd_layers(compile_for, backend, inputs, outputs, groups, size):
     for body in compile_layer(compile_for, backend, 90, "bfloat16", inputs, outputs, groups, size):
         assert ("mma" in body) == (groups < inputs)
+
+
+@pytest.mark.parametrize(
+    ("capability", "inputs", "outputs", "groups", "activation"),
+    [
+        (80, 128, 256, 1, "relu"),
+        (86, 128, 256, 1, None),
+        (90, 128, 256, 1, "h_swish"),
+        (90, 6, 10, 2, "relu"),
+        (90, 48, 48, 48, "relu"),
+    ],
+)
+def test_int8(compile_for, capability, inputs, outputs, groups, activation):
+    plan = jax.eval_shape(lambda c: sj.submanifold_plan(sj.make_grid(c), 3), np.zeros((100_000, 3), np.int32))
+    shapes = [(100_000, inputs), (3, 3, 3, inputs // groups, outputs)]
+    scales = {"in_scale": 1, "kernel_scale": 1, "out_scale": activation and 9, "activation": activation or "identity"}
+
+    def run(plan, codes, kernel):
+        return quant.conv_bias_activation(codes, kernel, np.ones(outputs, np.int32), plan, **scales, groups=groups)
+
+    _, modules = compile_for(capability, run, plan, *(jax.ShapeDtypeStruct(shape, np.int8) for shape in shapes))
+    (body,) = entries(modules, KERNELS[0])
+    assert bool(re.search(r"mma\S*\.s32\.s8\.s8", body)) == (groups < inputs)
+
+
+def test_int8_with_a_kernel_for_each_sample(compile_for):
+    def run(coords, codes, kernel):
+        plan = sj.conv_transpose_plan(sj.make_grid(coords, coords[:, 0], batch_size=3), 2, capacity=64)
+        return quant.batch_conv_bias_activation(codes, kernel, None, plan, in_scale=1, kernel_scale=1, out_scale=9)
+
+    _, modules = compile_for(90, run, np.ones((32, 1), np.int32), np.ones((32, 8), "i1"), np.ones((3, 2, 8, 8), "i1"))
+    assert ".s32.s8.s8" in entries(modules, KERNELS[0])[0]
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_pools_norms_and_structure_with_their_gradients(compile_for, name):
+    def loss(features, sites, mask):
+        return jnp.sin(apply(OPERATIONS[name], features, sites, mask)[0]).sum()
+
+    _, modules = compile_for(90, jax.grad(loss), np.ones((8, 2), "f"), np.ones((8, 1), np.int32), np.ones(8, bool))
+    assert modules
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [(80, "bfloat16"), (90, "float32")])
+def test_a_wide_max_pool(compile_for, capability, dtype):
+    plan = jax.eval_shape(lambda c: sj.conv_plan(sj.make_grid(c), 2, stride=2), np.zeros((100_000, 3), np.int32))
+    gradient = jax.grad(lambda x, plan: jnp.sin(sj.max_pool(x, plan)).sum())
+    _, modules = compile_for(capability, gradient, jax.ShapeDtypeStruct((100_000, 200), dtype), plan)
+    assert entries(modules, "sparsejax_gather_max") and entries(modules, "sparsejax_gather_won")
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "backend"),
+    [
+        (80, "float32", None),
+        (86, "float16", None),
+        (90, "bfloat16", None),
+        (90, "float32", None),
+        (90, "float32", "xla"),
+    ],
+)
+def test_neighbour_lists_with_every_gradient(compile_for, capability, dtype, backend):
+    lists = (np.zeros(size, np.int32) for size in (5000, 5000, 1001))
+    plan = jax.eval_shape(lambda *lists: sj.neighbor_plan(*lists, num_inputs=900, kernel_volume=27), *lists)
+
+    def loss(arrays, plan):
+        x, kernel, edges, inputs, outputs = arrays
+        weights = {"edge_importance": edges, "in_importance": inputs, "out_importance": outputs}
+        return jnp.sin(sj.neighbor_conv(x, kernel, plan, **weights, normalize="output", backend=backend)).sum()
+
+    arrays = [jax.ShapeDtypeStruct(shape, dtype) for shape in [(900, 128), (27, 128, 256), (5000,), (900,), (1000,)]]
+    _, modules = compile_for(capability, jax.grad(loss), arrays, plan)
+    for kernel in (*KERNELS, "sparsejax_pair_dots"):
+        assert any("mma" in body for body in entries(modules, kernel)) == (backend is None)
+
+
+def test_a_point_layer_with_its_search(compile_for):
+    layer = nn.PointConvTranspose(4, 8, normalize=True, capacity=128, rngs=nnx.Rngs(0))
+    gradient = jax.grad(lambda layer, x, points: jnp.sin(layer(x, points, points, 0.5)).sum())
+    program, modules = compile_for(90, gradient, layer, np.ones((32, 4), "f"), np.ones((32, 3), "f"))
+    assert all(entries(modules, kernel) for kernel in KERNELS) and "callback" not in program
 
 
 def test_the_checks_see_a_float_atomic(compile_for):

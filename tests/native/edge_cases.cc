@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
+#include <deque>
 #include <map>
 #include <random>
 #include <thread>
@@ -89,6 +90,19 @@ struct Plan {
          threads.workers);
   }
 
+  Problem problem(int64_t groups, int64_t inputs, int64_t outputs, Dtype dtype) {
+    return {{sources.data(), fine.rows.data(), capacity},
+            {targets.data(), coarse.rows.data(), 3 * capacity},
+            counts.data(),
+            kTaps,
+            capacity,
+            coarse.active,
+            groups,
+            inputs,
+            outputs,
+            dtype};
+  }
+
   void scramble() {
     for (Integers* indices : {&sources, &targets, &counts, &fine.rows}) {
       for (int32_t& index : *indices) {
@@ -127,16 +141,7 @@ void convolve(const Kernels& kernels, Plan& plan, Dtype dtype, int64_t groups, i
               bool sound) {
   ++cases;
   const int64_t rows = plan.capacity;
-  const Problem p{{plan.sources.data(), plan.fine.rows.data(), rows},
-                  {plan.targets.data(), plan.coarse.rows.data(), 3 * rows},
-                  plan.counts.data(),
-                  Plan::kTaps,
-                  rows,
-                  plan.coarse.active,
-                  groups,
-                  inputs,
-                  outputs,
-                  dtype};
+  const Problem p = plan.problem(groups, inputs, outputs, dtype);
   const int64_t weights = Plan::kTaps * inputs * p.outputs();
   Numbers x(dtype, rows * p.inputs(), true), kernel(dtype, weights, true), g(dtype, 3 * rows * p.outputs(), true);
   Numbers bias(dtype == Dtype::kFloat64 ? dtype : Dtype::kFloat32, p.outputs(), true);
@@ -162,6 +167,143 @@ void convolve(const Kernels& kernels, Plan& plan, Dtype dtype, int64_t groups, i
   expect(!sound || our_gradient == gradient.bytes, "the kernel's gradient");
 }
 
+// The same pairs as a neighbour list, in which each has the weight 1, 0 or -1.
+void weigh(const Kernels& kernels, Plan& plan, Dtype dtype, int64_t inputs, int64_t outputs, bool sound) {
+  ++cases;
+  Problem p = plan.problem(1, inputs, outputs, dtype);
+  const Dtype wide = dtype == Dtype::kFloat64 ? dtype : Dtype::kFloat32;
+  Numbers x(dtype, plan.capacity * inputs, true), kernel(dtype, Plan::kTaps * inputs * outputs, true);
+  Numbers g(dtype, 3 * plan.capacity * outputs, true), bias(wide, outputs, false);
+  Numbers out(dtype, g.values.size(), false), gradient(dtype, kernel.values.size(), false);
+  Numbers weights(wide, plan.sources.size(), true), dots(wide, plan.sources.size(), false);
+  Integers starts(Plan::kTaps);
+  for (int tap = 0; tap < Plan::kTaps; ++tap) {
+    starts[tap] = tap * plan.capacity + (sound ? 0 : draw(-99, 99));
+    for (int64_t pair = starts[tap]; sound && pair < starts[tap] + plan.counts[tap]; ++pair) {
+      const int64_t source = plan.fine.rows[plan.sources[pair]], target = plan.targets[pair];
+      for (int64_t entry = 0, at = tap * inputs * outputs; entry < inputs * outputs; ++entry, ++at) {
+        const double feature = x.values[source * inputs + entry / outputs];
+        const double slope = g.values[target * outputs + entry % outputs];
+        out.values[target * outputs + entry % outputs] += weights.values[pair] * feature * kernel.values[at];
+        gradient.values[at] += weights.values[pair] * feature * slope;
+        dots.values[pair] += feature * kernel.values[at] * slope;
+      }
+    }
+  }
+  p.lines = 1;
+  p.pair_capacity = plan.sources.size();
+  p.starts = starts.data();
+  for (Numbers* expected : {&out, &gradient, &dots}) expected->encode();
+
+  // Lists that overlap would have two threads write one dot.
+  Threads threads(sound ? 1 + cases % 4 : 1);
+  std::vector<char> our_out(out.bytes.size(), 1), our_gradient(gradient.bytes.size(), 1),
+      our_dots(dots.bytes.size(), 1);
+  kernels.edge_dots(p, x.bytes.data(), kernel.bytes.data(), g.bytes.data(), our_dots.data(), threads.workers);
+  p.weights = weights.bytes.data();
+  kernels.conv(p, x.bytes.data(), kernel.bytes.data(), bias.bytes.data(), our_out.data(), threads.workers);
+  kernels.kernel_grad(p, x.bytes.data(), g.bytes.data(), our_gradient.data(), threads.workers);
+  expect(!sound || (our_out == out.bytes && our_gradient == gradient.bytes && our_dots == dots.bytes), "the list");
+}
+
+void pool(const Kernels& kernels, Plan& plan, Dtype dtype, int64_t channels, bool sound) {
+  ++cases;
+  Problem p = plan.problem(1, channels, channels, dtype);
+  Numbers x(dtype, plan.capacity * channels, true), g(dtype, 3 * x.values.size(), true);
+  Numbers out(dtype, g.values.size(), false), gradient(dtype, x.values.size(), false);
+  Integers winners(out.values.size(), -1), our_winners(winners.size(), 7);
+  for (int first_tap = 0; first_tap < Plan::kTaps; ++first_tap) {
+    for (auto [source, target, tap] : plan.edges) {
+      for (int64_t c = 0, at = target * channels; tap == first_tap && c < channels; ++c, ++at) {
+        if (winners[at] >= 0 && x.values[source * channels + c] <= out.values[at]) continue;
+        out.values[at] = x.values[source * channels + c];
+        winners[at] = source;
+      }
+    }
+  }
+  for (size_t at = 0; at < winners.size(); ++at) {
+    if (winners[at] >= 0) gradient.values[winners[at] * channels + at % channels] += g.values[at];
+  }
+  out.encode();
+  gradient.encode();
+
+  Threads threads(1 + cases % 4);
+  std::vector<char> our_out(out.bytes.size(), 1), our_gradient(gradient.bytes.size(), 1);
+  kernels.max_pool(p, x.bytes.data(), 1, our_out.data(), our_winners.data(), threads.workers);
+  std::swap(p.source, p.target);
+  p.active_targets = plan.fine.active;
+  Threads back(sound ? 3 : 1);  // scrambled rows may repeat
+  kernels.unpool(p, g.bytes.data(), winners.data(), 1, our_gradient.data(), back.workers);
+  expect(!sound || (our_out == out.bytes && our_winners == winners && our_gradient == gradient.bytes), "the pool");
+}
+
+void convolve_codes(IntegerKernel run, Plan& plan, int64_t groups, int64_t inputs, int64_t outputs, bool sound) {
+  ++cases;
+  const Problem p = plan.problem(groups, inputs, outputs, Dtype::kInt8);
+  std::vector<int8_t> codes(plan.capacity * p.inputs()), kernel(Plan::kTaps * inputs * p.outputs());
+  for (auto* values : {&codes, &kernel}) {
+    for (int8_t& value : *values) value = std::clamp(draw(-200, 200), -128, 127);
+  }
+  Integers bias(p.outputs(), -5), sums(3 * plan.capacity * p.outputs()), our_sums(sums.size(), 1);
+  std::fill_n(sums.begin(), plan.coarse.active * p.outputs(), -5);
+  for (auto [source, target, tap] : plan.edges) {
+    for (int64_t o = 0; o < p.outputs(); ++o) {
+      for (int64_t i = 0; i < inputs; ++i) {
+        sums[target * p.outputs() + o] +=
+            codes[source * p.inputs() + o / outputs * inputs + i] * kernel[(tap * inputs + i) * p.outputs() + o];
+      }
+    }
+  }
+  std::vector<int8_t> out, our_out(sums.size(), 1);
+  for (int32_t sum : sums) out.push_back(std::clamp(std::lround(sum / 512.0), -128l, 127l));
+
+  Threads threads(1 + cases % 4);
+  const std::vector<float> factors(2 * p.outputs(), 1 / 512.0f);
+  run(p, codes.data(), kernel.data(), {bias.data(), factors.data(), Finish::kSums}, our_sums.data(), threads.workers);
+  run(p, codes.data(), kernel.data(), {bias.data(), factors.data(), Finish::kIdentity}, our_out.data(),
+      threads.workers);
+  expect(!sound || (our_sums == sums && our_out == out), "the int8 convolution");
+}
+
+// Points at 0, 1, 2 and so on, searched with a window of three.
+void search(int points, int capacity) {
+  ++cases;
+  std::vector<float> places;
+  std::vector<uint32_t> keys(points), lines(points), depths;
+  Integers rows, index, taps, splits{0};
+  for (int i = 0; i < points; ++i) {
+    places.push_back(i);
+    rows.push_back(i);
+    keys.push_back(i + 9);
+    depths.insert(depths.end(), {keys.back() - 3, keys.back() + 3});
+    for (int j = std::max(i - 1, 0); j < std::min(i + 2, points); ++j) {
+      index.push_back(j);
+      taps.push_back(j - i + 1);
+    }
+    splits.push_back(index.size());
+  }
+  index.resize(capacity);
+  taps.resize(capacity);
+
+  Threads threads(3);
+  const float rule[] = {1, 0, 1.53f};
+  const int64_t size = 3;
+  Integers our_index(capacity, 7), our_taps(capacity, 7), our_splits(points + 1, 7);
+  find_neighbors({{keys.data(), points},
+                  places.data(),
+                  rows.data(),
+                  places.data(),
+                  lines.data(),
+                  depths.data(),
+                  rule,
+                  &size,
+                  points,
+                  1,
+                  false},
+                 {our_index.data(), our_taps.data(), our_splits.data(), capacity}, threads.workers);
+  expect(our_index == index && our_taps == taps && our_splits == splits, "the search");
+}
+
 void plan_from_garbage() {
   ++cases;
   Threads threads(2);
@@ -183,7 +325,13 @@ void plan_from_garbage() {
 
 int main() {
   std::vector<const Kernels*> builds{&kWideKernels};
-  for (int isa = 0; isa <= best_isa(); ++isa) builds.push_back(&kernels_for(isa));
+  std::deque<Kernels> with_vnni;
+  for (int isa = 0; isa <= best_isa(); ++isa) {
+    builds.push_back(&kernels_for(isa));
+    if (!vnni_kernel_for(isa)) continue;
+    with_vnni.emplace_back(kernels_for(isa)).integer_conv = vnni_kernel_for(isa);
+    builds.push_back(&with_vnni.back());
+  }
   const int channels[][3] = {{1, 1, 1}, {1, 5, 7}, {1, 17, 83}, {3, 2, 5}, {19, 1, 1}, {2, 1, 3}, {1, 32, 48}};
   for (auto [rows, active] : {std::pair{1, 0}, {1, 1}, {9, 0}, {13, 7}, {61, 50}, {40000, 35000}}) {
     Plan plan(rows, active);
@@ -192,13 +340,18 @@ int main() {
         for (Dtype dtype : {Dtype::kFloat32, Dtype::kFloat64, Dtype::kBfloat16, Dtype::kFloat16}) {
           for (auto [groups, inputs, outputs] : channels) {
             const bool affordable = rows < 1000 || (dtype == Dtype::kFloat32 && groups * outputs == 1);
-            if (affordable) convolve(*kernels, plan, dtype, groups, inputs, outputs, sound);
+            if (!affordable) continue;
+            convolve(*kernels, plan, dtype, groups, inputs, outputs, sound);
+            if (groups == 1) weigh(*kernels, plan, dtype, inputs, outputs, sound);
+            if (groups == 1) pool(*kernels, plan, dtype, outputs, sound);
+            if (dtype == Dtype::kFloat32) convolve_codes(kernels->integer_conv, plan, groups, inputs, outputs, sound);
           }
         }
       }
       plan.scramble();
     }
   }
+  for (auto [points, capacity] : {std::pair{1, 1}, {2, 9}, {2000, 77}, {2000, 5998}}) search(points, capacity);
   for (int i = 0; i < 300; ++i) plan_from_garbage();
   std::printf("%d cases are right on %zu builds\n", cases, builds.size());
 }
