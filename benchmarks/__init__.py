@@ -3,4 +3,6 @@
 import sys
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parent.parent / "examples"))  # they import one another by name
+sys.path.append(
+    str(Path(__file__).parent.parent / "examples")
+)  # the examples are imported by name, as they import one another

@@ -3,9 +3,8 @@
 from pathlib import Path
 
 import numpy as np
-
-from examples.scans import read_scan
-from examples.scene import simulate_scene
+from scans import read_scan
+from scene import simulate_scene
 
 
 def load_clouds(folder: Path | None, scene_size: float = 120) -> dict[str, np.ndarray]:

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from scans import read_scan
+from scene import simulate_scene
 
 import sparsejax as sj
 from benchmarks.measure import in_fresh_process, peak_memory, take_turns
 from benchmarks.workloads import Figures, normal, verify
-from examples.scans import read_scan
-from examples.scene import simulate_scene
 from sparsejax import nn
 
 POINTS = 100_000

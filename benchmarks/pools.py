@@ -53,8 +53,9 @@ def _measure_memory(coords: np.ndarray) -> list[tuple[str, str, float]]:
 
 
 def second(folder: Path | None) -> Figures:
+    import second as example
+
     from benchmarks import spconv_peer
-    from examples import second as example
 
     labels = [] if folder is None else sorted(folder.glob("*.label"))
     if labels:

@@ -36,14 +36,14 @@ class Completer(nnx.Module):
     def __init__(self, rngs: nnx.Rngs) -> None:
         def unit(kind: Any, size: int = 3, inputs: int = WIDTH, **geometry: int) -> nn.Sequential:
             return nn.Sequential(
-                kind(inputs, WIDTH, size, **geometry, rngs=rngs), nn.GroupNorm(WIDTH, 2, rngs=rngs), nnx.relu
+                kind(inputs, WIDTH, size, **geometry, rngs=rngs), nn.BatchNorm(WIDTH, momentum=0.9, rngs=rngs), nnx.relu
             )
 
         # What survives pruning changes as the model learns, so each level has room for all its cells.
         rows = [SAMPLES * (SIZE // factor) ** 3 for factor in (4, 2, 1)]
         self.stem = unit(nn.SubMConv3d, inputs=1)
         self.downs = nnx.List(unit(nn.SparseConv3d, 2, stride=2) for _ in range(2))
-        self.spread = unit(nn.SparseConvTranspose3d, 7, padding=3, capacity=rows[0])  # reaches the unseen side
+        self.spread = unit(nn.SparseConvTranspose3d, 5, padding=2, capacity=rows[0])  # reaches the unseen side
         self.ups = nnx.List(unit(nn.SparseConvTranspose3d, 4, stride=2, padding=1, capacity=n) for n in rows[1:])
         self.joins = nnx.List(nn.UnionAdd(capacity=n) for n in rows[1:])
         self.heads = nnx.List(nn.SubMConv3d(WIDTH, 1, rngs=rngs) for _ in range(2))
@@ -106,6 +106,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for _ in range(args.steps):
         sj.check(train_step(model, optimizer, random_batch(rng)))
 
+    model.eval()
     seen, whole = random_batch(rng)
     shape, _ = nnx.jit(Completer.__call__)(model, seen)
     sj.check(shape)

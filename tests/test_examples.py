@@ -38,7 +38,7 @@ def test_second(capsys, tmp_path):
 
 
 def test_complete(tmp_path):
-    command = [sys.executable, complete.__file__, "--steps", "250", "--picture", tmp_path / "shape.png"]
+    command = [sys.executable, complete.__file__, "--steps", "200", "--picture", tmp_path / "shape.png"]
     seen, completed = numbers("whole ones", subprocess.check_output(command, text=True))
     assert completed > seen + 0.1
     assert (tmp_path / "shape.png").read_bytes().startswith(b"\x89PNG")
