@@ -18,7 +18,7 @@ LAYOUTS: dict[str, dict[str | None, tuple[str, str]]] = {
     "open3d": {None: ("rIO", "rIO")},
     "megengine": {None: ("OIk", "IOk")},
 }
-_WINDOW_AXES = {"spconv": (1, MOST_AXES), "fvdb": (3, 3), "open3d": (1, 3), "megengine": (1, 2)}
+_WINDOW_AXES = {"spconv": (1, MOST_AXES), "fvdb": (3, 3), "open3d": (1, 3), "megengine": (1, 3)}
 
 
 def import_kernel(
