@@ -39,7 +39,7 @@ def test_layouts(rng, source, options, axes):
 
 def test_spconvs_one_tap_weight():
     weight, layer = (
-        np.arange(4, dtype="f").reshape(2, 1, 1, 1, 2),
+        np.arange(4).reshape(2, 1, 1, 1, 2),
         nn.SubMConv3d(2, 2, 1, use_bias=False, rngs=nnx.Rngs(0)),
     )
     load_state_dict(layer, {"weight": weight}, source="spconv")

@@ -130,7 +130,7 @@ def _state_names(module: Any, attribute: str) -> tuple[str, ...]:
 
 def _converted(label: str, value: Any, slot: _Slot, source: str, layout: str | None) -> jax.Array:
     module, old = slot.module, slot.variable.get_value()
-    if jnp.issubdtype(old.dtype, jnp.floating) != jnp.issubdtype(value.dtype, jnp.floating):
+    if not _converts(value.dtype, old.dtype):
         raise TypeError(f"{label} is {value.dtype}, but the model has {old.dtype} there")
     new, hint = value, ""
     if slot.attribute == "kernel" and isinstance(module, _Conv | _PointConv):
@@ -150,6 +150,13 @@ def _converted(label: str, value: Any, slot: _Slot, source: str, layout: str | N
         )
     new = jnp.array(new, old.dtype)  # a copy, since torch may write to its own
     return jax.device_put(new, old.sharding) if getattr(old, "committed", False) else new
+
+
+def _converts(given: np.dtype, wanted: np.dtype) -> bool:
+    if not jnp.issubdtype(wanted, jnp.floating):
+        return np.can_cast(given, wanted, "same_kind")
+    # Single bytes are quantised codes, which mean nothing without their scale.
+    return given.itemsize > 1 and given.kind != "c"
 
 
 def _fitting_kernels(weight: Any, layer: Any) -> dict[tuple[str, str | None], Any]:
