@@ -3,6 +3,5 @@
 import sys
 from pathlib import Path
 
-sys.path.append(
-    str(Path(__file__).parent.parent / "examples")
-)  # the examples are imported by name, as they import one another
+# The examples are imported by name, as they import one another.
+sys.path.append(str(Path(__file__).parent.parent / "examples"))

@@ -1,4 +1,4 @@
-"""The voxel grids that the benchmarks run on."""
+"""The scans and voxel grids that the benchmarks run on."""
 
 from pathlib import Path
 
@@ -7,8 +7,8 @@ from scans import read_scan
 from scene import simulate_scene
 
 
-def load_clouds(folder: Path | None, scene_size: float = 120) -> dict[str, np.ndarray]:
-    """Voxel coordinates by name, in the files' order and shuffled.
+def load_scans(folder: Path | None, scene_size: float) -> dict[str, tuple[np.ndarray, float]]:
+    """Points and their voxel size, by name.
 
     A folder gives its first labelled `.bin` sweep at 5 cm, and all its `.laz` tiles together at 25 cm.
     """
@@ -21,8 +21,13 @@ def load_clouds(folder: Path | None, scene_size: float = 120) -> dict[str, np.nd
             scans["aerial 25 cm"] = np.concatenate([read_scan(path).points for path in tiles]), 0.25
         if not scans:
             raise SystemExit(f"error: {folder} holds no .laz file and no .bin with a .label")
+    return scans
+
+
+def load_clouds(folder: Path | None, scene_size: float = 120) -> dict[str, np.ndarray]:
+    """The scans' voxel coordinates by name, in the files' order and shuffled."""
     clouds = {}
-    for name, (points, size) in scans.items():
+    for name, (points, size) in load_scans(folder, scene_size).items():
         cells = np.floor((points - points.min(0)) / size).astype(np.int32)
         clouds[name] = cells[np.sort(np.unique(cells, axis=0, return_index=True)[1])]
         clouds[f"{name}, shuffled"] = np.random.default_rng(0).permutation(clouds[name])

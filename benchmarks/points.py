@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from scans import read_scan
-from scene import simulate_scene
 
 import sparsejax as sj
+from benchmarks.clouds import load_scans
 from benchmarks.measure import in_fresh_process, peak_memory, take_turns
 from benchmarks.workloads import Figures, normal, verify
 from sparsejax import nn
@@ -20,7 +19,9 @@ POINTS = 100_000
 
 
 def points(folder: Path | None) -> Figures:
-    for name, (positions, size) in _clouds(folder).items():
+    for name, (scan, size) in load_scans(folder, 72).items():
+        # Raw points, so several may share a voxel.
+        positions = (scan[:POINTS] - scan[:POINTS].mean(0)).astype(np.float32)
         for width in (32, 64):
             yield from _against_open3d(f"{name}, {width} channels", positions, size, width)
         step = np.array([np.ptp(positions[:, 0]) + 1, 0, 0], np.float32)
@@ -30,19 +31,6 @@ def points(folder: Path | None) -> Figures:
         yield "ten times the points, search and layer: time", name, ten / one
         share = in_fresh_process(_measure_memory, positions, size)
         yield "neighbor_conv with its gradients: scratch over edges × 64 channels", name, share
-
-
-def _clouds(folder: Path | None) -> dict[str, tuple[np.ndarray, float]]:
-    """Raw points, so several may share a voxel, and the voxel size."""
-    if folder is None:
-        scans = {"simulated 25 cm": (simulate_scene(0, 72, 20)[0], 0.25)}
-    else:
-        sweeps, tiles = sorted(folder.glob("*.label")), sorted(folder.glob("*.laz"))
-        scans = {"sweep 5 cm": (read_scan(sweeps[0].with_suffix(".bin")).points, 0.05)} if sweeps else {}
-        scans |= {"aerial 25 cm": (np.concatenate([read_scan(path).points for path in tiles]), 0.25)} if tiles else {}
-    return {
-        name: ((each - each[:POINTS].mean(0))[:POINTS].astype(np.float32), size) for name, (each, size) in scans.items()
-    }
 
 
 def _layer(positions: np.ndarray, size: float, width: int) -> tuple[nn.PointConv, functools.partial[Any]]:

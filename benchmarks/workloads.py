@@ -63,9 +63,11 @@ def pair_count(plan: sj.Plan) -> int:
 
 
 def from_coordinates(model: Any, features: Any, coords: Any, **grid: Any) -> functools.partial[Any]:
-    """A call of the jitted model, which builds its grid and plans too."""
+    """A call of the jitted model, which builds its grid and plans too. It gives the result's first array."""
     graph, state = nnx.split(model)
-    forward = jax.jit(lambda state, f, c: nnx.merge(graph, state)(sj.sparse_tensor(f, c, **grid)))
-    return functools.partial(
-        jax.jit(lambda *inputs: jax.tree.leaves(forward(*inputs))[0]), state, features, jnp.asarray(coords)
-    )
+
+    @jax.jit
+    def forward(state: Any, features: jax.Array, coords: jax.Array) -> jax.Array:
+        return jax.tree.leaves(nnx.merge(graph, state)(sj.sparse_tensor(features, coords, **grid)))[0]
+
+    return functools.partial(forward, state, features, jnp.asarray(coords))

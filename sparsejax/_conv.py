@@ -44,11 +44,7 @@ def conv(
     features = _arguments.floats("features", features, (plan.in_grid.capacity, "I"))
     kernel = _arguments.floats("kernel", kernel, (*plan.kernel_size, "I // groups", "O"))
     options = _options(plan, groups, precision, backend, features.shape[1], kernel.shape[-1])
-    if kernel.shape[-2] * options.groups != features.shape[1]:
-        raise ValueError(
-            f"kernel {list(kernel.shape)} with groups={groups} takes {kernel.shape[-2] * options.groups} "
-            f"channels, but features has {features.shape[1]}"
-        )
+    check_kernel_inputs(kernel, options.groups, "features", features)
     if bias is not None:
         bias = _arguments.floats("bias", bias, (kernel.shape[-1],))
     return _run_conv(features, kernel, bias, plan, options)
@@ -89,6 +85,14 @@ def checked_groups(groups: Any, inputs: int, outputs: int) -> int:
     if inputs % groups or outputs % groups:
         raise ValueError(f"groups={groups} must divide the {inputs} input and {outputs} output channels")
     return groups
+
+
+def check_kernel_inputs(kernel: Any, groups: int, name: str, rows: Any) -> None:
+    if kernel.shape[-2] * groups != rows.shape[1]:
+        raise ValueError(
+            f"kernel {list(kernel.shape)} with groups={groups} takes {kernel.shape[-2] * groups} "
+            f"channels, but {name} has {rows.shape[1]}"
+        )
 
 
 def lattice_options(plan: Plan, backend: str | None = None, **others: Any) -> Options:

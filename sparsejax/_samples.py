@@ -48,12 +48,17 @@ class SampleTiles(NamedTuple):
         return take_rows(values, self.samples)[:, None]
 
 
+def sample_counts(grid: Grid) -> jax.Array:
+    """Each sample's active rows, `[batch_size]`."""
+    samples = jnp.where(grid.mask, jnp.clip(grid.batch, 0, grid.batch_size - 1), grid.batch_size)
+    return jnp.zeros(grid.batch_size, jnp.int32).at[samples].add(1, mode="drop")
+
+
 def sample_tiles(grid: Grid) -> SampleTiles:
     """For a grid with at least one row."""
     capacity, batch_size = grid.capacity, grid.batch_size
     size = min(max(capacity // (4 * batch_size), 1), _LARGEST_TILE)  # empty lanes stay under a quarter of the rows
-    samples = jnp.where(grid.mask, jnp.clip(grid.batch, 0, batch_size - 1), batch_size)
-    counts = jnp.zeros(batch_size, jnp.int32).at[samples].add(1, mode="drop")
+    counts = sample_counts(grid)
     tiles = (counts + size - 1) // size
     slot_ends, tile_ends = jnp.cumsum(jnp.stack([counts, tiles]), 1, jnp.int32)
     numbers = jnp.arange(min(capacity // size + batch_size, capacity), dtype=jnp.int32)

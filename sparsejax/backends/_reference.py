@@ -7,7 +7,7 @@ from jax import lax
 from sparsejax.backends._edges import Edges, accumulator_dtype, active_rows, gather_rows, pair_rows
 from sparsejax.backends._options import Options
 from sparsejax.backends._products import apply_tap, tap_gradient
-from sparsejax.backends._requantize import requantize
+from sparsejax.backends._requantize import requantize_rows
 
 
 def conv(
@@ -39,8 +39,7 @@ def integer_conv(
     finish: str,
 ) -> jax.Array:
     sums = conv(codes, kernel, jnp.zeros_like(bias), edges, jnp.int8(1), options)
-    result = requantize(sums, bias[None], factors[:1], factors[1:], finish)
-    return jnp.where(active_rows(edges.target)[:, None], result, 0)
+    return requantize_rows(sums, bias, factors, active_rows(edges.target), finish)
 
 
 def kernel_grad(features: jax.Array, cotangent: jax.Array, edges: Edges, options: Options) -> jax.Array:

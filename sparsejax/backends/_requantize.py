@@ -18,6 +18,11 @@ def result_dtype(finish: str) -> np.dtype:
     return np.dtype(np.int32 if finish == "sums" else np.int8)
 
 
+def requantize_rows(sums: jax.Array, bias: jax.Array, factors: jax.Array, active: jax.Array, finish: str) -> jax.Array:
+    """A whole result, from `sums [M, O]`, `bias [O]` and `factors [2, O]`, with zeros outside `active [M]`."""
+    return jnp.where(active[:, None], requantize(sums, bias[None], factors[:1], factors[1:], finish), 0)
+
+
 def requantize(sums: jax.Array, bias: jax.Array, to_real: jax.Array, to_code: jax.Array, finish: str) -> jax.Array:
     """`sums [M, O]`, with a bias and two float32 factors, each `[1, O]`."""
     least, greatest = _LIMITS.min - jnp.minimum(bias, 0), _LIMITS.max - jnp.maximum(bias, 0)

@@ -10,7 +10,7 @@ from jax import lax
 from sparsejax.backends._edges import Edges, accumulator_dtype, active_rows, combine_runs, gather_rows, pair_rows
 from sparsejax.backends._options import Options
 from sparsejax.backends._products import apply_tap, tap_gradient
-from sparsejax.backends._requantize import requantize
+from sparsejax.backends._requantize import requantize_rows
 
 _LARGEST_TILE = 4096
 Total = TypeVar("Total")
@@ -40,8 +40,7 @@ def integer_conv(
     finish: str,
 ) -> jax.Array:
     sums = _sums(codes, kernel, jnp.zeros_like(bias), edges, options)
-    result = requantize(sums, bias[None], factors[:1], factors[1:], finish)
-    return jnp.where(active_rows(edges.target)[:, None], result, 0)
+    return requantize_rows(sums, bias, factors, active_rows(edges.target), finish)
 
 
 def _sums(features: jax.Array, kernel: jax.Array, bias: jax.Array, edges: Edges, options: Options) -> jax.Array:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,9 @@ from flax import nnx
 from sparsejax import _arguments
 from sparsejax.interop._layouts import LAYOUTS, checked_layout, host_array, to_kernel
 from sparsejax.nn._conv import _Conv, _SparseConvTranspose, _SparseInverseConv, _SubMConv
+from sparsejax.nn._module import Model
 from sparsejax.nn._points import _PointConv
 
-Model = TypeVar("Model", bound=nnx.Module)
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
 
 _NORMS = nn.BatchNorm | nn.GroupNorm | nnx.BatchNorm | nnx.GroupNorm | nnx.LayerNorm | nnx.RMSNorm
@@ -57,10 +57,8 @@ def load_state_dict(
         if last == "offset" and isinstance(layer, _PointConv):
             _check_offset(label, host_array(label, value), layer)
         elif name in slots:
-            variable, new = (
-                slots[name].variable,
-                _converted(label, host_array(label, value), slots[name], source, layout),
-            )
+            variable = slots[name].variable
+            new = _converted(label, host_array(label, value), slots[name], source, layout)
             _, first, earlier = loaded.setdefault(id(variable), (variable, label, new))
             if not np.array_equal(earlier, new, equal_nan=True):
                 raise ValueError(f"{first} and {label} differ, but load into the same variable")
@@ -90,9 +88,8 @@ def _renamed(state: Any, rename: Any) -> dict[str, tuple[str, Any]]:
         new = old if rename is None else rename.get(old, old) if isinstance(rename, Mapping) else rename(old)
         if new is None:
             continue
-        label = f"state[{old!r}]" + f" (renamed to {new!r})" * (
-            _arguments.instance("a name from rename", new, str) != old
-        )
+        _arguments.instance("a name from rename", new, str)
+        label = f"state[{old!r}]" if new == old else f"state[{old!r}] (renamed to {new!r})"
         if new in entries:
             raise ValueError(f"rename gives {entries[new][0]} and {label} the same name")
         entries[new] = label, value

@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from flax import nnx
 
 from sparsejax import _arguments
 from sparsejax._arguments import Tally
+from sparsejax.nn._module import Model
 from sparsejax.nn._norms import batch_norms
 from sparsejax.nn._watch import named_modules, sample_arguments
-
-Model = TypeVar("Model", bound=nnx.Module)
 
 
 class GeneratingModule(nnx.Module):

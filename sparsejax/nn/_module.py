@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import jax
 from flax import linen, nnx
@@ -10,6 +10,8 @@ from flax import linen, nnx
 from sparsejax._grid import seal
 from sparsejax._tensor import SparseTensor, single_tensor
 from sparsejax._tracing import Function
+
+Model = TypeVar("Model", bound=nnx.Module)
 
 
 class SparseModule(nnx.Module):

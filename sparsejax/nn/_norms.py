@@ -1,7 +1,7 @@
 """Normalisation layers."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -10,10 +10,8 @@ from sparsejax import _arguments
 from sparsejax._group_norm import group_count, group_norm
 from sparsejax._norms import batch_norm, index_groups
 from sparsejax._tensor import SparseTensor
-from sparsejax.nn._module import SparseModule, scoped, tensor_argument
+from sparsejax.nn._module import Model, SparseModule, scoped, tensor_argument
 from sparsejax.nn._watch import change_class, named_modules
-
-Model = TypeVar("Model", bound=nnx.Module)
 
 
 class BatchNorm(SparseModule):

@@ -97,10 +97,9 @@ class _PointConv(GeneratingModule):
             owners = out_positions if self.transposed else in_positions
             importance = _arguments.reals("importance", importance, (len(owners),))
         plan = self.make_plan(in_positions, out_positions, voxel_size) if plan is None else plan
+        _arguments.instance("plan", plan, NeighborPlan)
         wanted = len(in_positions), len(out_positions), math.prod(self.kernel_size)
-        if (
-            got := (_arguments.instance("plan", plan, NeighborPlan).num_inputs, plan.num_outputs, plan.kernel_volume)
-        ) != wanted:
+        if (got := (plan.num_inputs, plan.num_outputs, plan.kernel_volume)) != wanted:
             raise ValueError(f"plan must have (inputs, outputs, taps) = {wanted}; got {got}")
         plan_ready(plan)
 

@@ -79,9 +79,11 @@ class _Profiler:
 
     def measure(self, name: str, module: nnx.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         given = jax.block_until_ready([*args, *kwargs.values()])
-        runs = [_timed(name, functools.partial(call, *args, **kwargs))[:2] for _ in range(_RUNS - 1)]
-        *last, plan, result = _timed(name, functools.partial(call, *args, **kwargs))
-        plan_time, kernel_time = np.min([*runs[1:], last], axis=0).tolist()
+        times = []
+        for _ in range(_RUNS):
+            *seconds, plan, result = _timed(name, functools.partial(call, *args, **kwargs))
+            times.append(seconds)
+        plan_time, kernel_time = np.min(times[1:], axis=0).tolist()
 
         if given and isinstance(given[0], SparseTensor):
             self._latest = given[0]

@@ -11,14 +11,15 @@ from jax import lax
 
 from sparsejax import _arguments
 from sparsejax._arguments import INT32_MAX, ArrayLike
-from sparsejax._conv import checked_groups, lattice_options, lattice_route
+from sparsejax._conv import check_kernel_inputs, checked_groups, lattice_options, lattice_route
 from sparsejax._grid import Grid
 from sparsejax._plan import Plan, single_plan
+from sparsejax._samples import sample_counts
 from sparsejax._tracing import is_concrete, numpy_for
 from sparsejax.backends import _kernels
 from sparsejax.backends._edges import Edges, pair_taps
 from sparsejax.backends._options import Options
-from sparsejax.backends._requantize import ACTIVATIONS, requantize
+from sparsejax.backends._requantize import ACTIVATIONS, requantize_rows
 
 _LARGEST_PRODUCT = 128**2
 MOST_PRODUCTS = INT32_MAX // _LARGEST_PRODUCT  # in one sum
@@ -92,11 +93,7 @@ def _checked_run(
     kernel = _typed("kernel", kernel, np.int8, (*samples, *plan.kernel_size, "I // groups", "O"))
     inputs, outputs = kernel.shape[-2:]
     groups = checked_groups(groups, codes.shape[1], outputs)
-    if inputs * groups != codes.shape[1]:
-        raise ValueError(
-            f"kernel {list(kernel.shape)} with groups={groups} takes {inputs * groups} channels, "
-            f"but codes has {codes.shape[1]}"
-        )
+    check_kernel_inputs(kernel, groups, "codes", codes)
     bias = np.zeros(outputs, np.int32) if bias is None else _typed("bias", bias, np.int32, (outputs,))
     _check_range(kernel.shape, math.prod(plan.kernel_size) * inputs, bias)
     finish = _arguments.choice("activation", activation, ACTIVATIONS)
@@ -158,8 +155,7 @@ def _run(
 ) -> jax.Array:
     route, factors = lattice_route(plan), lax.stop_gradient(factors)
     if route.is_trivial(codes, kernel):
-        alone = requantize(jnp.zeros_like(bias)[None], bias[None], factors[:1], factors[1:], finish)
-        return jnp.where(plan.out_grid.mask[:, None], alone, 0)
+        return requantize_rows(jnp.zeros_like(bias)[None], bias, factors, plan.out_grid.mask, finish)
     edges, kernel = route.ahead.edges, kernel.reshape(-1, *kernel.shape[-2:])
     if len(kernel) > len(edges.counts):
         edges, options = _by_sample(edges, plan.out_grid), options._replace(centre=None)
@@ -168,8 +164,7 @@ def _run(
 
 def _by_sample(edges: Edges, grid: Grid) -> Edges:
     """Gives each sample taps of its own. Slots are sorted by sample, so a line holds each one's pairs together."""
-    samples = jnp.where(grid.mask, jnp.clip(grid.batch, 0, grid.batch_size - 1), grid.batch_size)
-    sizes = jnp.zeros(grid.batch_size + 1, jnp.int32).at[samples + 1].add(1, mode="drop")
+    sizes = jnp.pad(sample_counts(grid), (1, 0))
     slots = jnp.where(pair_taps(edges) < len(edges.counts), edges.target.slots, INT32_MAX)
     bounds = jax.vmap(jnp.searchsorted, (0, None), 1)(slots, jnp.cumsum(sizes, dtype=jnp.int32)).astype(jnp.int32)
     return Edges(

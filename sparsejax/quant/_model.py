@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,11 @@ from flax import nnx
 
 from sparsejax import _arguments
 from sparsejax.nn._conv import _Conv
+from sparsejax.nn._module import Model
 from sparsejax.nn._watch import named_modules, sample_arguments
 from sparsejax.quant._calibrate import Calibration
 from sparsejax.quant._conv import MOST_PRODUCTS
 from sparsejax.quant._layers import Weights, install, quantize_weights, retire
-
-Model = TypeVar("Model", bound=nnx.Module)
 
 
 def quantize(model: Model, samples: Iterable[Any], *, skip: Iterable[str] = ()) -> Model:
@@ -95,14 +94,11 @@ def restore(model: Model, state: Mapping[Any, Any]) -> Model:
     return result
 
 
-def _flattened(state: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in state.items():
-        if isinstance(value, Mapping):
-            flat |= _flattened(value, f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = value.get_value() if isinstance(value, nnx.Variable) else value
-    return flat
+def _flattened(state: Mapping[Any, Any]) -> dict[str, Any]:
+    return {
+        ".".join(map(str, path)): value.get_value() if isinstance(value, nnx.Variable) else value
+        for path, value in nnx.traversals.flatten_mapping(state).items()
+    }
 
 
 def _evaluating_copy(model: Model) -> Model:
