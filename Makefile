@@ -36,8 +36,8 @@ sanitize: $(VENV)/installed
 gpu-check: VENV = .venv-gpu
 gpu-check:
 	$(MAKE) VENV=$(VENV) $(VENV)/installed EXTRAS=examples,test,triton ALSO='-r .ci/gpu.txt'
-	JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 $(BIN)/python -m pytest -q -n 2 tests/gpu/test_compile.py
-	JAX_PLATFORMS=cpu TRITON_INTERPRET=1 $(BIN)/python -m pytest -q -n 2 tests/gpu/test_triton.py
+	JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 $(BIN)/python -m pytest -q -n 2 tests/backends/gpu/cuda/test_compile.py
+	JAX_PLATFORMS=cpu TRITON_INTERPRET=1 $(BIN)/python -m pytest -q -n 2 tests/backends/gpu/cuda/test_triton.py
 	JAX_PLATFORMS=cpu $(BIN)/python -m benchmarks.gpu --toy --sweep
 
 # spconv 2.3.8 needs Python 3.11. SCANS names a folder of scans; without it the scene is simulated.

@@ -43,7 +43,7 @@ def wasted_work(coords: np.ndarray) -> float:
 def run_suite(backends: list[str], toy: bool) -> None:
     tests = Path(__file__).parent.parent / "tests"
     chosen = "(" + " or ".join(backends) + ")" + (" and second_derivatives" if toy else " and not interpret")
-    files = [str(tests / name) for name in ("test_backends.py", "test_pitfalls.py", "test_faults.py")]
+    files = [str(tests / name) for name in ("ops/test_conv.py", "ops/test_pitfalls.py", "core/test_faults.py")]
     command = [sys.executable, "-m", "pytest", "-q", "-n", "0" if toy else "auto", "--maxprocesses", "8", "-k", chosen]
     if subprocess.run(command + files).returncode:
         raise SystemExit("error: the backend suite fails on this device, so nothing was timed")

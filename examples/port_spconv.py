@@ -15,7 +15,7 @@ from flax import nnx
 import sparsejax as sj
 from sparsejax import interop, nn
 
-RECORDING = Path(__file__).parent.parent / "tests/peers/spconv/unet3d_concat_k3_s2_p1.npz"
+RECORDING = Path(__file__).parent.parent / "tests/support/peers/spconv/unet3d_concat_k3_s2_p1.npz"
 
 
 def spconv_unet() -> Any:

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import sparsejax as sj
+from support.plans import build_plans
 
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_disable_most_optimizations", True)  # compiling is most of the time; subprocesses optimise
@@ -21,6 +22,11 @@ BACKENDS = ["reference", "xla", "pallas-interpret", *(ON_GPU or ["native"])]
 def backend(request):
     with sj.default_backend(request.param):
         yield request.param
+
+
+@pytest.fixture(scope="session")
+def plans():
+    return build_plans()
 
 
 @pytest.fixture

@@ -1,0 +1,117 @@
+"""What is particular to the C++ kernels: instruction sets, threads, rounding, plans and untrusted indices."""
+
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import sparsejax as sj
+from sparsejax.backends import _native
+from support.checks import check_against_oracle, check_integers, check_lists, check_pools
+from support.oracle import assert_equal, column, normal, random_sites
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    with jax.default_device(jax.devices("cpu")[0]), sj.default_backend("native"):
+        yield
+
+
+@pytest.fixture(params=_native.instruction_sets())
+def instruction_set(request, monkeypatch):
+    monkeypatch.setattr(_native, "instruction_sets", lambda: (request.param,))
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.slow
+def test_each_instruction_set(instruction_set, rng):
+    plan = sj.conv_plan(sj.make_grid(random_sites(rng, 400, (30, 30))[0]), (2, 3), capacity=1000)
+    for channels in [(1, 1, 1), (7, 83, 1), (64, 16, 1), (6, 51, 3), (19, 19, 19)]:
+        check_against_oracle(rng, plan, *channels)
+    for dtype in (jnp.bfloat16, jnp.float16, jnp.float64):
+        with jax.enable_x64():
+            check_against_oracle(rng, plan, 19, 21, dtype=dtype)
+            check_pools(rng, plan, 19, dtype, ["max"])
+    check_lists(rng, None, 19, 21)
+    for channels in [(7, 83, 1, "h_swish"), (70, 16, 1, None), (6, 51, 3, "identity"), (19, 19, 19, "relu")]:
+        check_integers(rng, plan, *channels)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_every_half_precision_number_converts_as_numpy_does(instruction_set, dtype):
+    values = np.arange(2**16, dtype=np.uint16).view(dtype).reshape(-1, 32)
+    plan = sj.submanifold_plan(sj.make_grid(column(range(len(values)))), 1)
+    for factor in (1, 1.5, 0.3):
+        with np.errstate(all="ignore"):
+            wide = values.astype(np.float32)
+            exact = wide * np.float32(dtype(factor))
+            flushed = np.minimum(abs(wide), abs(exact)) < np.finfo(np.float32).tiny  # XLA's threads flush these
+            out = np.asarray(sj.conv(values, np.full((1, 1, 32), factor, dtype), plan, groups=32))
+            assert_equal(out[~flushed], exact.astype(dtype)[~flushed])
+
+
+@pytest.mark.slow
+@settings(max_examples=16)
+@given(st.data())
+def test_native_and_portable_plans_are_the_same(data):
+    ndim = data.draw(st.integers(1, 4))
+    size, stride, dilation, padding = (
+        data.draw(st.tuples(*[st.integers(least, 5 - ndim // 2)] * ndim)) for least in (1, 1, 1, 0)
+    )
+    bounded, build = data.draw(st.booleans()), data.draw(st.sampled_from([sj.conv_plan, sj.conv_transpose_plan]))
+    capacity, rng = data.draw(st.sampled_from([20, 500])), np.random.default_rng(data.draw(st.integers(0, 99)))
+    coords, batch = random_sites(rng, 40, (100 // ndim**2,) * ndim, 3)
+    coords += 0 if bounded else rng.integers(-(2**26), 2**26, ndim) * data.draw(st.sampled_from([0, 1])) - 3
+    mask = rng.random(40) < 0.8
+
+    def plan(coords):
+        grid = sj.make_grid(coords, batch, batch_size=3, mask=mask, spatial_shape=(100,) * ndim if bounded else None)
+        return build(grid, size, stride=stride, padding=padding, dilation=dilation, capacity=capacity)
+
+    native = jax.jit(plan)(coords)
+    with sj.default_backend("xla"):
+        portable = jax.jit(plan)(coords)
+    jax.tree.map(assert_equal, native, portable)
+
+
+@pytest.mark.slow
+def test_the_bits_do_not_depend_on_the_threads():
+    program = """
+import hashlib, jax, numpy as np, sparsejax as sj
+rng = np.random.default_rng(0)
+coords = rng.permutation(np.argwhere(rng.random((50, 50, 50)) < 0.4))
+x, k = (rng.standard_normal(shape, np.float32) for shape in [(len(coords), 24), (3, 3, 3, 24, 24)])
+plan = sj.submanifold_plan(sj.make_grid(coords), 3)
+out, pullback = jax.vjp(lambda x, k: sj.conv(x, k, plan, backend="native"), x, k)
+print(hashlib.sha256(b"".join(np.asarray(a).tobytes() for a in jax.tree.leaves((plan, out, pullback(out))))).digest())
+"""
+    environments = [os.environ | {"PJRT_NPROC": threads, "JAX_PLATFORMS": "cpu"} for threads in ("1", "2", "7")]
+    assert len({subprocess.check_output([sys.executable, "-c", program], env=env) for env in environments}) == 1
+
+
+def test_a_plan_with_wrong_indices_stays_inside_its_buffers(rng):
+    plan = sj.conv_plan(sj.make_grid(random_sites(rng, 300, (30, 30))[0]), 3)
+    features, kernel = np.ones((300, 5), "f"), np.zeros((3, 3, 5, 3), "f")
+    wild = [-(2**31), -1, 0, 7, 299, 300, 10**6, 2**31 - 1]
+    for _ in range(20):
+        pairs = jax.tree.map(lambda leaf: rng.choice(wild, leaf.shape).astype(np.int32), plan._pairs)
+        broken = sj.Plan(plan.in_grid, plan.out_grid, pairs, plan._window, False)
+        out, pullback = jax.vjp(lambda x, k, plan=broken: sj.conv(x, k, plan), features, kernel)
+        d_features, d_kernel = pullback(jnp.ones_like(out))
+        assert not out.any() and not d_features.any()
+        assert (d_kernel % 1 == 0).all() and 0 <= d_kernel.min() <= d_kernel.max() <= 300
+
+
+def test_a_plan_with_wrong_shapes_is_refused(rng):
+    plan = sj.submanifold_plan(sj.make_grid(column([0, 1])), 3)
+    broken = sj.Plan(plan.in_grid, None, plan._pairs._replace(counts=np.zeros(9, np.int32)), plan._window, False)
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="do not fit"):
+        sj.conv(normal(rng, 2, 1), normal(rng, 3, 1, 1), broken).block_until_ready()

@@ -1,0 +1,54 @@
+"""The layers that convolve points at float positions."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import sparsejax as sj
+from sparsejax import nn
+from support.oracle import assert_close, assert_equal, normal
+
+pytestmark = pytest.mark.usefixtures("strict")
+
+
+@pytest.mark.parametrize(("inputs", "outputs", "capacity"), [(0, 0, None), (0, 3, 5), (3, 0, 5), (3, 3, None)])
+def test_no_points_or_no_edges(inputs, outputs, capacity):
+    layer = nn.PointConv(2, 1, normalize=True, capacity=capacity, rngs=nnx.Rngs(0))
+    arguments = np.ones((inputs, 2), "f"), np.zeros((inputs, 3), "f"), np.full((outputs, 3), 9, "f"), 1
+    assert_equal(layer(*arguments), np.tile(layer.bias[...], (outputs, 1)))
+    gradients = nnx.grad(lambda layer: layer(*arguments, importance=np.ones(inputs, "f")).sum())(layer)
+    assert not gradients["kernel"][...].any() and gradients["bias"][...] == outputs
+
+
+def test_too_many_edges_and_fitting_them():
+    layer = nn.PointConv(1, 1, activation=nnx.relu, capacity=8, rngs=nnx.Rngs(0))
+    arguments = jnp.ones((3, 1)), jnp.zeros((3, 3)), jnp.zeros((3, 3)), 1.0
+    with pytest.raises(sj.CapacityError, match="9 edges are needed"):
+        layer(*arguments)
+    with pytest.raises(sj.CapacityError, match="9 edges are needed"):
+        sj.check(jax.jit(layer.make_plan)(*arguments[1:]))
+    step = nnx.jit(nnx.value_and_grad(lambda layer, *arguments: layer(*arguments).sum()))
+    assert all(np.isnan(leaf).all() for leaf in jax.tree.leaves(step(layer, *arguments)))
+    assert nn.fit_capacities(layer, [arguments], headroom=2).capacity == 18
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(step(layer, *arguments)))
+    assert nn.profile(layer, arguments)[0].pairs == 9
+    with pytest.raises(ValueError, match="capacity="):
+        jax.jit(lambda points: sj.point_plan(points, points, 1, 3))(arguments[1])
+
+
+@pytest.mark.parametrize("kind", [nn.PointConv, nn.PointConvTranspose])
+def test_padded_clouds_under_vmap(rng, kind):
+    layer = kind(2, 3, (2, 3), normalize=True, activation=jnp.cos, capacity=200, rngs=nnx.Rngs(0))
+    features, points, importance = normal(rng, 2, 12, 2), normal(rng, 2, 12, 2), normal(rng, 2, 12)
+    features[1, 7:] = points[1, 7:] = importance[1, 7:] = np.nan
+
+    def passes(features, points, importance):
+        out, pullback = jax.vjp(lambda x, w: layer(x, points, points, 0.7, importance=w), features, importance)
+        return out, *pullback(jnp.ones_like(out))
+
+    alone = jax.jit(passes)(features[1, :7], points[1, :7], importance[1, :7])
+    for both, wanted in zip(jax.jit(jax.vmap(passes))(features, points, importance), alone, strict=True):
+        assert_close(both[1, :7], wanted)
+        assert not both[1, 7:].any()

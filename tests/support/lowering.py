@@ -1,0 +1,10 @@
+"""Lowers for a GPU that is not here."""
+
+import jax
+
+
+def lower_for_cuda(function, *args):
+    with jax.sharding.use_abstract_mesh(
+        jax.sharding.AbstractMesh((), (), abstract_device=jax.sharding.AbstractDevice("NVIDIA H100", 132, "gpu"))
+    ):
+        return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
