@@ -3,8 +3,8 @@ VENV ?= .venv
 PYTEST_ARGS ?=
 EXTRAS = examples,test
 BIN = $(VENV)/bin
-NATIVE := $(wildcard sparsejax/backends/csrc/*)
-CXX_FILES := $(NATIVE) $(wildcard tests/native/*.cc)
+NATIVE := $(wildcard sparsejax/backends/native/csrc/*/*)
+CXX_FILES := $(NATIVE) $(wildcard tests/backends/native/csrc/*.cc)
 
 .PHONY: demo test quick lint format sanitize gpu-check bench
 
@@ -30,7 +30,7 @@ format: $(VENV)/linters
 
 # Compiles the C++ with warnings as errors, and runs its edge cases under the sanitizers.
 sanitize: $(VENV)/installed
-	$(MAKE) -j2 -f tests/native/Makefile PYTHON=$(BIN)/python
+	$(MAKE) -j2 -f tests/backends/native/csrc/Makefile PYTHON=$(BIN)/python
 
 # Compiles and interprets the GPU kernels, with no GPU. Needs Linux, and PYTHON of version 3.12 or later.
 gpu-check: VENV = .venv-gpu

@@ -10,13 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
-from sparsejax.backends import _native, _portable_link, _portable_neighbors, _portable_sites, _reference, _xla
+from sparsejax.backends import _portable_link, _portable_neighbors, _portable_sites, _reference, _xla
 from sparsejax.backends._edges import Edges, accumulator_dtype
 from sparsejax.backends._options import Options
 from sparsejax.backends._primitive import Implementation, Kernel, Target
 from sparsejax.backends._requantize import result_dtype
 from sparsejax.backends._select import choose_backend, plans_natively
 from sparsejax.backends._window import Window
+from sparsejax.backends.native import _calls
 
 
 def _edge_kernel(kernel: str, shapes: Callable[..., list[ShapeDtypeStruct]]) -> Kernel:
@@ -26,7 +27,7 @@ def _edge_kernel(kernel: str, shapes: Callable[..., list[ShapeDtypeStruct]]) -> 
         name = choose_backend(options.backend, target, operands[0].dtype, options.precision)
         if name == "native":
             results = shapes(*operands, options=options, **params)
-            run = functools.partial(_native.edge_kernel, kernel, results, groups=options.groups, **params)
+            run = functools.partial(_calls.edge_kernel, kernel, results, groups=options.groups, **params)
             return Implementation(run, batches=True)
         module = {"xla": _xla, "reference": _reference}.get(name) or gpu_module()
         chosen = options._replace(backend=name, platform=target.platform)
@@ -47,7 +48,7 @@ def _plan_kernel(portable: Callable[..., Any], shapes: Callable[..., list[ShapeD
                 params["at_once"] = target.platform == "cuda"
             return Implementation(functools.partial(portable, **params))
         results = shapes(*operands, **params)
-        return Implementation(functools.partial(_native.plan_kernel, portable.__name__, results, **params), True)
+        return Implementation(functools.partial(_calls.plan_kernel, portable.__name__, results, **params), True)
 
     return Kernel(portable.__name__, shapes, choose)
 

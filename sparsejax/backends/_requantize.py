@@ -1,4 +1,4 @@
-"""From int32 sums to int8 codes. `csrc/simd_int8.h` has the same arithmetic.
+"""From int32 sums to int8 codes. `native/csrc/kernels/integer_conv.h` has the same arithmetic.
 
 It only multiplies, and clips before each addition, so no compiler can fuse or approximate its way to other bits.
 """
@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 ACTIVATIONS = ("identity", "relu", "h_swish")
-FINISHES = (*ACTIVATIONS, "sums")  # in the order of csrc/isa.h
+FINISHES = (*ACTIVATIONS, "sums")  # in the order of native/csrc/kernels/interface.h
 _LIMITS = np.iinfo(np.int32)
 _UNDER_A_HALF = np.nextafter(np.float32(0.5), np.float32(0))
 

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from sparsejax.backends import _native
 from sparsejax.backends._gpu_options import compute_capability, triton_problem
 from sparsejax.backends._primitive import Target
+from sparsejax.backends.native import _library
 
 BACKENDS = ("pallas", "triton", "native", "xla", "reference", "pallas-interpret")
 _default = jax.make_user_context(default_value=None)
@@ -26,14 +26,14 @@ class BackendStatus:
 
 def backend_status() -> dict[str, BackendStatus]:
     """Every backend's name, with whether it can run on this machine and why not."""
-    problem, capability = _native.load_problem(), compute_capability()
+    problem, capability = _library.load_problem(), compute_capability()
     no_gpu = "JAX finds no NVIDIA GPU" if capability is None else _too_old(capability)
     no_triton = " and ".join(filter(None, (no_gpu, triton_problem())))
     return {
         "pallas": BackendStatus(not no_gpu, no_gpu or f"NVIDIA GPU, sm_{capability}"),
         "triton": BackendStatus(not no_triton, no_triton or f"NVIDIA GPU, sm_{capability}"),
         "native": BackendStatus(
-            problem is None, problem or f"CPU, {_native.instruction_sets()[-1]}{' with VNNI' * _native.has_vnni()}"
+            problem is None, problem or f"CPU, {_library.instruction_sets()[-1]}{' with VNNI' * _library.has_vnni()}"
         ),
         "xla": BackendStatus(True, "any platform"),
         "reference": BackendStatus(True, "any platform"),
@@ -92,7 +92,7 @@ def _obstacle(name: str, target: Target, dtype: np.dtype, precision: Any) -> str
     if isinstance(precision, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
         return f"it has no kernels for precision={precision}"
     if name == "native":
-        return _native.load_problem() if target.platform == "cpu" else "the program is not being compiled for a CPU"
+        return _library.load_problem() if target.platform == "cpu" else "the program is not being compiled for a CPU"
     if target.platform != "cuda":
         return "the program is not being compiled for an NVIDIA GPU"
     return "it has no float64 kernels" if dtype == np.float64 else _too_old(compute_capability())

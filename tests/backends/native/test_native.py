@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sparsejax as sj
-from sparsejax.backends import _native
+from sparsejax.backends.native import _library
 from support.checks import check_against_oracle, check_integers, check_lists, check_pools
 from support.oracle import assert_equal, column, normal, random_sites
 
@@ -23,9 +23,9 @@ def on_the_cpu():
         yield
 
 
-@pytest.fixture(params=_native.instruction_sets())
+@pytest.fixture(params=_library.instruction_sets())
 def instruction_set(request, monkeypatch):
-    monkeypatch.setattr(_native, "instruction_sets", lambda: (request.param,))
+    monkeypatch.setattr(_library, "instruction_sets", lambda: (request.param,))
     jax.clear_caches()
     yield
     jax.clear_caches()

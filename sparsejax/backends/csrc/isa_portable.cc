@@ -1,7 +1,0 @@
-// 16-byte vectors, which the compiler maps to SSE2, NEON or scalar code.
-#include "isa.h"
-
-#define SPARSEJAX_VECTOR_BYTES 16
-#include "simd_kernels.h"
-
-const sparsejax::Kernels sparsejax::kPortableKernels = kKernels;

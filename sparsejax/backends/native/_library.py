@@ -1,0 +1,56 @@
+"""Loads the library compiled from `csrc`, and says which instruction sets it can use here."""
+
+import ctypes
+import functools
+import importlib.util
+import re
+
+import jax
+
+INSTRUCTION_SETS = ("portable", "AVX2", "AVX-512")  # in the order of csrc/isa/builds.h
+_HANDLERS = ["conv", "kernel_grad", "edge_dots", "max_pool", "unpool", "integer_conv"]
+_HANDLERS += ["sort_sites", "reach_sites", "link", "find_neighbors"]
+
+
+@functools.cache
+def _load() -> ctypes.CDLL | str:
+    """The registered library, or why there is none."""
+    spec = importlib.util.find_spec("sparsejax.backends.native._compiled")
+    if spec is None or spec.origin is None:
+        return (
+            "its C++ library was not built for this copy of sparsejax; install GCC or Clang and reinstall "
+            "(`pip install -v` shows the compiler's messages)"
+        )
+    try:
+        library = ctypes.CDLL(spec.origin)
+        handlers = {f"sparsejax_{name}": getattr(library, f"sparsejax_{name}") for name in _HANDLERS}
+    except (OSError, AttributeError) as error:
+        return f"its C++ library does not load ({error}); reinstall sparsejax"
+    library.sparsejax_jaxlib_version.restype = ctypes.c_char_p
+    built_for = library.sparsejax_jaxlib_version().decode()
+    # Registering a handler built on newer headers stops JAX's CPU backend from starting.
+    if _release(built_for) > _release(jax.lib.__version__):
+        return f"it was built for jaxlib {built_for}, which is newer than this one; reinstall sparsejax"
+    for name, handler in handlers.items():
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+    return library
+
+
+def _release(version: str) -> list[int]:
+    return [int(part) for part in re.findall(r"\d+", version)[:3]]
+
+
+def load_problem() -> str | None:
+    library = _load()
+    return library if isinstance(library, str) else None
+
+
+def instruction_sets() -> tuple[str, ...]:
+    """Those that this CPU can run, the best last."""
+    library = _load()
+    return () if isinstance(library, str) else INSTRUCTION_SETS[: library.sparsejax_best_isa() + 1]
+
+
+def has_vnni() -> bool:
+    library = _load()
+    return not isinstance(library, str) and bool(library.sparsejax_has_vnni())

@@ -1,0 +1,112 @@
+// XLA's entry points to the kernels that build plans.
+#include "ffi/binding.h"
+#include "plans/plans.h"
+
+namespace sparsejax {
+namespace {
+
+SortedGrid grid_of(const Sample& sample, const Buffer& keys, const Buffer& box, int axes) {
+  return {{sample.of<uint32_t>(keys, {2, last(keys)}), last(keys)}, sample.of<int32_t>(box, {2, 1 + axes})};
+}
+
+int checked_axes(int64_t axes) {
+  require(axes >= 1 && axes <= kMostAxes, "a grid has one to four axes");
+  return static_cast<int>(axes);
+}
+
+Window window_of(Integers geometry) {
+  Window window{{}, checked_axes(geometry.size() / 4)};
+  for (int i = 0; i < window.axes; ++i) {
+    window.along[i] = {geometry[4 * i], geometry[4 * i + 1], geometry[4 * i + 2], geometry[4 * i + 3]};
+  }
+  return window;
+}
+
+void write_count(const Sample& sample, const Buffer& count, int64_t sites) {
+  *sample.of<int32_t>(count, {}) = static_cast<int32_t>(std::min<int64_t>(sites, INT32_MAX));
+}
+
+ffi::Error sort_sites_handler(ffi::ThreadPool pool, Buffer coords, Buffer batch, Buffer mask, Output keys, Output box,
+                              Output count, Output order, Output numbers, int64_t batch_size) {
+  return for_each_sample(pool, *keys, 2, [&](const Sample& sample, const Workers& workers) {
+    const int64_t size = last(mask);
+    const int axes = checked_axes(last(coords));
+    const Rows rows{sample.of<int32_t>(coords, {size, axes}), sample.of<int32_t>(batch, {size}),
+                    sample.of<bool>(mask, {size}), size, axes};
+    write_count(sample, *count,
+                sort_sites(rows, batch_size, grid_of(sample, *keys, *box, axes), sample.of<int32_t>(*order, {size}),
+                           sample.of<int32_t>(*numbers, {size}), workers));
+  });
+}
+
+ffi::Error reach_sites_handler(ffi::ThreadPool pool, Buffer in_keys, Buffer in_box, Output keys, Output box,
+                               Output count, Output far_slot, Integers geometry, bool transposed, Integers out_shape,
+                               int64_t batch_size) {
+  return for_each_sample(pool, *keys, 2, [&](const Sample& sample, const Workers& workers) {
+    const Reach reach{window_of(geometry), transposed, out_shape.begin()};
+    const int axes = reach.window.axes;
+    write_count(sample, *count,
+                reach_sites(grid_of(sample, in_keys, in_box, axes), reach, batch_size,
+                            grid_of(sample, *keys, *box, axes), sample.of<int32_t>(*far_slot, {}), workers));
+  });
+}
+
+ffi::Error link_handler(ffi::ThreadPool pool, Buffer fine_keys, Buffer fine_box, Buffer coarse_keys, Buffer coarse_box,
+                        Output fine, Output coarse, Output counts, Integers geometry) {
+  prefer_huge_pages(coarse->untyped_data(), coarse->size_bytes());
+  return for_each_sample(pool, *fine, 2, [&](const Sample& sample, const Workers& workers) {
+    const Window window = window_of(geometry);
+    int64_t taps = 1;
+    for (int i = 0; i < window.axes; ++i) taps *= window.along[i].size;
+    const int64_t capacity = last(*fine);
+    const Pairs pairs{sample.of<int32_t>(*fine, {taps, capacity}), sample.of<int32_t>(*coarse, {taps, capacity}),
+                      sample.of<int32_t>(*counts, {taps}), capacity};
+    link(grid_of(sample, fine_keys, fine_box, window.axes), grid_of(sample, coarse_keys, coarse_box, window.axes),
+         window, pairs, workers);
+  });
+}
+
+ffi::Error find_neighbors_handler(ffi::ThreadPool pool, Buffer keys, Buffer points, Buffer rows, Buffer centres,
+                                  Buffer lines, Buffer depths, Buffer rule, Output index, Output taps, Output splits,
+                                  Integers kernel_size) {
+  return for_each_sample(pool, *index, 1, [&](const Sample& sample, const Workers& workers) {
+    const int axes = checked_axes(kernel_size.size());
+    const int64_t size = last(rows), queries = last(*splits) - 1, capacity = last(*index);
+    require(size > 0, "the search needs a point");
+    const Search search{{sample.of<uint32_t>(keys, {2, size}), size},
+                        sample.of(points, {size, axes}),
+                        sample.of<int32_t>(rows, {size}),
+                        sample.of(centres, {queries, axes}),
+                        sample.of<uint32_t>(lines, {queries, 1 << (axes - 1)}),
+                        sample.of<uint32_t>(depths, {queries, 2}),
+                        sample.of(rule, {3, axes}),
+                        kernel_size.begin(),
+                        queries,
+                        axes,
+                        dtype_of(points) == Dtype::kFloat64};
+    const Neighbors out{sample.of<int32_t>(*index, {capacity}), sample.of<int32_t>(*taps, {capacity}),
+                        sample.of<int32_t>(*splits, {queries + 1}), capacity};
+    find_neighbors(search, out, workers);
+  });
+}
+
+}  // namespace
+}  // namespace sparsejax
+
+#pragma GCC visibility push(default)
+
+using sparsejax::giving, sparsejax::Integers, sparsejax::taking;
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_sort_sites, sparsejax::sort_sites_handler,
+                              giving<5>(taking<3>()).Attr<int64_t>("batch_size"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_reach_sites, sparsejax::reach_sites_handler,
+                              giving<4>(taking<2>())
+                                  .Attr<Integers>("window")
+                                  .Attr<bool>("transposed")
+                                  .Attr<Integers>("out_shape")
+                                  .Attr<int64_t>("batch_size"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_link, sparsejax::link_handler, giving<3>(taking<4>()).Attr<Integers>("window"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_find_neighbors, sparsejax::find_neighbors_handler,
+                              giving<3>(taking<7>()).Attr<Integers>("kernel_size"));
+
+#pragma GCC visibility pop

@@ -1,0 +1,76 @@
+// Checked views of XLA's buffers. Every operand has the leading axes that vmap added, of size 1 where it is shared.
+#pragma once
+
+#include <stdexcept>
+
+#include "kernels/interface.h"
+#include "runtime/scratch.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace sparsejax {
+
+namespace ffi = xla::ffi;
+
+using Buffer = ffi::AnyBuffer;
+using Integers = ffi::Span<const int64_t>;
+using Output = ffi::Result<ffi::AnyBuffer>;
+
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+inline int64_t last(const Buffer& buffer) {
+  auto shape = buffer.dimensions();
+  return shape.back();
+}
+
+// One position along the leading axes of a result whose own axes are the last `rank`.
+struct Sample {
+  Integers result_shape;
+  int64_t leading, index;
+
+  // This sample's part of a buffer, which must have the given shape.
+  template <class T = void>
+  T* of(const Buffer& buffer, std::initializer_list<int64_t> shape) const {
+    auto actual = buffer.dimensions();
+    require(actual.size() == leading + shape.size() && std::equal(shape.begin(), shape.end(), actual.begin() + leading),
+            "the plan's arrays do not fit together");
+    int64_t stride = ffi::ByteWidth(buffer.element_type()), offset = 0;
+    if constexpr (!std::is_void_v<T>) require(stride == sizeof(T), "the plan's arrays have the wrong dtype");
+    for (int64_t size : shape) stride *= size;
+    for (int64_t axis = leading - 1, rest = index; axis >= 0; rest /= result_shape[axis], stride *= actual[axis--]) {
+      if (actual[axis] > 1) offset += rest % result_shape[axis] * stride;
+    }
+    return reinterpret_cast<T*>(static_cast<char*>(buffer.untyped_data()) + offset);
+  }
+};
+
+template <class Run>
+ffi::Error for_each_sample(ffi::ThreadPool pool, const Buffer& result, int64_t rank, Run run) {
+  try {
+    Workers workers(pool.num_threads(), [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); });
+    prefer_huge_pages(result.untyped_data(), result.size_bytes());
+    Sample sample{result.dimensions(), static_cast<int64_t>(result.dimensions().size()) - rank, 0};
+    int64_t samples = 1;
+    for (int64_t axis = 0; axis < sample.leading; ++axis) samples *= sample.result_shape[axis];
+    for (; sample.index < samples; ++sample.index) run(sample, workers);
+    return ffi::Error::Success();
+  } catch (const std::bad_alloc&) {
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "sparsejax: out of memory");
+  } catch (const std::exception& error) {
+    return ffi::Error::InvalidArgument(std::string("sparsejax: ") + error.what());
+  }
+}
+
+inline Dtype dtype_of(const Buffer& buffer) {
+  switch (buffer.element_type()) {
+    case ffi::F32: return Dtype::kFloat32;
+    case ffi::F64: return Dtype::kFloat64;
+    case ffi::BF16: return Dtype::kBfloat16;
+    case ffi::F16: return Dtype::kFloat16;
+    case ffi::S8: return Dtype::kInt8;
+    default: throw std::invalid_argument("features must be float32, float64, bfloat16, float16 or int8");
+  }
+}
+
+}  // namespace sparsejax

@@ -1,0 +1,94 @@
+// The gather-matmul-scatter in floating point, and its derivative for the weights of a neighbour list's edges.
+#pragma once
+
+#include "kernels/products.h"
+
+namespace sparsejax {
+namespace {
+
+template <class Stored>
+struct Conv : Rowwise<Stored, Accumulator<Stored>> {
+  using T = Accumulator<Stored>;
+  Panels<Stored> panels;
+  const T *bias, *edge_weights;
+  bool depthwise;
+
+  static void run(const Problem& p, const void* features, const void* kernel, const void* bias, void* out,
+                  const Workers& workers) {
+    Panels<Stored> panels(p);
+    const Scratch<T> packed = pack_widened(p, kernel, panels), padded_bias(panels.row.stride);
+    PaddedRow<T>(p, p.outputs()).read(static_cast<const T*>(bias), padded_bias.data());
+    const int64_t row_bytes = p.outputs() * sizeof(Stored);
+    const Conv conv{
+        {static_cast<const Stored*>(features), p.inputs(), panels.row.stride, panels.spare(), out, row_bytes},
+        panels,
+        padded_bias.data(),
+        static_cast<const T*>(p.weights),
+        p.depthwise()};
+    Walk<Conv>(p, conv, workers).run();
+  }
+
+  SPARSEJAX_INLINE void start(T* sums, int64_t) const {
+    for (int64_t i = 0; i < this->stride; i += kLanes<T>) store(sums + i, load(bias + i));
+  }
+
+  void add(const Chunk<Stored, T>& chunk, T* spare) const {
+    const T* scales = edge_weights ? edge_weights + chunk.first : nullptr;
+    depthwise ? panels.add_depthwise(chunk, scales) : panels.add_products(chunk, scales, spare);
+  }
+
+  SPARSEJAX_INLINE void finish(const T* sums, int64_t row) const {
+    panels.row.write(sums, reinterpret_cast<Stored*>(static_cast<char*>(this->out) + row * this->row_bytes));
+  }
+};
+
+// Each pair's `(features[source] @ kernel[tap]) . cotangent[target]`. The block holds the cotangent.
+template <class Stored>
+struct EdgeDots : Rowwise<Stored, Accumulator<Stored>> {
+  using T = Accumulator<Stored>;
+  static constexpr int64_t kBatch = 8 * kTileRows;
+  Panels<Stored> panels;
+  const Stored* cotangent;
+  int64_t outputs;
+
+  static void run(const Problem& p, const void* features, const void* kernel, const void* cotangent, void* out,
+                  const Workers& workers) {
+    Panels<Stored> panels(p);
+    const Scratch<T> packed = pack_widened(p, kernel, panels);
+    std::memset(out, 0, p.lines * p.pair_capacity * sizeof(T));
+    const int64_t stride = panels.row.stride, spare = kBatch * stride + panels.spare();
+    const EdgeDots dots{{static_cast<const Stored*>(features), p.inputs(), stride, spare, out, 0},
+                        panels,
+                        static_cast<const Stored*>(cotangent),
+                        p.outputs()};
+    Walk<EdgeDots>(p, dots, workers).run();
+  }
+
+  SPARSEJAX_INLINE void start(T* sums, int64_t row) const {
+    panels.row.read(cotangent + std::max<int64_t>(row, 0) * outputs, sums);
+  }
+
+  void add(const Chunk<Stored, T>& chunk, T* spare) const {
+    const int64_t stride = this->stride;
+    T *products[kBatch], *dots = static_cast<T*>(this->out) + chunk.first;
+    for (int64_t i = 0; i < kBatch; ++i) products[i] = spare + i * stride;
+    for (int64_t first = 0; first < chunk.size; first += kBatch) {
+      const int64_t size = std::min(kBatch, chunk.size - first);
+      std::memset(spare, 0, size * stride * sizeof(T));
+      panels.add_products({chunk.sources + first, products, chunk.tap, 0, size}, nullptr, spare + kBatch * stride);
+      for (int64_t i = 0; i < size; ++i) {
+        Vector<T> lanes = {};
+        for (int64_t j = 0; j < stride; j += kLanes<T>)
+          lanes += load(products[i] + j) * load(chunk.targets[first + i] + j);
+        T dot = 0;
+        for (int lane = 0; lane < kLanes<T>; ++lane) dot += lanes[lane];
+        dots[first + i] = dot;
+      }
+    }
+  }
+
+  void finish(const T*, int64_t) const {}
+};
+
+}  // namespace
+}  // namespace sparsejax

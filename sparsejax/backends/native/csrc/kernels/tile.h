@@ -1,0 +1,83 @@
+// The register tile beneath the kernels that multiply.
+#pragma once
+
+#include "kernels/codes.h"
+
+namespace sparsejax {
+namespace {
+
+// 6 × 2 accumulators and their operands fill 16 registers; AVX-512 has 32.
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = kVectorBytes == 64 ? 4 : 2;
+
+// out[r][column + j] += scales[r] * sum over k < depth of left[r][offset + k * left_step] * right[k * right_step + j]
+// Integer sums start from step `depth` of `right`, and have no scales.
+template <class T>
+struct Tile {
+  const T* const* left;
+  int64_t offset, left_step;
+  const T* right;
+  int64_t right_step, depth;
+  T* const* out;
+  int64_t column;
+  const T* scales = nullptr;
+};
+
+template <class T>
+SPARSEJAX_INLINE Vector<T> multiply_add(Vector<T> sums, Vector<T> columns, T factor) {
+  return sums + columns * factor;
+}
+
+template <int kRows, int kVectors, class T>
+SPARSEJAX_INLINE void multiply_fixed(const Tile<T>& tile) {
+  Vector<T> sums[kRows][kVectors] = {};
+  const T* left[kRows];
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; ++r) {
+    left[r] = tile.left[r] + tile.offset;
+    prefetch(tile.out[r] + tile.column, kVectors * kLanes<T>);
+    if constexpr (std::is_integral_v<T> && kInputOffset) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = load(tile.right + tile.depth * tile.right_step + v * kLanes<T>);
+    }
+  }
+  const T* right = tile.right;
+#pragma GCC unroll 4
+  for (int64_t k = 0, at = 0; k < tile.depth; ++k, at += tile.left_step, right += tile.right_step) {
+    Vector<T> columns[kVectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) columns[v] = load(right + v * kLanes<T>);
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add(sums[r][v], columns[v], left[r][at]);
+    }
+  }
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; ++r) {
+    T* out = tile.out[r] + tile.column;
+    const T scale = std::is_integral_v<T> || !tile.scales ? 1 : tile.scales[r];
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) store(out + v * kLanes<T>, load(out + v * kLanes<T>) + sums[r][v] * scale);
+  }
+}
+
+template <int kRows, int kVectors, class T>
+SPARSEJAX_INLINE void multiply_rows(int64_t vectors, const Tile<T>& tile) {
+  if constexpr (kVectors > 1) {
+    if (vectors < kVectors) return multiply_rows<kRows, kVectors - 1>(vectors, tile);
+  }
+  multiply_fixed<kRows, kVectors>(tile);
+}
+
+// Multiplies the first `rows` rows by `vectors` vectors of columns, or as many of each as a tile holds.
+template <class T, int kRows = kTileRows>
+SPARSEJAX_INLINE void multiply(int64_t rows, int64_t vectors, const Tile<T>& tile) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) return multiply<T, kRows - 1>(rows, vectors, tile);
+  }
+  multiply_rows<kRows, kTileVectors>(vectors, tile);
+}
+
+}  // namespace
+}  // namespace sparsejax

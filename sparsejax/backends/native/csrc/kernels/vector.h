@@ -1,0 +1,168 @@
+// Vectors of SPARSEJAX_VECTOR_BYTES, and conversion between stored numbers and accumulators.
+#pragma once
+
+#include "isa/builds.h"
+
+#ifdef __OPTIMIZE__
+#define SPARSEJAX_INLINE inline __attribute__((always_inline))
+#else
+#define SPARSEJAX_INLINE inline
+#endif
+
+namespace sparsejax {
+namespace {
+
+struct Bfloat16 {
+  uint16_t bits;
+};
+struct Float16 {
+  uint16_t bits;
+};
+
+constexpr int kVectorBytes = SPARSEJAX_VECTOR_BYTES;
+typedef float Floats __attribute__((vector_size(kVectorBytes)));
+typedef double Doubles __attribute__((vector_size(kVectorBytes)));
+typedef uint32_t Words __attribute__((vector_size(kVectorBytes)));
+typedef uint16_t HalfWords __attribute__((vector_size(kVectorBytes / 2)));
+typedef int32_t Integers __attribute__((vector_size(kVectorBytes)));
+typedef int32_t HalfIntegers __attribute__((vector_size(kVectorBytes / 2)));
+typedef int8_t Codes __attribute__((vector_size(kVectorBytes / 4)));
+
+template <class Stored>
+using Accumulator = std::conditional_t<std::is_integral_v<Stored>, int32_t,
+                                       std::conditional_t<std::is_same_v<Stored, double>, double, float>>;
+template <class Stored>
+using Vector = std::conditional_t<std::is_integral_v<Stored>, Integers,
+                                  std::conditional_t<std::is_same_v<Stored, double>, Doubles, Floats>>;
+template <class Stored>
+constexpr int64_t kLanes = kVectorBytes / sizeof(Accumulator<Stored>);
+
+SPARSEJAX_INLINE Words load_half_words(const void* from) {
+  HalfWords bits;
+  std::memcpy(&bits, from, sizeof bits);
+#ifdef SPARSEJAX_AVX2
+  return Words(_mm256_cvtepu16_epi32(__m128i(bits)));  // GCC makes four instructions of the generic form
+#else
+  return __builtin_convertvector(bits, Words);
+#endif
+}
+
+SPARSEJAX_INLINE void store_half_words(void* to, Words words) {
+#ifdef SPARSEJAX_AVX2
+  __m128i bits = _mm_packus_epi32(_mm256_castsi256_si128(__m256i(words)), _mm256_extracti128_si256(__m256i(words), 1));
+#else
+  HalfWords bits = __builtin_convertvector(words, HalfWords);
+#endif
+  std::memcpy(to, &bits, sizeof bits);
+}
+
+SPARSEJAX_INLINE Words select(Words mask, Words yes, Words no) { return (mask & yes) | (~mask & no); }
+
+template <class Stored>
+SPARSEJAX_INLINE Vector<Stored> load(const Stored* from) {
+  if constexpr (std::is_same_v<Stored, Bfloat16>) {
+    return Floats(load_half_words(from) << 16);
+  } else if constexpr (std::is_same_v<Stored, Float16>) {
+    Words bits = load_half_words(from), size = bits & 0x7fff;
+    Words normal = (size << 13) + (112u << 23);
+    // XLA's threads flush float32 subnormals, so none may appear on the way.
+    Words subnormal = Words(Floats(normal + (1u << 23)) - 0x1p-14f);
+    Words wide = select(Words(size < 0x400), subnormal, normal + (Words(size >= 0x7c00) & (112u << 23)));
+    return Floats(wide | (bits & 0x8000) << 16);
+  } else if constexpr (std::is_same_v<Stored, int8_t>) {
+#ifdef SPARSEJAX_AVX2
+    return Integers(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
+#else
+    Codes codes;
+    std::memcpy(&codes, from, sizeof codes);
+    return __builtin_convertvector(codes, Integers);
+#endif
+  } else {
+    Vector<Stored> vector;
+    std::memcpy(&vector, from, sizeof vector);
+    return vector;
+  }
+}
+
+// Half precision rounds to nearest, with ties to even.
+template <class Stored>
+SPARSEJAX_INLINE void store(Stored* to, Vector<Stored> vector) {
+  if constexpr (std::is_same_v<Stored, Bfloat16>) {
+    Words bits = Words(vector), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    store_half_words(to, select(Words(vector != vector), Words{} + 0x7fc0, rounded));
+  } else if constexpr (std::is_same_v<Stored, Float16>) {
+    Words bits = Words(vector), size = bits & 0x7fffffff;
+    Words normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    Words subnormal = Words(Floats(size) + 0.5f) - (126u << 23);
+    Words beyond = (Words(vector != vector) & 0x200) | 0x7c00;
+    Words finite = select(Words(size < (113u << 23)), subnormal, normal);
+    store_half_words(to, select(Words(size >= (143u << 23)), beyond, finite) | (bits >> 16 & 0x8000));
+  } else if constexpr (std::is_same_v<Stored, int8_t>) {
+#ifdef SPARSEJAX_AVX2
+    const __m128i halves =
+        _mm_packs_epi32(_mm256_castsi256_si128(__m256i(vector)), _mm256_extracti128_si256(__m256i(vector), 1));
+    const __m128i codes = _mm_packs_epi16(halves, halves);
+#else
+    const Codes codes = __builtin_convertvector(vector, Codes);
+#endif
+    std::memcpy(to, &codes, sizeof(Codes));
+  } else {
+    std::memcpy(to, &vector, sizeof vector);
+  }
+}
+
+// Loads `size` numbers, which may be fewer than a vector, and zeros after them.
+template <class Stored>
+SPARSEJAX_INLINE Vector<Stored> load_some(const Stored* from, int64_t size) {
+  if (size >= kLanes<Stored>) return load(from);
+  Stored some[kLanes<Stored>] = {};
+  std::memcpy(some, from, size * sizeof(Stored));
+  return load(some);
+}
+
+// Converts `size` numbers, and fills the last vector of `to` with zeros.
+template <class Stored>
+SPARSEJAX_INLINE void widen(const Stored* from, Accumulator<Stored>* to, int64_t size) {
+  int64_t i = 0;
+  for (; i + kLanes<Stored> <= size; i += kLanes<Stored>) store(to + i, load(from + i));
+  if (i < size) store(to + i, load_some(from + i, size - i));
+}
+
+// Converts `size` numbers. `from` is read in whole vectors.
+template <class Stored>
+SPARSEJAX_INLINE void narrow(const Accumulator<Stored>* from, Stored* to, int64_t size) {
+  int64_t i = 0;
+  for (; i + kLanes<Stored> <= size; i += kLanes<Stored>) store(to + i, load(from + i));
+  if (i == size) return;
+  Stored some[kLanes<Stored>];
+  store(some, load(from + i));
+  std::memcpy(to + i, some, (size - i) * sizeof(Stored));
+}
+
+template <class Stored>
+SPARSEJAX_INLINE void prefetch(const Stored* from, int64_t size) {
+  for (int64_t i = 0; i < size; i += 64 / sizeof(Stored)) __builtin_prefetch(from + i);
+}
+
+// A row of channels in which every group starts on a vector. Depthwise channels count as one group.
+template <class Stored>
+struct PaddedRow {
+  int64_t groups, group_size, group_stride, stride;
+
+  PaddedRow(const Problem& problem, int64_t channels)
+      : groups(problem.depthwise() ? 1 : problem.groups),
+        group_size(channels / groups),
+        group_stride(round_up(group_size, kLanes<Stored>)),
+        stride(groups * group_stride) {}
+
+  SPARSEJAX_INLINE void read(const Stored* from, Accumulator<Stored>* to) const {
+    for (int64_t g = 0; g < groups; ++g) widen(from + g * group_size, to + g * group_stride, group_size);
+  }
+
+  SPARSEJAX_INLINE void write(const Accumulator<Stored>* from, Stored* to) const {
+    for (int64_t g = 0; g < groups; ++g) narrow(from + g * group_stride, to + g * group_size, group_size);
+  }
+};
+
+}  // namespace
+}  // namespace sparsejax

@@ -1,0 +1,72 @@
+// The plan-building kernels. They give the results of backends/_portable_*.py.
+#pragma once
+
+#include "plans/keys.h"
+#include "runtime/workers.h"
+
+namespace sparsejax {
+
+struct SortedGrid {
+  Keys keys;
+  int32_t* box;  // [2, 1 + axes]
+};
+
+struct Window {
+  struct Axis {
+    int64_t size, stride, padding, dilation;
+  } along[kMostAxes];
+  int axes;
+};
+
+struct Rows {
+  const int32_t* coords;  // [size, axes]
+  const int32_t* batch;
+  const bool* mask;
+  int64_t size;
+  int axes;
+};
+
+struct Reach {
+  Window window;
+  bool transposed;
+  const int64_t* out_shape;  // 0 for an unbounded axis
+};
+
+struct Pairs {
+  int32_t* fine;    // [taps, capacity]
+  int32_t* coarse;  // [taps, capacity]
+  int32_t* counts;  // [taps]
+  int64_t capacity;
+};
+
+struct Search {
+  Keys keys;               // the points' sorted keys; at least one
+  const void* points;      // [keys.size, axes], in that order
+  const int32_t* rows;     // [keys.size]
+  const void* centres;     // [queries, axes]
+  const uint32_t* lines;   // [queries, 2^(axes - 1)]
+  const uint32_t* depths;  // [queries, 2]
+  const void* rule;        // [3, axes]
+  const int64_t* kernel_size;
+  int64_t queries;
+  int axes;
+  bool doubles;  // or floats
+};
+
+struct Neighbors {
+  int32_t* index;       // [capacity]
+  int32_t* taps;        // [capacity]
+  int32_t* row_splits;  // [queries + 1]
+  int64_t capacity;
+};
+
+// Both return the number of distinct sites.
+int64_t sort_sites(Rows rows, int64_t batch_size, SortedGrid out, int32_t* order, int32_t* numbers, const Workers&);
+int64_t reach_sites(SortedGrid grid, const Reach& reach, int64_t batch_size, SortedGrid out, int32_t* far_slot,
+                    const Workers&);
+
+void link(SortedGrid fine, SortedGrid coarse, const Window& window, Pairs pairs, const Workers&);
+
+void find_neighbors(const Search& search, Neighbors out, const Workers&);
+
+}  // namespace sparsejax

@@ -1,0 +1,357 @@
+// Runs the kernels without XLA, on exactly sized buffers, for AddressSanitizer and ThreadSanitizer.
+#include <array>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <deque>
+#include <map>
+#include <random>
+#include <thread>
+
+#include "isa/builds.h"
+#include "plans/plans.h"
+
+extern const sparsejax::Kernels kWideKernels;
+
+namespace {
+
+using namespace sparsejax;
+using Integers = std::vector<int32_t>;
+
+std::mt19937 generator(0);
+int cases = 0;
+
+int draw(int least, int greatest) { return std::uniform_int_distribution<int>(least, greatest)(generator); }
+
+void expect(bool condition, const char* what) {
+  if (condition) return;
+  std::printf("case %d failed: %s\n", cases, what);
+  std::exit(1);
+}
+
+class Threads {
+ public:
+  explicit Threads(int count) : workers(count, [this](auto task) { threads_.emplace_back(task); }) {}
+  ~Threads() {
+    for (std::thread& thread : threads_) thread.join();
+  }
+  Workers workers;
+
+ private:
+  std::vector<std::thread> threads_;
+};
+
+struct Grid {
+  std::vector<uint32_t> words;
+  Integers box, rows;
+  int64_t active = 0;
+
+  explicit Grid(int64_t capacity) : words(2 * capacity), box(6), rows(capacity) {}
+  SortedGrid sorted() { return {{words.data(), static_cast<int64_t>(rows.size())}, box.data()}; }
+};
+
+// A 3 × 2 convolution of stride (1, 2) and padding (1, 0), from shuffled rows of which some are padding.
+struct Plan {
+  static constexpr int kTaps = 6;
+  Grid fine, coarse;
+  int64_t capacity;
+  Integers sources, targets, counts;
+  std::vector<std::array<int, 3>> edges;  // source row, target row, tap; found without the kernels
+
+  Plan(int rows, int active)
+      : fine(rows), coarse(3 * rows), capacity(rows), sources(kTaps * rows), targets(kTaps * rows), counts(kTaps) {
+    Threads threads(3);
+    Integers cells(2 * rows), coords, batch(rows), numbers(rows);
+    for (int i = 0; i < 2 * rows; ++i) cells[i] = i;
+    std::shuffle(cells.begin(), cells.end(), generator);
+    std::unique_ptr<bool[]> mask(new bool[rows]);
+    std::map<std::pair<int, int>, std::vector<std::pair<int, int>>> reached;
+    for (int row = 0; row < rows; ++row) {
+      const int x = cells[row] / 50, y = cells[row] % 50;
+      coords.insert(coords.end(), {x, y});
+      mask[row] = row >= rows - active;
+      for (int tap = 0; mask[row] && tap < 3; ++tap) reached[{x + 1 - tap, y / 2}].push_back({row, 2 * tap + y % 2});
+    }
+    for (const auto& site : reached) {
+      for (auto [row, tap] : site.second) edges.push_back({row, static_cast<int>(coarse.active), tap});
+      ++coarse.active;
+    }
+    for (int row = 0; row < 3 * rows; ++row) coarse.rows[row] = row;
+
+    fine.active = sort_sites({coords.data(), batch.data(), mask.get(), rows, 2}, 1, fine.sorted(), fine.rows.data(),
+                             numbers.data(), threads.workers);
+    const int64_t unbounded[] = {0, 0};
+    const Window window{{{3, 1, 1, 1}, {2, 2, 0, 1}}, 2};
+    int32_t far;
+    const int64_t sites =
+        reach_sites(fine.sorted(), {window, false, unbounded}, 1, coarse.sorted(), &far, threads.workers);
+    expect(fine.active == active && sites == coarse.active && far == rows, "the sites");
+    link(fine.sorted(), coarse.sorted(), window, {sources.data(), targets.data(), counts.data(), capacity},
+         threads.workers);
+  }
+
+  Problem problem(int64_t groups, int64_t inputs, int64_t outputs, Dtype dtype) {
+    return {{sources.data(), fine.rows.data(), capacity},
+            {targets.data(), coarse.rows.data(), 3 * capacity},
+            counts.data(),
+            kTaps,
+            capacity,
+            coarse.active,
+            groups,
+            inputs,
+            outputs,
+            dtype};
+  }
+
+  void scramble() {
+    for (Integers* indices : {&sources, &targets, &counts, &fine.rows}) {
+      for (int32_t& index : *indices) {
+        if (draw(0, 3) == 0) index = draw(0, 1) ? draw(-2, 3 * capacity + 2) : static_cast<int32_t>(generator());
+      }
+    }
+  }
+};
+
+// Numbers in a dtype's bytes. Whole numbers up to 256 are exact in all of them, and no sum below leaves that range.
+struct Numbers {
+  Dtype dtype;
+  std::vector<double> values;
+  std::vector<char> bytes;
+
+  Numbers(Dtype dtype, int64_t size, bool random) : dtype(dtype), values(size) {
+    for (double& value : values) value = random && draw(0, 2) == 0 ? 2 * draw(0, 1) - 1 : 0;
+    encode();
+  }
+
+  void encode() {
+    const size_t width = dtype == Dtype::kFloat64 ? 8 : dtype == Dtype::kFloat32 ? 4 : 2;
+    bytes = std::vector<char>(values.size() * width);
+    for (size_t i = 0; i < values.size(); ++i) {
+      const float single = static_cast<float>(values[i]);
+      uint32_t bits;
+      std::memcpy(&bits, &single, 4);
+      if (dtype == Dtype::kBfloat16) bits >>= 16;
+      if (dtype == Dtype::kFloat16 && bits) bits = (bits >> 16 & 0x8000) | (((bits & 0x7fffffff) - (112u << 23)) >> 13);
+      std::memcpy(&bytes[i * width], width == 8 ? static_cast<void*>(&values[i]) : &bits, width);
+    }
+  }
+};
+
+void convolve(const Kernels& kernels, Plan& plan, Dtype dtype, int64_t groups, int64_t inputs, int64_t outputs,
+              bool sound) {
+  ++cases;
+  const int64_t rows = plan.capacity;
+  const Problem p = plan.problem(groups, inputs, outputs, dtype);
+  const int64_t weights = Plan::kTaps * inputs * p.outputs();
+  Numbers x(dtype, rows * p.inputs(), true), kernel(dtype, weights, true), g(dtype, 3 * rows * p.outputs(), true);
+  Numbers bias(dtype == Dtype::kFloat64 ? dtype : Dtype::kFloat32, p.outputs(), true);
+  Numbers out(dtype, g.values.size(), false), gradient(dtype, weights, false);
+  for (int64_t i = 0; i < plan.coarse.active * p.outputs(); ++i) out.values[i] = bias.values[i % p.outputs()];
+  for (auto [source, target, tap] : plan.edges) {
+    for (int64_t o = 0; o < p.outputs(); ++o) {
+      for (int64_t i = 0; i < inputs; ++i) {
+        const double feature = x.values[source * p.inputs() + o / outputs * inputs + i];
+        out.values[target * p.outputs() + o] += feature * kernel.values[(tap * inputs + i) * p.outputs() + o];
+        gradient.values[(tap * inputs + i) * p.outputs() + o] += feature * g.values[target * p.outputs() + o];
+      }
+    }
+  }
+  out.encode();
+  gradient.encode();
+
+  Threads threads(1 + cases % 4);
+  std::vector<char> our_out(out.bytes.size(), 1), our_gradient(gradient.bytes.size(), 1);
+  kernels.conv(p, x.bytes.data(), kernel.bytes.data(), bias.bytes.data(), our_out.data(), threads.workers);
+  kernels.kernel_grad(p, x.bytes.data(), g.bytes.data(), our_gradient.data(), threads.workers);
+  expect(!sound || our_out == out.bytes, "the convolution");
+  expect(!sound || our_gradient == gradient.bytes, "the kernel's gradient");
+}
+
+// The same pairs as a neighbour list, in which each has the weight 1, 0 or -1.
+void weigh(const Kernels& kernels, Plan& plan, Dtype dtype, int64_t inputs, int64_t outputs, bool sound) {
+  ++cases;
+  Problem p = plan.problem(1, inputs, outputs, dtype);
+  const Dtype wide = dtype == Dtype::kFloat64 ? dtype : Dtype::kFloat32;
+  Numbers x(dtype, plan.capacity * inputs, true), kernel(dtype, Plan::kTaps * inputs * outputs, true);
+  Numbers g(dtype, 3 * plan.capacity * outputs, true), bias(wide, outputs, false);
+  Numbers out(dtype, g.values.size(), false), gradient(dtype, kernel.values.size(), false);
+  Numbers weights(wide, plan.sources.size(), true), dots(wide, plan.sources.size(), false);
+  Integers starts(Plan::kTaps);
+  for (int tap = 0; tap < Plan::kTaps; ++tap) {
+    starts[tap] = tap * plan.capacity + (sound ? 0 : draw(-99, 99));
+    for (int64_t pair = starts[tap]; sound && pair < starts[tap] + plan.counts[tap]; ++pair) {
+      const int64_t source = plan.fine.rows[plan.sources[pair]], target = plan.targets[pair];
+      for (int64_t entry = 0, at = tap * inputs * outputs; entry < inputs * outputs; ++entry, ++at) {
+        const double feature = x.values[source * inputs + entry / outputs];
+        const double slope = g.values[target * outputs + entry % outputs];
+        out.values[target * outputs + entry % outputs] += weights.values[pair] * feature * kernel.values[at];
+        gradient.values[at] += weights.values[pair] * feature * slope;
+        dots.values[pair] += feature * kernel.values[at] * slope;
+      }
+    }
+  }
+  p.lines = 1;
+  p.pair_capacity = plan.sources.size();
+  p.starts = starts.data();
+  for (Numbers* expected : {&out, &gradient, &dots}) expected->encode();
+
+  // Lists that overlap would have two threads write one dot.
+  Threads threads(sound ? 1 + cases % 4 : 1);
+  std::vector<char> our_out(out.bytes.size(), 1), our_gradient(gradient.bytes.size(), 1),
+      our_dots(dots.bytes.size(), 1);
+  kernels.edge_dots(p, x.bytes.data(), kernel.bytes.data(), g.bytes.data(), our_dots.data(), threads.workers);
+  p.weights = weights.bytes.data();
+  kernels.conv(p, x.bytes.data(), kernel.bytes.data(), bias.bytes.data(), our_out.data(), threads.workers);
+  kernels.kernel_grad(p, x.bytes.data(), g.bytes.data(), our_gradient.data(), threads.workers);
+  expect(!sound || (our_out == out.bytes && our_gradient == gradient.bytes && our_dots == dots.bytes), "the list");
+}
+
+void pool(const Kernels& kernels, Plan& plan, Dtype dtype, int64_t channels, bool sound) {
+  ++cases;
+  Problem p = plan.problem(1, channels, channels, dtype);
+  Numbers x(dtype, plan.capacity * channels, true), g(dtype, 3 * x.values.size(), true);
+  Numbers out(dtype, g.values.size(), false), gradient(dtype, x.values.size(), false);
+  Integers winners(out.values.size(), -1), our_winners(winners.size(), 7);
+  for (int first_tap = 0; first_tap < Plan::kTaps; ++first_tap) {
+    for (auto [source, target, tap] : plan.edges) {
+      for (int64_t c = 0, at = target * channels; tap == first_tap && c < channels; ++c, ++at) {
+        if (winners[at] >= 0 && x.values[source * channels + c] <= out.values[at]) continue;
+        out.values[at] = x.values[source * channels + c];
+        winners[at] = source;
+      }
+    }
+  }
+  for (size_t at = 0; at < winners.size(); ++at) {
+    if (winners[at] >= 0) gradient.values[winners[at] * channels + at % channels] += g.values[at];
+  }
+  out.encode();
+  gradient.encode();
+
+  Threads threads(1 + cases % 4);
+  std::vector<char> our_out(out.bytes.size(), 1), our_gradient(gradient.bytes.size(), 1);
+  kernels.max_pool(p, x.bytes.data(), 1, our_out.data(), our_winners.data(), threads.workers);
+  std::swap(p.source, p.target);
+  p.active_targets = plan.fine.active;
+  Threads back(sound ? 3 : 1);  // scrambled rows may repeat
+  kernels.unpool(p, g.bytes.data(), winners.data(), 1, our_gradient.data(), back.workers);
+  expect(!sound || (our_out == out.bytes && our_winners == winners && our_gradient == gradient.bytes), "the pool");
+}
+
+void convolve_codes(IntegerKernel run, Plan& plan, int64_t groups, int64_t inputs, int64_t outputs, bool sound) {
+  ++cases;
+  const Problem p = plan.problem(groups, inputs, outputs, Dtype::kInt8);
+  std::vector<int8_t> codes(plan.capacity * p.inputs()), kernel(Plan::kTaps * inputs * p.outputs());
+  for (auto* values : {&codes, &kernel}) {
+    for (int8_t& value : *values) value = std::clamp(draw(-200, 200), -128, 127);
+  }
+  Integers bias(p.outputs(), -5), sums(3 * plan.capacity * p.outputs()), our_sums(sums.size(), 1);
+  std::fill_n(sums.begin(), plan.coarse.active * p.outputs(), -5);
+  for (auto [source, target, tap] : plan.edges) {
+    for (int64_t o = 0; o < p.outputs(); ++o) {
+      for (int64_t i = 0; i < inputs; ++i) {
+        sums[target * p.outputs() + o] +=
+            codes[source * p.inputs() + o / outputs * inputs + i] * kernel[(tap * inputs + i) * p.outputs() + o];
+      }
+    }
+  }
+  std::vector<int8_t> out, our_out(sums.size(), 1);
+  for (int32_t sum : sums) out.push_back(std::clamp(std::lround(sum / 512.0), -128l, 127l));
+
+  Threads threads(1 + cases % 4);
+  const std::vector<float> factors(2 * p.outputs(), 1 / 512.0f);
+  run(p, codes.data(), kernel.data(), {bias.data(), factors.data(), Finish::kSums}, our_sums.data(), threads.workers);
+  run(p, codes.data(), kernel.data(), {bias.data(), factors.data(), Finish::kIdentity}, our_out.data(),
+      threads.workers);
+  expect(!sound || (our_sums == sums && our_out == out), "the int8 convolution");
+}
+
+// Points at 0, 1, 2 and so on, searched with a window of three.
+void search(int points, int capacity) {
+  ++cases;
+  std::vector<float> places;
+  std::vector<uint32_t> keys(points), lines(points), depths;
+  Integers rows, index, taps, splits{0};
+  for (int i = 0; i < points; ++i) {
+    places.push_back(i);
+    rows.push_back(i);
+    keys.push_back(i + 9);
+    depths.insert(depths.end(), {keys.back() - 3, keys.back() + 3});
+    for (int j = std::max(i - 1, 0); j < std::min(i + 2, points); ++j) {
+      index.push_back(j);
+      taps.push_back(j - i + 1);
+    }
+    splits.push_back(index.size());
+  }
+  index.resize(capacity);
+  taps.resize(capacity);
+
+  Threads threads(3);
+  const float rule[] = {1, 0, 1.53f};
+  const int64_t size = 3;
+  Integers our_index(capacity, 7), our_taps(capacity, 7), our_splits(points + 1, 7);
+  find_neighbors({{keys.data(), points},
+                  places.data(),
+                  rows.data(),
+                  places.data(),
+                  lines.data(),
+                  depths.data(),
+                  rule,
+                  &size,
+                  points,
+                  1,
+                  false},
+                 {our_index.data(), our_taps.data(), our_splits.data(), capacity}, threads.workers);
+  expect(our_index == index && our_taps == taps && our_splits == splits, "the search");
+}
+
+void plan_from_garbage() {
+  ++cases;
+  Threads threads(2);
+  Grid fine(50), coarse(70), out(30);
+  for (Grid* grid : {&fine, &coarse}) {
+    for (uint32_t& word : grid->words) word = draw(0, 2) ? draw(0, 3) : generator();
+    for (int32_t& bound : grid->box) bound = draw(0, 2) ? draw(-3, 9) : static_cast<int32_t>(generator());
+  }
+  const Window window{{{2, draw(1, 2), 1, 1}, {3, 1, 1, draw(1, 2)}}, 2};
+  const int64_t shape[] = {draw(0, 9), draw(0, 9)};
+  Integers sources(6 * 50), targets(6 * 50), counts(6);
+  int32_t far;
+  link(fine.sorted(), coarse.sorted(), window, {sources.data(), targets.data(), counts.data(), 50}, threads.workers);
+  reach_sites(fine.sorted(), {window, draw(0, 1) == 1, shape}, 1, out.sorted(), &far, threads.workers);
+  for (int32_t count : counts) expect(count >= 0 && count <= 50, "the pair counts");
+}
+
+}  // namespace
+
+int main() {
+  std::vector<const Kernels*> builds{&kWideKernels};
+  std::deque<Kernels> with_vnni;
+  for (int isa = 0; isa <= best_isa(); ++isa) {
+    builds.push_back(&kernels_for(isa));
+    if (!vnni_kernel_for(isa)) continue;
+    with_vnni.emplace_back(kernels_for(isa)).integer_conv = vnni_kernel_for(isa);
+    builds.push_back(&with_vnni.back());
+  }
+  const int channels[][3] = {{1, 1, 1}, {1, 5, 7}, {1, 17, 83}, {3, 2, 5}, {19, 1, 1}, {2, 1, 3}, {1, 32, 48}};
+  for (auto [rows, active] : {std::pair{1, 0}, {1, 1}, {9, 0}, {13, 7}, {61, 50}, {40000, 35000}}) {
+    Plan plan(rows, active);
+    for (bool sound : {true, false}) {
+      for (const Kernels* kernels : builds) {
+        for (Dtype dtype : {Dtype::kFloat32, Dtype::kFloat64, Dtype::kBfloat16, Dtype::kFloat16}) {
+          for (auto [groups, inputs, outputs] : channels) {
+            const bool affordable = rows < 1000 || (dtype == Dtype::kFloat32 && groups * outputs == 1);
+            if (!affordable) continue;
+            convolve(*kernels, plan, dtype, groups, inputs, outputs, sound);
+            if (groups == 1) weigh(*kernels, plan, dtype, inputs, outputs, sound);
+            if (groups == 1) pool(*kernels, plan, dtype, outputs, sound);
+            if (dtype == Dtype::kFloat32) convolve_codes(kernels->integer_conv, plan, groups, inputs, outputs, sound);
+          }
+        }
+      }
+      plan.scramble();
+    }
+  }
+  for (auto [points, capacity] : {std::pair{1, 1}, {2, 9}, {2000, 77}, {2000, 5998}}) search(points, capacity);
+  for (int i = 0; i < 300; ++i) plan_from_garbage();
+  std::printf("%d cases are right on %zu builds\n", cases, builds.size());
+}
