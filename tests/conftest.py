@@ -4,10 +4,11 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import sparsejax as sj
+from support.compiling import compile_quickly
 from support.plans import build_plans
 
+compile_quickly()
 jax.config.update("jax_num_cpu_devices", 2)
-jax.config.update("jax_disable_most_optimizations", True)  # compiling is most of the time; subprocesses optimise
 jax.config.update("jax_default_matmul_precision", "highest")  # a GPU's default is too coarse for the tolerances
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
@@ -16,6 +17,11 @@ settings.load_profile("seeded")
 # `native` is never left out for being missing: a failed build must fail the suite.
 ON_GPU = [name for name in ("pallas", "triton") if name in sj.available_backends()]
 BACKENDS = ["reference", "xla", "pallas-interpret", *(ON_GPU or ["native"])]
+
+
+def pytest_collection_modifyitems(items):
+    """The longest tests start first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.parent.name != "end_to_end")
 
 
 @pytest.fixture(params=BACKENDS)
