@@ -1,0 +1,110 @@
+"""Programs written against format version 1 keep working, and what they stored opens with the same results."""
+
+import json
+import pickle
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import segment
+from checkpoint import load_model
+from flax import nnx
+from release import released
+from release.released import RECORDED
+from scans import make_scan
+from windows import Cutter
+
+import sparsejax as sj
+from sparsejax import nn, quant
+from support.oracle import assert_close, assert_equal
+
+OUTPUTS = np.load(RECORDED / "outputs.npz")
+POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL")
+forward = nnx.jit(lambda model, x: model(x).features)
+
+
+def unpickled(name):
+    return pickle.loads((RECORDED / f"{name}.pickle").read_bytes())
+
+
+def saved_state(name):
+    flat = np.load(RECORDED / f"{name}_state.npz")
+    paths = {tuple(int(key) if key.isdigit() else key for key in path.split(".")): flat[path] for path in flat}
+    return nnx.traversals.unflatten_mapping(paths)
+
+
+@pytest.fixture
+def blank_model():
+    model = nnx.eval_shape(lambda: released.build_model(1))
+    model.eval()
+    return nn.set_capacities(model, json.loads((RECORDED / "capacities.json").read_text()))
+
+
+def test_every_call_that_worked_still_binds():
+    today = released.public_surface()
+    for name, before in json.loads((RECORDED / "signatures.json").read_text()).items():
+        assert name in today
+        if before is None:
+            continue
+        positional = [each for each in before if each[1] in POSITIONAL]
+        assert today[name][: len(positional)] == positional, name
+        assert all(each in today[name] for each in before), name
+        assert all(each in before or each[2] is not None for each in today[name]), f"{name} needs a new argument"
+
+
+def test_a_float_state(blank_model):
+    state, saved = nnx.state(blank_model), saved_state("float")
+    assert jax.tree.map(np.shape, nnx.to_pure_dict(state)) == jax.tree.map(np.shape, saved)
+    nnx.replace_by_pure_dict(state, jax.device_put(saved))
+    nnx.update(blank_model, state)
+    assert_close(forward(blank_model, released.tensor()), OUTPUTS["float"])
+
+
+def test_an_int8_state(blank_model):
+    assert_close(forward(quant.restore(blank_model, saved_state("int8")), released.tensor()), OUTPUTS["int8"])
+
+
+@pytest.mark.parametrize("name", ["float", "int8"])
+def test_a_pickled_model(name):
+    model = unpickled(f"{name}_model")
+    assert nn.get_capacities(model) == json.loads((RECORDED / "capacities.json").read_text())
+    assert_close(forward(model, released.tensor()), OUTPUTS[name])
+
+
+def check_values(values):
+    x, plans = values["tensor"], values["plans"]
+    features, coords, batch = released.inputs()
+    assert_equal(x.gather(x.grid.lookup(coords, batch)), features)
+    assert jax.tree.structure(x.plans["down"]) == jax.tree.structure(
+        sj.conv_plan(x.grid, 3, stride=2, padding=1, capacity=64)
+    )
+    assert_close(released.run_plan(x.plans["down"].inverse()), OUTPUTS["plan_inverse"])
+    for name, plan in plans.items():
+        np.testing.assert_allclose(released.run_plan(plan), OUTPUTS[f"plan_{name}"], atol=1e-5, equal_nan=True)
+    with pytest.raises(sj.CapacityError, match="capacity is 5"):
+        sj.check(plans["overflowed"])
+    kernel = np.arange(18, dtype="f").reshape(9, 2, 1)
+    gradient = jax.grad(lambda x: (sj.neighbor_conv(x, kernel, plans["points"]) ** 2).sum())(features)
+    assert_close(gradient, OUTPUTS["plan_points_gradient"])
+    assert_close(jax.vmap(released.run_plan)(values["stacked"]), OUTPUTS["plan_stacked"])
+
+    *named, quantize, partial = values["functions"]
+    assert all(each is getattr(sj, each.__name__) for each in named)
+    assert (quantize, partial.func) == (quant.quantize, sj.global_pool)
+    assert (type(values["error"]), values["error"].needed) == (sj.CapacityError, 9)
+    assert values["status"] == sj.backend_status()["xla"]
+    assert values["profile"][0].pairs == 60 and "rows_in" in repr(values["profile"])
+
+
+def test_pickled_tensors_plans_and_functions():
+    check_values(unpickled("values"))
+
+
+def test_the_segmenters_folder():
+    model = load_model(RECORDED / "model", segment.Segmenter)
+    model.eval()
+    scan = make_scan(Path("simulated"), OUTPUTS["segmenter_points"])
+    window = Cutter(scan, np.array(model.classes), model.voxel_size).around(0)[1]
+    assert_close(segment.predict_step(model, window)[0][:2000], OUTPUTS["segmenter_probabilities"])
+    assert_equal(segment.predict(model, scan), OUTPUTS["segmenter_codes"])
