@@ -7,9 +7,10 @@ The Flax layers are in `sparsejax.nn` and the U-Net in `sparsejax.models`; both 
 import importlib
 from types import ModuleType
 
+from sparsejax import _old_pickles
 from sparsejax._conv import conv, conv_kernel_grad
 from sparsejax._convert import collate, from_dense, uncollate
-from sparsejax._faults import CapacityError, GridError, check
+from sparsejax._core.faults import CapacityError, GridError, check
 from sparsejax._grid import Grid
 from sparsejax._group_norm import group_norm
 from sparsejax._interpolate import interpolate
@@ -71,6 +72,9 @@ __all__ = [
     "union_add",
     "voxelize",
 ]
+
+
+_old_pickles.install()
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sparsejax import _arguments
-from sparsejax._arguments import ArrayLike
+from sparsejax._core import arguments
+from sparsejax._core.arguments import ArrayLike
 from sparsejax._derivatives import Route, Way, convolve, kernel_gradient
 from sparsejax._plan import Plan, plan_edges, single_plan
 from sparsejax.backends._options import Options, requested_options
@@ -41,12 +41,12 @@ def conv(
         padding. Sums are float32 or wider. Active rows are NaN if the plan has a fault.
     """
     plan = single_plan("plan", plan)
-    features = _arguments.floats("features", features, (plan.in_grid.capacity, "I"))
-    kernel = _arguments.floats("kernel", kernel, (*plan.kernel_size, "I // groups", "O"))
+    features = arguments.floats("features", features, (plan.in_grid.capacity, "I"))
+    kernel = arguments.floats("kernel", kernel, (*plan.kernel_size, "I // groups", "O"))
     options = _options(plan, groups, precision, backend, features.shape[1], kernel.shape[-1])
     check_kernel_inputs(kernel, options.groups, "features", features)
     if bias is not None:
-        bias = _arguments.floats("bias", bias, (kernel.shape[-1],))
+        bias = arguments.floats("bias", bias, (kernel.shape[-1],))
     return _run_conv(features, kernel, bias, plan, options)
 
 
@@ -69,8 +69,8 @@ def conv_kernel_grad(
         `[*plan.kernel_size, I // groups, O]`, in the promoted dtype of the two arrays.
     """
     plan = single_plan("plan", plan)
-    features = _arguments.floats("features", features, (plan.in_grid.capacity, "I"))
-    cotangent = _arguments.floats("cotangent", cotangent, (plan.out_grid.capacity, "O"))
+    features = arguments.floats("features", features, (plan.in_grid.capacity, "I"))
+    cotangent = arguments.floats("cotangent", cotangent, (plan.out_grid.capacity, "O"))
     options = _options(plan, groups, precision, backend, features.shape[1], cotangent.shape[1])
     return _run_kernel_grad(features, cotangent, plan, options)
 
@@ -81,7 +81,7 @@ def _options(plan: Plan, groups: Any, precision: Any, backend: str | None, input
 
 
 def checked_groups(groups: Any, inputs: int, outputs: int) -> int:
-    groups = _arguments.integer("groups", groups, 1)
+    groups = arguments.integer("groups", groups, 1)
     if inputs % groups or outputs % groups:
         raise ValueError(f"groups={groups} must divide the {inputs} input and {outputs} output channels")
     return groups

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparsejax import _arguments, _faults
-from sparsejax._arguments import ArrayLike
+from sparsejax._core import arguments, faults
+from sparsejax._core.arguments import ArrayLike
+from sparsejax._core.edges import gather_rows
+from sparsejax._core.tracing import eager_jit, is_concrete, numpy_for
 from sparsejax._grid import seal, with_fault
 from sparsejax._make_grid import MOST_AXES, counted_capacity, make_grid
 from sparsejax._tensor import SparseTensor, single_tensor, sparse_tensor
-from sparsejax._tracing import eager_jit, is_concrete, numpy_for
-from sparsejax.backends._edges import gather_rows
 from sparsejax.backends._portable_sites import compact
 
 
@@ -30,8 +30,8 @@ def collate(
         if not isinstance(sample, Sequence) or len(sample) != 2:
             raise TypeError(f"samples[{i}] must be a pair (features, coords); got {type(sample).__name__}")
         ndim, channels = (coords[0].shape[1], features[0].shape[1]) if i else ("D", "C")
-        coords.append(_arguments.integers(f"coords of samples[{i}]", sample[1], ("N", ndim)))
-        features.append(_arguments.array(f"features of samples[{i}]", sample[0], (len(coords[i]), channels)))
+        coords.append(arguments.integers(f"coords of samples[{i}]", sample[1], ("N", ndim)))
+        features.append(arguments.array(f"features of samples[{i}]", sample[0], (len(coords[i]), channels)))
     if not coords:
         raise ValueError("samples must hold at least one (features, coords); got none")
     return sparse_tensor(
@@ -52,7 +52,7 @@ def uncollate(x: SparseTensor) -> list[tuple[np.ndarray, np.ndarray]]:
     grid = single_tensor("x", x).grid
     if not is_concrete(x.features, grid):
         raise TypeError("uncollate runs on the host, but x is traced")
-    _faults.check(grid)
+    faults.check(grid)
     features, coords, batch, mask = jax.device_get((x.features, grid.coords, grid.batch, grid.mask))
     samples = (mask & (batch == sample) for sample in range(grid.batch_size))
     return [(features[rows], coords[rows]) for rows in samples]
@@ -66,17 +66,17 @@ def from_dense(array: ArrayLike, *, mask: ArrayLike | None = None, capacity: int
         mask: bool `[batch_size, *spatial_shape]`, the active cells. By default, those with a non-zero channel.
         capacity: by default the number of active cells, or every cell if that number is traced.
     """
-    array = _arguments.array("array", array)
+    array = arguments.array("array", array)
     cells = array.shape[:-1]
-    if not 2 <= len(cells) <= 1 + MOST_AXES or not 0 < math.prod(cells) <= _arguments.INT32_MAX:
+    if not 2 <= len(cells) <= 1 + MOST_AXES or not 0 < math.prod(cells) <= arguments.INT32_MAX:
         raise ValueError(
             f"array must have shape [batch_size, *spatial_shape, C], with 1 to {MOST_AXES} spatial axes and "
             f"1 to 2^31 - 1 cells; got {list(array.shape)}"
         )
-    mask = (numpy_for(array).asarray(array) != 0).any(-1) if mask is None else _arguments.booleans("mask", mask, cells)
+    mask = (numpy_for(array).asarray(array) != 0).any(-1) if mask is None else arguments.booleans("mask", mask, cells)
     needed = numpy_for(mask).asarray(mask).sum(dtype=np.int32)
-    capacity = counted_capacity(needed, _arguments.optional_capacity(capacity), mask.size, _faults.NONE)
-    fault = _faults.report(_faults.record_overflow(needed, capacity))
+    capacity = counted_capacity(needed, arguments.optional_capacity(capacity), mask.size, faults.NONE)
+    fault = faults.report(faults.record_overflow(needed, capacity))
     flat, active, batch, coords = _active_cells(mask, capacity)
     grid = with_fault(make_grid(coords, batch, batch_size=cells[0], spatial_shape=cells[1:], mask=active), fault)
     features = gather_rows(jnp.asarray(array).reshape(mask.size, array.shape[-1]), flat, unique=True)

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparsejax import _faults
+from sparsejax._core import faults
+from sparsejax._core.edges import Edges, accumulator_dtype, gather_rows
 from sparsejax.backends import _kernels, _reference
-from sparsejax.backends._edges import Edges, accumulator_dtype, gather_rows
 from sparsejax.backends._options import Options
 from sparsejax.backends._primitive import vary_together
 
@@ -51,7 +51,7 @@ class Route(NamedTuple):
 
     def spoiled(self, array: jax.Array, way: Way | None = None) -> jax.Array:
         """The array, or its rows that are active at the end of `way`, times NaN if the plan has a fault."""
-        poison = _faults.poison(self.fault, array.dtype)
+        poison = faults.poison(self.fault, array.dtype)
         return array * (poison if way is None else jnp.where(way.target_mask, poison, 1)[:, None])
 
 
@@ -73,7 +73,7 @@ def convolve(
         return jnp.where(route.ahead.target_mask[:, None], route.spoiled(bias)[None], 0).astype(features.dtype)
     if options.backend != "reference":
         return _conv(options, features, kernel, bias, weights, route)
-    gain, edges = _faults.poison(route.fault, kernel.dtype), route.ahead.weighted(weights)
+    gain, edges = faults.poison(route.fault, kernel.dtype), route.ahead.weighted(weights)
     sums = _reference.conv(route.spoiled(features, route.back), kernel, route.spoiled(bias), edges, gain, options)
     return sums.astype(features.dtype)
 

@@ -2,18 +2,18 @@
 
 import math
 
-from sparsejax import _arguments
-from sparsejax._arguments import INT32_MAX, Ints
+from sparsejax._core import arguments
+from sparsejax._core.arguments import INT32_MAX, Ints
+from sparsejax._core.window import GEOMETRY_LIMIT, Window, tap_period
 from sparsejax._grid import Grid
-from sparsejax.backends._window import GEOMETRY_LIMIT, Window, tap_period
 
 
 def make_window(ndim: int, kernel_size: Ints, stride: Ints = 1, padding: Ints = 0, dilation: Ints = 1) -> Window:
     window = Window(
-        _arguments.per_axis("kernel_size", kernel_size, ndim, 1, GEOMETRY_LIMIT),
-        _arguments.per_axis("stride", stride, ndim, 1, GEOMETRY_LIMIT),
-        _arguments.per_axis("padding", padding, ndim, 0, GEOMETRY_LIMIT),
-        _arguments.per_axis("dilation", dilation, ndim, 1, GEOMETRY_LIMIT),
+        arguments.per_axis("kernel_size", kernel_size, ndim, 1, GEOMETRY_LIMIT),
+        arguments.per_axis("stride", stride, ndim, 1, GEOMETRY_LIMIT),
+        arguments.per_axis("padding", padding, ndim, 0, GEOMETRY_LIMIT),
+        arguments.per_axis("dilation", dilation, ndim, 1, GEOMETRY_LIMIT),
     )
     if any(d * (k - 1) > GEOMETRY_LIMIT for k, _, _, d in window.axes()):
         raise ValueError(f"kernel_size={kernel_size} with dilation={dilation} spans more than 2^28 cells")
@@ -26,7 +26,7 @@ def submanifold_window(ndim: int, kernel_size: Ints, dilation: Ints) -> Window:
 
 
 def make_output_padding(ndim: int, output_padding: Ints) -> tuple[int, ...]:
-    return _arguments.per_axis("output_padding", output_padding, ndim, 0, GEOMETRY_LIMIT)
+    return arguments.per_axis("output_padding", output_padding, ndim, 0, GEOMETRY_LIMIT)
 
 
 def output_shape(

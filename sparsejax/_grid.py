@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparsejax import _arguments, _faults
-from sparsejax._arguments import ArrayLike
-from sparsejax._faults import GridError, Kind, Recorder
-from sparsejax._tracing import eager_jit, is_concrete
-from sparsejax.backends import _keys
+from sparsejax._core import arguments, faults, site_keys
+from sparsejax._core.arguments import ArrayLike
+from sparsejax._core.faults import GridError, Kind, Recorder
+from sparsejax._core.tracing import eager_jit, is_concrete
 
 
 class Index(NamedTuple):
@@ -58,10 +57,8 @@ class Grid(Recorder):
 
     def lookup(self, coords: ArrayLike, batch: ArrayLike | None = None) -> jax.Array:
         """The row `[Q]` of each site in `coords [Q, ndim]` and `batch [Q]` (default: sample 0), or -1."""
-        coords = _arguments.integers("coords", coords, ("Q", single_grid("grid", self).ndim))
-        batch = (
-            np.zeros(len(coords), np.int32) if batch is None else _arguments.integers("batch", batch, (len(coords),))
-        )
+        coords = arguments.integers("coords", coords, ("Q", single_grid("grid", self).ndim))
+        batch = np.zeros(len(coords), np.int32) if batch is None else arguments.integers("batch", batch, (len(coords),))
         return _lookup(self._index, coords, batch)
 
     def __repr__(self) -> str:
@@ -80,21 +77,21 @@ def _lookup(index: Index, coords: Any, batch: Any) -> jax.Array:
     if not len(index.rows):
         return jnp.full(len(coords), -1, jnp.int32)
     site = [batch, *coords.T]
-    keys = _keys.pack(site, index.box)
-    slots = _keys.lower_bound(index.keys, keys)
-    found = _keys.inside(site, index.box) & _keys.equal(_keys.take(index.keys, slots), keys)
+    keys = site_keys.pack(site, index.box)
+    slots = site_keys.lower_bound(index.keys, keys)
+    found = site_keys.inside(site, index.box) & site_keys.equal(site_keys.take(index.keys, slots), keys)
     return jnp.where(found, index.rows.at[slots].get(mode="clip"), -1)
 
 
 def single_grid(name: str, grid: Any) -> Grid:
-    if _arguments.instance(name, grid, Grid).coords.ndim != 2:
+    if arguments.instance(name, grid, Grid).coords.ndim != 2:
         raise ValueError(f"{name} is a stack of grids, with coords {list(grid.coords.shape)}; use it under vmap")
     return grid
 
 
 def with_fault(grid: Grid, fault: Any) -> Grid:
     """The grid with `fault` recorded, unless it has an earlier one."""
-    if fault is grid._fault or _faults.known_sound(fault):
+    if fault is grid._fault or faults.known_sound(fault):
         return grid
     fault, mask, count = _record(grid._fault, fault, grid.mask, grid.count)
     return dataclasses.replace(grid, _fault=fault, mask=mask, count=count)
@@ -102,7 +99,7 @@ def with_fault(grid: Grid, fault: Any) -> Grid:
 
 @eager_jit()
 def _record(earlier: jax.Array, fault: jax.Array, mask: jax.Array, count: jax.Array) -> tuple[jax.Array, ...]:
-    fault = _faults.first(earlier, fault)
+    fault = faults.first(earlier, fault)
     # A faulty grid keeps a row active, so that its NaN reaches the loss.
     revived = (fault[0] != 0) & (count == 0) & (len(mask) > 0)
     return fault, mask | (revived & (jnp.arange(len(mask)) == 0)), count + revived.astype(jnp.int32)
@@ -116,19 +113,19 @@ def same_sites(grid: Grid, other: Grid, names: str) -> Any:
         ours, theirs = getattr(grid, attribute), getattr(other, attribute)
         if ours != theirs:
             raise GridError(f"{names} must have the same sites, but their {attribute} is {ours} and {theirs}")
-    inherited = _faults.first(grid._fault, other._fault)
+    inherited = faults.first(grid._fault, other._fault)
     if grid.coords is other.coords:
         return inherited
     difference = _difference(*((each.coords, each.batch, each.mask) for each in (grid, other)))
     try:
-        return _faults.report(difference, inherited=inherited)
+        return faults.report(difference, inherited=inherited)
     except GridError as error:
         raise GridError(f"{names}: {error}") from None
 
 
 @eager_jit()
 def _difference(a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]) -> jax.Array:
-    return _faults.record_row(Kind.MISMATCH, (a[0] != b[0]).any(1) | (a[1] != b[1]) | (a[2] != b[2]))
+    return faults.record_row(Kind.MISMATCH, (a[0] != b[0]).any(1) | (a[1] != b[1]) | (a[2] != b[2]))
 
 
 def seal(features: jax.Array, grid: Grid, fault: Any = None) -> jax.Array:
@@ -142,5 +139,5 @@ def seal(features: jax.Array, grid: Grid, fault: Any = None) -> jax.Array:
 @jax.jit
 def _seal(features: jax.Array, mask: jax.Array, fault: jax.Array) -> jax.Array:
     if jnp.issubdtype(features.dtype, jnp.inexact):
-        features = features * jnp.where(mask, _faults.poison(fault, features.dtype), 1)[:, None]
+        features = features * jnp.where(mask, faults.poison(fault, features.dtype), 1)[:, None]
     return jnp.where(mask[:, None], features, jnp.zeros((), features.dtype))

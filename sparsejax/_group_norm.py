@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sparsejax import _arguments, _faults
-from sparsejax._arguments import ArrayLike
+from sparsejax._core import arguments, faults
+from sparsejax._core.arguments import ArrayLike
 from sparsejax._grid import Grid
 from sparsejax._norms import affine_arguments
 from sparsejax._samples import sample_tiles
@@ -30,12 +30,12 @@ def group_norm(
         scale, bias: `[C]`.
     """
     channels = floating_tensor("x", x).features.shape[1]
-    groups, epsilon = group_count(num_groups, channels), _arguments.number("epsilon", epsilon, 0)
+    groups, epsilon = group_count(num_groups, channels), arguments.number("epsilon", epsilon, 0)
     return x.with_features(_group_norm(x.features, x.grid, *affine_arguments(scale, bias, channels), groups, epsilon))
 
 
 def group_count(num_groups: int, channels: int) -> int:
-    groups = _arguments.integer("num_groups", num_groups, 1)
+    groups = arguments.integer("num_groups", num_groups, 1)
     if channels % groups:
         raise ValueError(f"num_groups={groups} must divide the {channels} channels")
     return groups
@@ -60,7 +60,7 @@ def _group_norm(
     var = mean(jnp.square(centred)) - jnp.square(residual)
     var -= lax.stop_gradient(jnp.minimum(var, 0))  # rounding may leave it just below zero
 
-    poison = _faults.poison(grid._fault, values.dtype)
+    poison = faults.poison(grid._fault, values.dtype)
     gain = lax.rsqrt(jnp.where(tiles.counts[:, None] > 0, var + epsilon, 1)) * poison
     if scale is not None:
         gain = gain * scale.astype(values.dtype)[None]

@@ -7,16 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sparsejax import _arguments, _faults
-from sparsejax._arguments import ArrayLike
-from sparsejax._faults import Kind
+from sparsejax._core import arguments, faults
+from sparsejax._core.arguments import ArrayLike
+from sparsejax._core.edges import accumulator_dtype
+from sparsejax._core.faults import Kind
+from sparsejax._core.segments import take_rows
+from sparsejax._core.tracing import numpy_for
 from sparsejax._grid import Grid, seal
 from sparsejax._make_grid import fit_rows
-from sparsejax._segments import take_rows
 from sparsejax._tensor import SparseTensor, floating_tensor
-from sparsejax._tracing import numpy_for
 from sparsejax._voxelize import floor_cells, lattice_positions
-from sparsejax.backends._edges import accumulator_dtype
 from sparsejax.backends._primitive import vary_together
 
 
@@ -37,12 +37,12 @@ def interpolate(
         `[P, C]` in the features' dtype. It is NaN if the grid is faulty, or a traced `batch` is out of range.
     """
     grid = floating_tensor("x", x).grid
-    points = _arguments.reals("points", points, ("P", grid.ndim))
-    batch = np.zeros(len(points), np.int32) if batch is None else _arguments.integers("batch", batch, (len(points),))
+    points = arguments.reals("points", points, ("P", grid.ndim))
+    batch = np.zeros(len(points), np.int32) if batch is None else arguments.integers("batch", batch, (len(points),))
     positions, finite, bad_lattice = lattice_positions(points, voxel_size, origin)
     batch = numpy_for(batch).asarray(batch)
-    bad_sample = _faults.record_row(Kind.SAMPLE, finite & ((batch < 0) | (batch >= grid.batch_size)), grid.batch_size)
-    fault = _faults.first(grid._fault, _faults.report(bad_lattice, bad_sample))
+    bad_sample = faults.record_row(Kind.SAMPLE, finite & ((batch < 0) | (batch >= grid.batch_size)), grid.batch_size)
+    fault = faults.first(grid._fault, faults.report(bad_lattice, bad_sample))
 
     # Taking the half from the fraction, not from the position, rounds nothing.
     xp, cells = numpy_for(positions), floor_cells(positions)
@@ -77,4 +77,4 @@ def _blend(
     corners = np.array(list(itertools.product((0, 1), repeat=grid.ndim)), np.int32)
     start = vary_together((jnp.zeros((len(cells), features.shape[1]), wide), source, grid, cells, batch))[0]
     total = lax.scan(lambda total, corner: (total + corner_share(corner), None), start, corners)[0]
-    return (total * jnp.where(finite, _faults.poison(fault, wide), 1)[:, None]).astype(features.dtype)
+    return (total * jnp.where(finite, faults.poison(fault, wide), 1)[:, None]).astype(features.dtype)

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparsejax import _arguments, _faults
-from sparsejax._arguments import ArrayLike, Capacity, Tally
-from sparsejax._faults import Kind
+from sparsejax._core import arguments, faults, site_keys
+from sparsejax._core.arguments import ArrayLike, Capacity, Tally
+from sparsejax._core.faults import Kind
+from sparsejax._core.site_keys import COORDINATE_LIMIT
+from sparsejax._core.tracing import eager_jit, is_concrete, numpy_for
 from sparsejax._grid import Grid, Index, with_fault
-from sparsejax._tracing import eager_jit, is_concrete, numpy_for
-from sparsejax.backends import _kernels, _keys
-from sparsejax.backends._keys import COORDINATE_LIMIT
+from sparsejax.backends import _kernels
 from sparsejax.backends._portable_sites import Sites, compact
 from sparsejax.backends._select import requested_backend
 
@@ -44,12 +44,12 @@ def make_grid(
         GridError: a site is a duplicate or out of range. With traced values the grid records it instead.
         CapacityError: an active row lies past `capacity`. The same holds.
     """
-    coords = _arguments.integers("coords", coords, ("N", "D"))
+    coords = arguments.integers("coords", coords, ("N", "D"))
     batch, mask, batch_size, spatial_shape = site_arguments("coords", coords, batch, mask, batch_size, spatial_shape)
-    capacity = len(coords) if capacity is None else _arguments.integer("capacity", capacity, 0)
-    fault = _faults.report(*range_faults(coords, batch, mask, batch_size, spatial_shape), _overflow(mask, capacity))
+    capacity = len(coords) if capacity is None else arguments.integer("capacity", capacity, 0)
+    fault = faults.report(*range_faults(coords, batch, mask, batch_size, spatial_shape), _overflow(mask, capacity))
     grid, found = _index_rows(coords, batch, mask, batch_size, spatial_shape, capacity)
-    return with_fault(grid, _faults.report(found, inherited=fault))
+    return with_fault(grid, faults.report(found, inherited=fault))
 
 
 def site_arguments(
@@ -60,10 +60,10 @@ def site_arguments(
     if not 1 <= ndim <= MOST_AXES:
         raise ValueError(f"{name} must have 1 to {MOST_AXES} columns; got shape {list(sites.shape)}")
     return (
-        np.zeros(rows, np.int32) if batch is None else _arguments.integers("batch", batch, (rows,)),
-        np.ones(rows, bool) if mask is None else _arguments.booleans("mask", mask, (rows,)),
-        _arguments.integer("batch_size", batch_size, 1, COORDINATE_LIMIT),
-        None if spatial_shape is None else _arguments.per_axis("spatial_shape", spatial_shape, ndim, 1),
+        np.zeros(rows, np.int32) if batch is None else arguments.integers("batch", batch, (rows,)),
+        np.ones(rows, bool) if mask is None else arguments.booleans("mask", mask, (rows,)),
+        arguments.integer("batch_size", batch_size, 1, COORDINATE_LIMIT),
+        None if spatial_shape is None else arguments.per_axis("spatial_shape", spatial_shape, ndim, 1),
     )
 
 
@@ -75,16 +75,16 @@ def range_faults(coords: Any, batch: Any, mask: Any, batch_size: int, spatial_sh
     coords, batch, mask = (numpy_for(each).asarray(each) for each in (coords, batch, mask))
     too_far = ((coords < -COORDINATE_LIMIT) | (coords > COORDINATE_LIMIT)).any(1)
     return [
-        _faults.record_row(Kind.SAMPLE, mask & ((batch < 0) | (batch >= batch_size)), batch_size),
-        _faults.record_row(Kind.BORDER, mask & outside(coords, spatial_shape)) if spatial_shape else _faults.NONE,
-        _faults.record_row(Kind.COORDINATE, mask & too_far),
+        faults.record_row(Kind.SAMPLE, mask & ((batch < 0) | (batch >= batch_size)), batch_size),
+        faults.record_row(Kind.BORDER, mask & outside(coords, spatial_shape)) if spatial_shape else faults.NONE,
+        faults.record_row(Kind.COORDINATE, mask & too_far),
     ]
 
 
 def _overflow(mask: Any, capacity: int) -> Any:
     if capacity >= len(mask):
-        return _faults.NONE
-    return _faults.record_overflow(numpy_for(mask).where(mask, np.arange(1, len(mask) + 1), 0).max(), capacity)
+        return faults.NONE
+    return faults.record_overflow(numpy_for(mask).where(mask, np.arange(1, len(mask) + 1), 0).max(), capacity)
 
 
 def fit_rows(array: Any, rows: int, fill: Any = 0) -> jax.Array:
@@ -112,12 +112,12 @@ def kept_index(index: Index, kept: jax.Array) -> Index:
     """The index of the rows where `kept [capacity]` is true. Its padding has a row past the end."""
     size = len(kept)
     chosen = kept[index.rows] if size else kept
-    keys = jnp.stack([compact(word, chosen, size, _keys.PADDING) for word in index.keys])
+    keys = jnp.stack([compact(word, chosen, size, site_keys.PADDING) for word in index.keys])
     return Index(keys, compact(index.rows, chosen, size, size), index.box)
 
 
 def _volume_fault(sites: Sites) -> jax.Array:
-    return _faults.record(Kind.VOLUME, _keys.too_many_cells(sites.box))
+    return faults.record(Kind.VOLUME, site_keys.too_many_cells(sites.box))
 
 
 @eager_jit("batch_size", "spatial_shape", "capacity")
@@ -131,10 +131,10 @@ def _index_rows(
     if capacity:
         repeated = numbers < jnp.arange(capacity, dtype=jnp.int32)
         slot = repeated.argmax()
-        fault = _faults.first(fault, _faults.record(Kind.DUPLICATE, repeated[slot], order[slot], order[slot - 1]))
+        fault = faults.first(fault, faults.record(Kind.DUPLICATE, repeated[slot], order[slot], order[slot - 1]))
     # Not the mask's sum: XLA would spend seconds folding that of a large constant mask.
     index, count = Index(sites.keys, order, sites.box), (numbers < capacity).sum(dtype=jnp.int32)
-    return Grid(coords, batch, mask, count, index, jnp.asarray(_faults.NONE), batch_size, spatial_shape), fault
+    return Grid(coords, batch, mask, count, index, jnp.asarray(faults.NONE), batch_size, spatial_shape), fault
 
 
 def counted_capacity(needed: jax.Array, capacity: Capacity, traced_default: int, fault: Any) -> int:
@@ -143,22 +143,22 @@ def counted_capacity(needed: jax.Array, capacity: Capacity, traced_default: int,
         return capacity.rows_for(needed) if isinstance(capacity, Tally) else capacity
     if not is_concrete(needed):
         return traced_default
-    return max(int(needed), int(is_concrete(fault) and not _faults.known_sound(fault)))
+    return max(int(needed), int(is_concrete(fault) and not faults.known_sound(fault)))
 
 
 def generated_grid(sites: Sites, capacity: int, batch_size: int, spatial_shape: Shape, inherited: Any) -> Grid:
     """The grid of some distinct sites, in their order."""
     grid, fault = _index_sites(sites, capacity, batch_size, spatial_shape)
-    return with_fault(grid, _faults.report(fault, inherited=inherited))
+    return with_fault(grid, faults.report(fault, inherited=inherited))
 
 
 @eager_jit("capacity", "batch_size", "spatial_shape")
 def _index_sites(sites: Sites, capacity: int, batch_size: int, spatial_shape: Shape) -> tuple[Grid, jax.Array]:
-    keys = fit_rows(sites.keys.T, capacity, _keys.PADDING).T
+    keys = fit_rows(sites.keys.T, capacity, site_keys.PADDING).T
     rows = jnp.arange(capacity, dtype=jnp.int32)
     count = jnp.minimum(sites.needed, capacity)
     mask = rows < count
-    batch, *columns = (jnp.where(mask, field, 0) for field in _keys.unpack(keys, sites.box))
+    batch, *columns = (jnp.where(mask, field, 0) for field in site_keys.unpack(keys, sites.box))
     index = Index(keys, rows, sites.box)
-    grid = Grid(jnp.stack(columns, 1), batch, mask, count, index, jnp.asarray(_faults.NONE), batch_size, spatial_shape)
-    return grid, _faults.first(_volume_fault(sites), _faults.record_overflow(sites.needed, capacity))
+    grid = Grid(jnp.stack(columns, 1), batch, mask, count, index, jnp.asarray(faults.NONE), batch_size, spatial_shape)
+    return grid, faults.first(_volume_fault(sites), faults.record_overflow(sites.needed, capacity))

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sparsejax import _arguments
-from sparsejax._arguments import ArrayLike
 from sparsejax._conv import checked_precision
+from sparsejax._core import arguments
+from sparsejax._core.arguments import ArrayLike
+from sparsejax._core.edges import Edges, Side, accumulator_dtype
+from sparsejax._core.segments import reduce_runs, sum_rows, take_rows
 from sparsejax._derivatives import Route, Way, convolve, kernel_gradient, promoted
 from sparsejax._neighbor_plan import NeighborPlan
-from sparsejax._segments import reduce_runs, sum_rows, take_rows
-from sparsejax.backends._edges import Edges, Side, accumulator_dtype
 from sparsejax.backends._options import Options, requested_options
 
 
@@ -52,8 +52,8 @@ def neighbor_conv(
     Returns:
         `[plan.num_outputs, O]` in the promoted dtype of `features` and `kernel`; NaN if the plan has a fault.
     """
-    features = _arguments.floats("features", features, (_single_plan(plan).num_inputs, "I"))
-    kernel = _arguments.floats("kernel", kernel)
+    features = arguments.floats("features", features, (_single_plan(plan).num_inputs, "I"))
+    kernel = arguments.floats("kernel", kernel)
     if kernel.ndim < 2 or (math.prod(kernel.shape[:-2]), kernel.shape[-2]) != (plan.kernel_volume, features.shape[1]):
         raise ValueError(
             f"kernel must have shape [..., {features.shape[1]}, O], with {plan.kernel_volume} taps in its leading "
@@ -81,15 +81,15 @@ def neighbor_kernel_grad(
 
     `cotangent` is `[plan.num_outputs, O]`. The other arguments are those of `neighbor_conv`.
     """
-    features = _arguments.floats("features", features, (_single_plan(plan).num_inputs, "I"))
-    cotangent = _arguments.floats("cotangent", cotangent, (plan.num_outputs, "O"))
+    features = arguments.floats("features", features, (_single_plan(plan).num_inputs, "I"))
+    cotangent = arguments.floats("cotangent", cotangent, (plan.num_outputs, "O"))
     weighing = _weighing(plan, edge_importance, in_importance, out_importance, normalize)
     options = requested_options(backend, precision=checked_precision(precision))
     return _run_kernel_grad(features, cotangent, plan, *weighing, options)
 
 
 def _single_plan(plan: Any) -> NeighborPlan:
-    if _arguments.instance("plan", plan, NeighborPlan).index.ndim != 1:
+    if arguments.instance("plan", plan, NeighborPlan).index.ndim != 1:
         raise ValueError(f"plan is a stack of plans, with index {list(plan.index.shape)}; use it under vmap")
     return plan
 
@@ -99,14 +99,14 @@ def _weighing(
 ) -> tuple[_Importances, str | None]:
     if isinstance(normalize, bool):
         raise TypeError(f"normalize must be None, 'output', 'input' or an array of sums; got {normalize}")
-    side = _arguments.choice("normalize", normalize, ("output", "input")) if isinstance(normalize, str) else None
+    side = arguments.choice("normalize", normalize, ("output", "input")) if isinstance(normalize, str) else None
     given = [
         ("edge_importance", edges, plan.capacity),
         ("in_importance", inputs, plan.num_inputs),
         ("out_importance", outputs, plan.num_outputs),
         ("normalize", None if side else normalize, plan.num_inputs),
     ]
-    arrays = (None if value is None else _arguments.reals(name, value, (size,)) for name, value, size in given)
+    arrays = (None if value is None else arguments.reals(name, value, (size,)) for name, value, size in given)
     return _Importances(*arrays), side
 
 

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparsejax import _arguments, _faults
-from sparsejax._arguments import ArrayLike
-from sparsejax._faults import Kind, Recorder
+from sparsejax._core import arguments, faults
+from sparsejax._core.arguments import ArrayLike
+from sparsejax._core.faults import Kind, Recorder
+from sparsejax._core.site_keys import COORDINATE_LIMIT
+from sparsejax._core.tracing import eager_jit, numpy_for
 from sparsejax._make_grid import sort_sites
-from sparsejax._tracing import eager_jit, numpy_for
-from sparsejax.backends._keys import COORDINATE_LIMIT
 
 
 @jax.tree_util.register_dataclass
@@ -63,22 +63,22 @@ def neighbor_plan(
     Raises:
         GridError: an index, tap or split is out of range. With traced values the plan records it instead.
     """
-    index = _arguments.integers("index", index, ("E",))
-    taps = _arguments.integers("kernel_index", kernel_index, (len(index),))
-    splits = _arguments.integers("row_splits", row_splits, ("M + 1",))
+    index = arguments.integers("index", index, ("E",))
+    taps = arguments.integers("kernel_index", kernel_index, (len(index),))
+    splits = arguments.integers("row_splits", row_splits, ("M + 1",))
     if not len(splits):
         raise ValueError("row_splits must have one entry more than there are outputs; got none")
-    num_inputs = _arguments.integer("num_inputs", num_inputs, 0, COORDINATE_LIMIT)
-    kernel_volume = _arguments.integer("kernel_volume", kernel_volume, 1, COORDINATE_LIMIT)
+    num_inputs = arguments.integer("num_inputs", num_inputs, 0, COORDINATE_LIMIT)
+    kernel_volume = arguments.integer("kernel_volume", kernel_volume, 1, COORDINATE_LIMIT)
 
     index, taps, splits = (numpy_for(each).asarray(each) for each in (index, taps, splits))
     earlier = numpy_for(splits).concatenate([np.zeros(1, np.int32), splits[:-1]])
     bad_splits = (splits < earlier) | (splits > len(index)) | ((np.arange(len(splits)) == 0) & (splits != 0))
     listed = np.arange(len(index), dtype=np.int32) < splits[-1]
-    fault = _faults.report(
-        _faults.record_row(Kind.SPLITS, bad_splits, len(index)),
-        _faults.record_row(Kind.NEIGHBOR, listed & ((index < 0) | (index >= num_inputs)), num_inputs),
-        _faults.record_row(Kind.TAP, listed & ((taps < 0) | (taps >= kernel_volume)), kernel_volume),
+    fault = faults.report(
+        faults.record_row(Kind.SPLITS, bad_splits, len(index)),
+        faults.record_row(Kind.NEIGHBOR, listed & ((index < 0) | (index >= num_inputs)), num_inputs),
+        faults.record_row(Kind.TAP, listed & ((taps < 0) | (taps >= kernel_volume)), kernel_volume),
     )
     return sorted_plan(index, taps, splits, fault, num_inputs, kernel_volume)
 

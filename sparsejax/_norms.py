@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sparsejax import _arguments, _faults
-from sparsejax._arguments import ArrayLike
+from sparsejax._core import arguments, faults
+from sparsejax._core.arguments import ArrayLike
+from sparsejax._core.edges import accumulator_dtype
 from sparsejax._grid import Grid
 from sparsejax._tensor import SparseTensor, floating_tensor
-from sparsejax.backends._edges import accumulator_dtype
 
 Statistics = tuple[jax.Array, jax.Array]
 
@@ -50,8 +50,8 @@ def batch_norm(
     if running is not None:
         mean, var = running
         running = (
-            _arguments.floats("running mean", mean, channels),
-            _arguments.floats("running var", var, channels),
+            arguments.floats("running mean", mean, channels),
+            arguments.floats("running var", var, channels),
         )
     elif use_running_average:
         raise ValueError("use_running_average=True needs running=(mean, var); got None")
@@ -62,8 +62,8 @@ def batch_norm(
         bias,
         running,
         bool(use_running_average),
-        _arguments.number("momentum", momentum, 0, 1),
-        _arguments.number("epsilon", epsilon, 0),
+        arguments.number("momentum", momentum, 0, 1),
+        arguments.number("epsilon", epsilon, 0),
         tuple(axis_name) if isinstance(axis_name, list) else axis_name,
         index_groups(axis_index_groups),
     )
@@ -72,8 +72,8 @@ def batch_norm(
 
 def affine_arguments(scale: Any, bias: Any, channels: int) -> tuple[Any, Any]:
     return (
-        None if scale is None else _arguments.floats("scale", scale, (channels,)),
-        None if bias is None else _arguments.floats("bias", bias, (channels,)),
+        None if scale is None else arguments.floats("scale", scale, (channels,)),
+        None if bias is None else arguments.floats("bias", bias, (channels,)),
     )
 
 
@@ -82,7 +82,7 @@ def index_groups(groups: Any) -> tuple[tuple[int, ...], ...] | None:
         return None
     if not isinstance(groups, Sequence | np.ndarray) or not all(np.ndim(group) == 1 for group in groups):
         raise TypeError(f"axis_index_groups must be a sequence of sequences of indices; got {groups!r}")
-    return tuple(tuple(_arguments.integer("axis_index_groups", index, 0) for index in group) for group in groups)
+    return tuple(tuple(arguments.integer("axis_index_groups", index, 0) for index in group) for group in groups)
 
 
 @functools.partial(jax.jit, static_argnums=range(5, 10))
@@ -99,7 +99,7 @@ def _batch_norm(
     groups: tuple[tuple[int, ...], ...] | None,
 ) -> tuple[jax.Array, Statistics | None]:
     dtype = accumulator_dtype(features.dtype)
-    active, poison = grid.mask[:, None], _faults.poison(grid._fault, dtype)
+    active, poison = grid.mask[:, None], faults.poison(grid._fault, dtype)
     values = jnp.where(active, features.astype(dtype), 0)
     if use_running_average:
         assert running is not None

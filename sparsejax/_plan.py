@@ -5,18 +5,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from sparsejax import _arguments, _faults, _geometry
-from sparsejax._arguments import Capacity, Ints
-from sparsejax._faults import Kind
+from sparsejax import _geometry
+from sparsejax._core import arguments, faults
+from sparsejax._core.arguments import Capacity, Ints
+from sparsejax._core.edges import Edges, Side
+from sparsejax._core.faults import Kind
+from sparsejax._core.pytree import Container
+from sparsejax._core.tracing import eager_jit, is_concrete
+from sparsejax._core.window import Window
 from sparsejax._grid import Grid, Index, single_grid, with_fault
 from sparsejax._make_grid import Shape, counted_capacity, generated_grid, no_sites
-from sparsejax._pytree import Container
-from sparsejax._tracing import eager_jit, is_concrete
 from sparsejax.backends import _kernels
-from sparsejax.backends._edges import Edges, Side
 from sparsejax.backends._portable_sites import Sites
 from sparsejax.backends._select import requested_backend
-from sparsejax.backends._window import Window
 
 
 class Pairs(NamedTuple):
@@ -88,7 +89,7 @@ class Plan(Container):
 
 
 def single_plan(name: str, plan: object) -> Plan:
-    checked = _arguments.instance(name, plan, Plan)
+    checked = arguments.instance(name, plan, Plan)
     single_grid(name, checked.in_grid)
     return checked
 
@@ -170,7 +171,7 @@ def capacity_bound(
     transposed: bool = False,
 ) -> int:
     """The most rows that a plan of this geometry can generate from any grid of this capacity and shape."""
-    ndim = _arguments.instance("grid", grid, Grid).ndim
+    ndim = arguments.instance("grid", grid, Grid).ndim
     window = _geometry.make_window(ndim, kernel_size, stride, padding, dilation)
     extra = _geometry.make_output_padding(ndim, output_padding)
     shape = _geometry.output_shape(grid.spatial_shape, window, transposed, extra)
@@ -186,7 +187,7 @@ def window_plan(
     out_grid: Grid | None,
 ) -> Plan:
     extra = _geometry.make_output_padding(grid.ndim, output_padding)
-    capacity = _arguments.optional_capacity(capacity)
+    capacity = arguments.optional_capacity(capacity)
     if out_grid is None:
         shape = _geometry.output_shape(grid.spatial_shape, window, transposed, extra)
         out_grid = reached_grid(grid, grid._index, window, transposed, shape, capacity)
@@ -211,7 +212,7 @@ def reached_grid(grid: Grid, index: Index, window: Window, transposed: bool, sha
         )
     rows = min(bound, capacity) if isinstance(capacity, int) else bound
     sites, too_far = _reach(index, window, transposed, grid.batch_size, shape, rows)
-    fault = _faults.report(too_far, inherited=grid._fault)
+    fault = faults.report(too_far, inherited=grid._fault)
     return generated_grid(sites, counted_capacity(sites.needed, capacity, bound, fault), grid.batch_size, shape, fault)
 
 
@@ -220,7 +221,7 @@ def _reach(
     index: Index, window: Window, transposed: bool, batch_size: int, out_shape: Shape, capacity: int
 ) -> tuple[Sites, jax.Array]:
     if not len(index.rows):
-        return no_sites(len(window.kernel_size)), jnp.asarray(_faults.NONE)
+        return no_sites(len(window.kernel_size)), jnp.asarray(faults.NONE)
     *sites, far_slot = _kernels.reach_sites(
         index.keys,
         index.box,
@@ -232,7 +233,7 @@ def _reach(
         backend=requested_backend(),
     )
     far_row = index.rows.at[far_slot].get(mode="clip")
-    return Sites(*sites), _faults.record(Kind.GENERATED, far_slot < len(index.rows), far_row)
+    return Sites(*sites), faults.record(Kind.GENERATED, far_slot < len(index.rows), far_row)
 
 
 @eager_jit("window")

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sparsejax import _arguments, _faults
-from sparsejax._arguments import ArrayLike, Ints
-from sparsejax._faults import Kind
+from sparsejax._core import arguments, faults, site_keys
+from sparsejax._core.arguments import ArrayLike, Ints
+from sparsejax._core.faults import Kind
+from sparsejax._core.tracing import eager_jit, is_concrete, numpy_for
 from sparsejax._make_grid import MOST_AXES, counted_capacity, sort_sites
 from sparsejax._neighbor_plan import NeighborPlan, sorted_plan
-from sparsejax._tracing import eager_jit, is_concrete, numpy_for
 from sparsejax._voxelize import lattice_arguments
-from sparsejax.backends import _kernels, _keys
+from sparsejax.backends import _kernels
 from sparsejax.backends._portable_neighbors import search_keys
 from sparsejax.backends._select import requested_backend
 
@@ -50,12 +50,12 @@ def point_plan(
     Raises:
         CapacityError: the edges do not fit. With traced values the plan records it instead.
     """
-    points = _arguments.reals("in_positions", in_positions, ("N", "D"))
+    points = arguments.reals("in_positions", in_positions, ("N", "D"))
     if not 1 <= points.shape[1] <= MOST_AXES:
         raise ValueError(f"in_positions must have 1 to {MOST_AXES} columns; got shape {list(points.shape)}")
-    centres = _arguments.reals("out_positions", out_positions, ("M", points.shape[1]))
+    centres = arguments.reals("out_positions", out_positions, ("M", points.shape[1]))
     sizes = point_window(kernel_size, points.shape[1])
-    capacity = _arguments.optional_capacity(capacity)
+    capacity = arguments.optional_capacity(capacity)
     points, centres = (each if is_concrete(each) else lax.stop_gradient(each) for each in (points, centres))
 
     concrete = is_concrete(points, centres, voxel_size, offset)
@@ -76,15 +76,15 @@ def point_plan(
     with jax.enable_x64() if concrete and not narrow else contextlib.nullcontext():
         if not isinstance(capacity, int):
             splits = _search(points, centres, rule, sizes, 0)[2]
-            capacity = counted_capacity(numpy_for(splits).asarray(splits)[-1], capacity, 0, _faults.NONE)
+            capacity = counted_capacity(numpy_for(splits).asarray(splits)[-1], capacity, 0, faults.NONE)
         index, taps, splits, overflow = _search(points, centres, rule, sizes, capacity)
-    fault = _faults.report(_faults.record(Kind.VOXEL_SIZE, ~sound), overflow)
+    fault = faults.report(faults.record(Kind.VOXEL_SIZE, ~sound), overflow)
     return sorted_plan(index, taps, splits, fault, len(points), math.prod(sizes))
 
 
 def point_window(kernel_size: Ints, ndim: int) -> tuple[int, ...]:
-    sizes = _arguments.per_axis("kernel_size", kernel_size, ndim, 1)
-    if math.prod(sizes) > _keys.COORDINATE_LIMIT:
+    sizes = arguments.per_axis("kernel_size", kernel_size, ndim, 1)
+    if math.prod(sizes) > site_keys.COORDINATE_LIMIT:
         raise ValueError(f"kernel_size={kernel_size} has more than 2^30 taps")
     return sizes
 
@@ -99,16 +99,16 @@ def _search(
 ) -> tuple[jax.Array, ...]:
     if not len(points) or not len(centres):
         index, taps, splits = (jnp.zeros(size, jnp.int32) for size in (capacity, capacity, len(centres) + 1))
-        return index, taps, splits, jnp.asarray(_faults.NONE)
+        return index, taps, splits, jnp.asarray(faults.NONE)
     points, centres, rule = points.astype(rule.dtype), centres.astype(rule.dtype), lax.stop_gradient(rule)
     keys, lines, depths = search_keys(points, centres, rule)
     finite = jnp.isfinite(points).all(1)
     order = sort_sites(keys, jnp.zeros(len(keys), jnp.int32), finite, 1)[1]
-    keys = jnp.where(finite[:, None], keys.astype(jnp.uint32), _keys.PADDING)[order].T
+    keys = jnp.where(finite[:, None], keys.astype(jnp.uint32), site_keys.PADDING)[order].T
     index, taps, splits = _kernels.find_neighbors(
         *(keys, points[order], order, centres, lines.astype(jnp.uint32), depths.astype(jnp.uint32), rule),
         kernel_size=kernel_size,
         capacity=max(capacity, 1),
         backend=requested_backend(),
     )
-    return index[:capacity], taps[:capacity], splits, _faults.record_overflow(splits[-1], capacity, Kind.EDGES)
+    return index[:capacity], taps[:capacity], splits, faults.record_overflow(splits[-1], capacity, Kind.EDGES)

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sparsejax import _arguments, _faults
-from sparsejax._arguments import ArrayLike
 from sparsejax._conv import lattice_options, lattice_route
+from sparsejax._core import arguments, faults
+from sparsejax._core.arguments import ArrayLike
+from sparsejax._core.edges import accumulator_dtype
 from sparsejax._derivatives import Route, convolve
 from sparsejax._grid import seal
 from sparsejax._plan import Plan, single_plan
 from sparsejax.backends import _kernels, _reference
-from sparsejax.backends._edges import accumulator_dtype
 from sparsejax.backends._options import Options
 from sparsejax.backends._primitive import vary_together
 
@@ -41,7 +41,7 @@ def avg_pool(features: ArrayLike, plan: Plan, *, count_inactive: bool = False) -
 
 
 def _checked(features: ArrayLike, plan: Plan) -> Any:
-    return _arguments.floats("features", features, (single_plan("plan", plan).in_grid.capacity, "C"))
+    return arguments.floats("features", features, (single_plan("plan", plan).in_grid.capacity, "C"))
 
 
 @functools.partial(jax.jit, static_argnames="options")
@@ -75,7 +75,7 @@ def _max_pool(features: jax.Array, plan: Plan, options: Options) -> jax.Array:
 
 
 def _gain(route: Route) -> jax.Array:
-    return _faults.poison(route.fault, jnp.float32)
+    return faults.poison(route.fault, jnp.float32)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

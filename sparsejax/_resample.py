@@ -3,13 +3,14 @@
 import jax
 import jax.numpy as jnp
 
-from sparsejax import _arguments, _geometry
-from sparsejax._arguments import ArrayLike, Ints
+from sparsejax import _geometry
+from sparsejax._core import arguments
+from sparsejax._core.arguments import ArrayLike, Ints
+from sparsejax._core.tracing import eager_jit, is_concrete
+from sparsejax._core.window import GEOMETRY_LIMIT, Window
 from sparsejax._grid import Grid, Index, single_grid
 from sparsejax._make_grid import kept_index
 from sparsejax._plan import reached_grid
-from sparsejax._tracing import eager_jit, is_concrete
-from sparsejax.backends._window import GEOMETRY_LIMIT, Window
 
 
 def coarsen(grid: Grid, factor: Ints, *, capacity: int | None = None) -> Grid:
@@ -20,7 +21,7 @@ def coarsen(grid: Grid, factor: Ints, *, capacity: int | None = None) -> Grid:
     window = factor_window("factor", factor, single_grid("grid", grid).ndim)
     shape = grid.spatial_shape and tuple(-(-n // f) for n, f in zip(grid.spatial_shape, window.stride, strict=True))
     capacity = grid.capacity if capacity is None and not is_concrete(grid._index) else capacity
-    return reached_grid(grid, grid._index, window, False, shape, _arguments.optional_capacity(capacity))
+    return reached_grid(grid, grid._index, window, False, shape, arguments.optional_capacity(capacity))
 
 
 def refine(grid: Grid, factor: Ints, *, mask: ArrayLike | None = None, capacity: int | None = None) -> Grid:
@@ -35,13 +36,13 @@ def refine(grid: Grid, factor: Ints, *, mask: ArrayLike | None = None, capacity:
     window = factor_window("factor", factor, single_grid("grid", grid).ndim)
     index = grid._index
     if mask is not None:
-        index = _masked_index(grid, _arguments.booleans("mask", mask, (grid.capacity,)))
+        index = _masked_index(grid, arguments.booleans("mask", mask, (grid.capacity,)))
     shape = _geometry.output_shape(grid.spatial_shape, window, True, (0,) * grid.ndim)
-    return reached_grid(grid, index, window, True, shape, _arguments.optional_capacity(capacity))
+    return reached_grid(grid, index, window, True, shape, arguments.optional_capacity(capacity))
 
 
 def factor_window(name: str, factor: Ints, ndim: int) -> Window:
-    sizes = _arguments.per_axis(name, factor, ndim, 1, GEOMETRY_LIMIT)
+    sizes = arguments.per_axis(name, factor, ndim, 1, GEOMETRY_LIMIT)
     return _geometry.make_window(ndim, sizes, sizes)
 
 

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sparsejax import _arguments, _faults
+from sparsejax._core import arguments, faults
+from sparsejax._core.edges import accumulator_dtype, gather_rows
+from sparsejax._core.segments import REDUCTIONS, reduce_runs, take_rows
 from sparsejax._grid import Grid
-from sparsejax._segments import REDUCTIONS, reduce_runs, take_rows
 from sparsejax._tensor import SparseTensor, floating_tensor
-from sparsejax.backends._edges import accumulator_dtype, gather_rows
 
 _LARGEST_TILE = 256
 
@@ -75,12 +75,12 @@ def sample_tiles(grid: Grid) -> SampleTiles:
 def global_pool(x: SparseTensor, reduce: str = "mean") -> jax.Array:
     """The `"mean"`, `"sum"` or `"max"` of each sample's active rows, as `[batch_size, C]`; 0 for an empty sample."""
     x = floating_tensor("x", x)
-    return _global_pool(x.features, x.grid, _arguments.choice("reduce", reduce, REDUCTIONS))
+    return _global_pool(x.features, x.grid, arguments.choice("reduce", reduce, REDUCTIONS))
 
 
 @functools.partial(jax.jit, static_argnames="reduce")
 def _global_pool(features: jax.Array, grid: Grid, reduce: str) -> jax.Array:
-    poison = _faults.poison(grid._fault, accumulator_dtype(features.dtype))
+    poison = faults.poison(grid._fault, accumulator_dtype(features.dtype))
     if not features.size:
         return (jnp.zeros((grid.batch_size, features.shape[1]), poison.dtype) * poison).astype(features.dtype)
     tiles = sample_tiles(grid)

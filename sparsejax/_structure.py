@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sparsejax import _arguments, _faults
-from sparsejax._arguments import ArrayLike, Tally
+from sparsejax._core import arguments, faults
+from sparsejax._core.arguments import ArrayLike, Tally
+from sparsejax._core.edges import gather_rows
+from sparsejax._core.tracing import eager_jit, is_concrete
 from sparsejax._derivatives import promoted
 from sparsejax._grid import Grid, seal
 from sparsejax._make_grid import counted_capacity, fit_rows, generated_grid, kept_index, sort_sites
 from sparsejax._tensor import SparseTensor, single_tensor
-from sparsejax._tracing import eager_jit, is_concrete
-from sparsejax.backends._edges import gather_rows
 from sparsejax.backends._portable_sites import Sites
 
 
@@ -30,10 +30,10 @@ def prune(
         capacity: by default the number of kept rows, or `rows` if that number is traced.
     """
     grid = single_tensor("x", x).grid
-    keep = _arguments.booleans("keep", keep, (grid.capacity,))
-    capacity = _arguments.optional_capacity(capacity)
+    keep = arguments.booleans("keep", keep, (grid.capacity,))
+    capacity = arguments.optional_capacity(capacity)
     if score is not None:
-        score = _arguments.reals("score", score, (grid.capacity,))
+        score = arguments.reals("score", score, (grid.capacity,))
         score = score if is_concrete(score) else lax.stop_gradient(score)
         capacity = capacity.given if isinstance(capacity, Tally) else capacity
     ranked = score is not None and capacity is not None and capacity < grid.capacity
@@ -78,10 +78,10 @@ def union_add(a: SparseTensor, b: SparseTensor, *, capacity: int | None = None) 
     ]:
         if ours != theirs:
             raise ValueError(f"a and b must have the same {name}; got {ours} and {theirs}")
-    capacity = _arguments.optional_capacity(capacity)
+    capacity = arguments.optional_capacity(capacity)
     shape = first.spatial_shape and second.spatial_shape and tuple(map(max, first.spatial_shape, second.spatial_shape))
     sites, order, numbers = _joined_sites(first, second)
-    fault = _faults.first(first._fault, second._fault)
+    fault = faults.first(first._fault, second._fault)
     rows_out = counted_capacity(sites.needed, capacity, len(order), fault)
     out = generated_grid(sites, rows_out, first.batch_size, shape, fault)
     return SparseTensor(_add((a.features, b.features), (first, second), order, numbers, out), out)

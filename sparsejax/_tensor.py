@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparsejax import _arguments, _faults
-from sparsejax._arguments import ArrayLike
+from sparsejax._core import arguments, faults
+from sparsejax._core.arguments import ArrayLike
+from sparsejax._core.edges import gather_rows
+from sparsejax._core.pytree import Container
+from sparsejax._core.segments import take_rows
+from sparsejax._core.tracing import is_concrete
 from sparsejax._grid import Grid, same_sites, seal, single_grid, with_fault
 from sparsejax._make_grid import fit_rows, make_grid
 from sparsejax._plan import Plan
-from sparsejax._pytree import Container
-from sparsejax._segments import take_rows
-from sparsejax._tracing import is_concrete
-from sparsejax.backends._edges import gather_rows
 
 
 class SparseTensor(Container):
@@ -27,7 +27,7 @@ class SparseTensor(Container):
     _plans: dict[str, Plan]
 
     def __init__(self, features: ArrayLike, grid: Grid, plans: Mapping[str, Plan] | None = None) -> None:
-        features = _feature_rows(features, _arguments.instance("grid", grid, Grid))
+        features = _feature_rows(features, arguments.instance("grid", grid, Grid))
         self._initialise(features=features, grid=grid, _plans=_checked_plans({} if plans is None else plans))
 
     @property
@@ -52,7 +52,7 @@ class SparseTensor(Container):
         Any other row outside the grid raises, or gives NaN if it is traced.
         """
         capacity = single_grid("the tensor", self.grid).capacity
-        rows = _arguments.integers("rows", rows)
+        rows = arguments.integers("rows", rows)
         if is_concrete(rows):
             rows = np.asarray(rows)
             for row in rows[(rows < -1) | (rows >= capacity)][:1]:
@@ -94,8 +94,8 @@ def sparse_tensor(
     capacity: int | None = None,
 ) -> SparseTensor:
     """`features [N, C]` at `coords [N, D]`, padded to `capacity`. The other arguments are `make_grid`'s."""
-    coords = _arguments.array("coords", coords, ("N", "D"))
-    features = _arguments.array("features", features, (len(coords), "C"))
+    coords = arguments.array("coords", coords, ("N", "D"))
+    features = arguments.array("features", features, (len(coords), "C"))
     grid = make_grid(coords, batch, batch_size=batch_size, spatial_shape=spatial_shape, mask=mask, capacity=capacity)
     return SparseTensor(seal(fit_rows(features, grid.capacity), grid), grid)
 
@@ -104,7 +104,7 @@ def concat(tensors: Iterable[SparseTensor]) -> SparseTensor:
     """Joins the channels of tensors that have the same sites in the same rows. Their plans are merged."""
     if not isinstance(tensors, Iterable):
         raise TypeError(f"tensors must be a sequence of SparseTensors; got {type(tensors).__name__}")
-    parts = [_arguments.instance(f"tensors[{i}]", each, SparseTensor) for i, each in enumerate(tensors)]
+    parts = [arguments.instance(f"tensors[{i}]", each, SparseTensor) for i, each in enumerate(tensors)]
     if not parts:
         raise ValueError("tensors must hold at least one SparseTensor; got none")
     grid, plans = _common_grid(parts, "the tensors of concat")
@@ -112,12 +112,12 @@ def concat(tensors: Iterable[SparseTensor]) -> SparseTensor:
 
 
 def single_tensor(name: str, x: Any) -> SparseTensor:
-    single_grid(name, _arguments.instance(name, x, SparseTensor).grid)
+    single_grid(name, arguments.instance(name, x, SparseTensor).grid)
     return x
 
 
 def floating_tensor(name: str, x: Any) -> SparseTensor:
-    _arguments.float_dtype(f"the features of {name}", single_tensor(name, x).features.dtype)
+    arguments.float_dtype(f"the features of {name}", single_tensor(name, x).features.dtype)
     return x
 
 
@@ -130,14 +130,14 @@ def _common_grid(tensors: Sequence[SparseTensor], names: str) -> tuple[Grid, dic
 
 
 def _feature_rows(features: ArrayLike, grid: Grid) -> jax.Array:
-    return jnp.asarray(_arguments.array("features", features, (*grid.mask.shape, "C")))
+    return jnp.asarray(arguments.array("features", features, (*grid.mask.shape, "C")))
 
 
 def _checked_plans(plans: Any) -> dict[str, Plan]:
     if not isinstance(plans, Mapping):
         raise TypeError(f"plans must be a mapping from keys to plans; got {type(plans).__name__}")
     return {
-        _arguments.instance("a key of plans", key, str): _arguments.instance(f"plans[{key!r}]", plan, Plan)
+        arguments.instance("a key of plans", key, str): arguments.instance(f"plans[{key!r}]", plan, Plan)
         for key, plan in plans.items()
     }
 
@@ -159,5 +159,5 @@ def _to_dense(features: jax.Array, grid: Grid) -> jax.Array:
     sites = (jnp.where(grid.mask, grid.batch, grid.batch_size), *grid.coords.T)
     features = seal(features, grid)
     if jnp.issubdtype(features.dtype, jnp.inexact):
-        dense = dense * _faults.poison(grid._fault, dense.dtype)
+        dense = dense * faults.poison(grid._fault, dense.dtype)
     return dense.at[sites].set(features, mode="drop", unique_indices=True, wrap_negative_indices=False)

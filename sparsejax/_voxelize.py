@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sparsejax import _arguments, _faults, _make_grid
-from sparsejax._arguments import ArrayLike
-from sparsejax._faults import Kind
+from sparsejax import _make_grid
+from sparsejax._core import arguments, faults
+from sparsejax._core.arguments import ArrayLike
+from sparsejax._core.edges import gather_rows
+from sparsejax._core.faults import Kind
+from sparsejax._core.segments import REDUCTIONS, reduce_runs
+from sparsejax._core.tracing import eager_jit, is_concrete, numpy_for
 from sparsejax._grid import seal
-from sparsejax._segments import REDUCTIONS, reduce_runs
 from sparsejax._tensor import SparseTensor
-from sparsejax._tracing import eager_jit, is_concrete, numpy_for
-from sparsejax.backends._edges import gather_rows
 
 _FAR = 2**31 - 128  # the largest float32 that fits in an int32
 
@@ -49,18 +50,18 @@ def voxelize(
     Returns:
         The voxels, sorted by sample and coordinates, and each point's row `[N]`, or -1.
     """
-    points = _arguments.reals("points", points, ("N", "D"))
-    reduce = _arguments.choice("reduce", reduce, REDUCTIONS)
-    features = (_arguments.array if reduce == "max" else _arguments.floats)("features", features, (len(points), "C"))
+    points = arguments.reals("points", points, ("N", "D"))
+    reduce = arguments.choice("reduce", reduce, REDUCTIONS)
+    features = (arguments.array if reduce == "max" else arguments.floats)("features", features, (len(points), "C"))
     batch, mask, batch_size, shape = _make_grid.site_arguments("points", points, batch, mask, batch_size, spatial_shape)
-    capacity = _arguments.optional_capacity(capacity)
+    capacity = arguments.optional_capacity(capacity)
 
     positions, finite, bad_lattice = lattice_positions(points, voxel_size, origin)
     cells = floor_cells(positions)
     kept = numpy_for(mask).asarray(mask) & finite
     if shape is not None:
         kept = kept & ~_make_grid.outside(cells, shape)
-    fault = _faults.report(bad_lattice, *_make_grid.range_faults(cells, batch, kept, batch_size, None))
+    fault = faults.report(bad_lattice, *_make_grid.range_faults(cells, batch, kept, batch_size, None))
     sites, order, numbers = _make_grid.sort_sites(cells, batch, kept, batch_size)
     capacity = _make_grid.counted_capacity(sites.needed, capacity, len(points), fault)
     grid = _make_grid.generated_grid(sites, capacity, batch_size, shape, fault)
@@ -81,7 +82,7 @@ def lattice_positions(points: Any, voxel_size: ArrayLike, origin: ArrayLike) -> 
         if xp is jnp:
             # Without the barrier XLA multiplies by the reciprocal, which misplaces points on voxel borders.
             offsets, divisor = lax.optimization_barrier((offsets, divisor))
-        return offsets / divisor, finite, _faults.record(Kind.VOXEL_SIZE, ~sound)
+        return offsets / divisor, finite, faults.record(Kind.VOXEL_SIZE, ~sound)
 
 
 def floor_cells(positions: Any) -> Any:
@@ -102,7 +103,7 @@ def lattice_arguments(
 
 
 def _per_axis(name: str, value: ArrayLike, ndim: int) -> Any:
-    value = _arguments.array(name, value)
+    value = arguments.array(name, value)
     if value.shape not in ((), (ndim,)):
         raise ValueError(f"{name} must be a number or one for each of {ndim} axes; got {list(value.shape)}")
     return numpy_for(value).asarray(value).reshape(1, -1)

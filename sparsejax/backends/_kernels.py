@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
+from sparsejax._core.edges import Edges, accumulator_dtype
+from sparsejax._core.window import Window
 from sparsejax.backends import _portable_link, _portable_neighbors, _portable_sites, _reference, _xla
-from sparsejax.backends._edges import Edges, accumulator_dtype
 from sparsejax.backends._options import Options
 from sparsejax.backends._primitive import Implementation, Kernel, Target
 from sparsejax.backends._requantize import result_dtype
 from sparsejax.backends._select import choose_backend, plans_natively
-from sparsejax.backends._window import Window
 from sparsejax.backends.native import _calls
 
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sparsejax.backends import _keys
-from sparsejax.backends._window import Window
+from sparsejax._core import site_keys
+from sparsejax._core.window import Window
 
 
 def link(
@@ -26,7 +26,7 @@ def link(
     `at_once` does all taps together, in a few large kernels without loops, which suits a GPU.
     """
     capacity = min(fine_keys.shape[1], coarse_keys.shape[1])
-    sample, *coarse = _keys.unpack(coarse_keys, coarse_box)
+    sample, *coarse = site_keys.unpack(coarse_keys, coarse_box)
     corner = [window.first_fine(coordinate, axis) for axis, coordinate in enumerate(coarse)]
     coarse_slots = jnp.arange(len(sample), dtype=jnp.int32)
 
@@ -40,8 +40,8 @@ def link(
 
         def link_tap(slot: jax.Array, step: jax.Array) -> tuple[jax.Array, Sequence[jax.Array]]:
             site = [*leading, last + step]
-            found = _keys.equal(_keys.take(fine_keys, slot), _keys.pack(site, fine_box))
-            found &= _keys.inside(site, fine_box) & _keys.is_site(coarse_keys)
+            found = site_keys.equal(site_keys.take(fine_keys, slot), site_keys.pack(site, fine_box))
+            found &= site_keys.inside(site, fine_box) & site_keys.is_site(coarse_keys)
             place = jnp.where(found, jnp.cumsum(found, dtype=jnp.int32) - 1, capacity + coarse_slots)
             lists = [
                 jnp.full(capacity, -1, jnp.int32).at[place].set(slots, mode="drop", unique_indices=True)
@@ -50,9 +50,9 @@ def link(
             count = jnp.minimum(found.sum(dtype=jnp.int32), capacity)
             return slot + found.astype(jnp.int32), (*lists, count)
 
-        first = _keys.pack([*leading, jnp.clip(last, fine_box[0, -1], fine_box[1, -1])], fine_box)
+        first = site_keys.pack([*leading, jnp.clip(last, fine_box[0, -1], fine_box[1, -1])], fine_box)
         return lax.scan(
-            link_tap, _keys.lower_bound(fine_keys, first, at_once), jnp.arange(run, dtype=jnp.int32), unroll=at_once
+            link_tap, site_keys.lower_bound(fine_keys, first, at_once), jnp.arange(run, dtype=jnp.int32), unroll=at_once
         )[1]
 
     runs = jax.vmap(link_run)(jnp.asarray(run_offsets)) if at_once else lax.map(link_run, run_offsets)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sparsejax.backends import _keys
+from sparsejax._core import site_keys
 
 _MOST_EDGES = 2**31 - 1
 _TILE = 8192  # its square fits in an int32
@@ -74,7 +74,7 @@ def find_neighbors(
         jnp.stack(jnp.broadcast_arrays(lines, depth[:, None])).reshape(2, -1)
         for depth in (depths[:, 0], depths[:, 1] + 1)
     ]
-    firsts, ends = (_keys.lower_bound(keys, bound) for bound in bounds)
+    firsts, ends = (site_keys.lower_bound(keys, bound) for bound in bounds)
     runs, tile = len(firsts), min(_TILE, 4 * len(firsts))
     firsts, sizes = (jnp.pad(each, (0, tile)) for each in (firsts, jnp.maximum(ends - firsts, 0)))
     lanes, extents = jnp.arange(tile, dtype=jnp.int32), np.array([kernel_size], np.int32)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sparsejax.backends import _keys
-from sparsejax.backends._keys import COORDINATE_LIMIT
-from sparsejax.backends._window import Window, tap_period
+from sparsejax._core import site_keys
+from sparsejax._core.site_keys import COORDINATE_LIMIT
+from sparsejax._core.window import Window, tap_period
 
 
 class Sites(NamedTuple):
@@ -28,7 +28,7 @@ def sort_sites(coords: jax.Array, batch: jax.Array, mask: jax.Array, *, batch_si
     """
     columns = list(jnp.clip(coords, -COORDINATE_LIMIT, COORDINATE_LIMIT).T)
     box = _bounding_box(columns, columns, mask, batch_size)
-    keys = _keys.pack([jnp.clip(batch, 0, batch_size - 1), *columns], box, mask)
+    keys = site_keys.pack([jnp.clip(batch, 0, batch_size - 1), *columns], box, mask)
     high, low, order = lax.sort((*keys, jnp.arange(len(mask), dtype=jnp.int32)), num_keys=2, is_stable=True)
     sites, numbers = _distinct(jnp.stack([high, low]), box, len(mask))
     return *sites, order, numbers
@@ -45,12 +45,12 @@ def reach_sites(
     capacity: int,
 ) -> Sequence[jax.Array]:
     """The `Sites` that have an edge to a sorted grid, and its first slot that reaches out of range (or `N`)."""
-    sample, *columns = _keys.unpack(keys, box)
+    sample, *columns = site_keys.unpack(keys, box)
     ndim, size = len(columns), len(sample)
 
     # Axes are independent, so each lists its own candidates, `[choices, N]`, and the keys are their product.
     candidates, valids, lows, highs = [], [], [], []
-    reaches, too_far = _keys.is_site(keys), jnp.zeros(size, bool)
+    reaches, too_far = site_keys.is_site(keys), jnp.zeros(size, bool)
     for axis, column in enumerate(columns):
         reached, valid = (_fine_candidates if transposed else _coarse_candidates)(column, window, axis)
         if out_shape is not None:
@@ -68,7 +68,7 @@ def reach_sites(
     exists = jnp.expand_dims(reaches, range(ndim))
     for valid in valids:
         exists = exists & valid
-    keys = _keys.pack([jnp.expand_dims(sample, range(ndim)), *candidates], box, exists)
+    keys = site_keys.pack([jnp.expand_dims(sample, range(ndim)), *candidates], box, exists)
     sites, _ = _distinct(jnp.stack(lax.sort(tuple(keys.reshape(2, -1)), num_keys=2, is_stable=False)), box, capacity)
     return *sites, jnp.where(reaches & too_far, jnp.arange(size, dtype=jnp.int32), size).min()
 
@@ -80,10 +80,10 @@ def compact(values: jax.Array, keep: jax.Array, capacity: int, fill: Any) -> jax
 
 
 def _distinct(keys: jax.Array, box: jax.Array, capacity: int) -> tuple[Sites, jax.Array]:
-    new = _keys.is_site(keys) & ~jnp.pad(_keys.equal(keys[:, 1:], keys[:, :-1]), (1, 0))
+    new = site_keys.is_site(keys) & ~jnp.pad(site_keys.equal(keys[:, 1:], keys[:, :-1]), (1, 0))
     seen = jnp.cumsum(new, dtype=jnp.int32)
-    sites = Sites(jnp.stack([compact(word, new, capacity, _keys.PADDING) for word in keys]), box, seen[-1])
-    return sites, jnp.where(_keys.is_site(keys), seen - 1, len(new))
+    sites = Sites(jnp.stack([compact(word, new, capacity, site_keys.PADDING) for word in keys]), box, seen[-1])
+    return sites, jnp.where(site_keys.is_site(keys), seen - 1, len(new))
 
 
 def _bounding_box(lows: list[jax.Array], highs: list[jax.Array], valid: jax.Array, batch_size: int) -> jax.Array:

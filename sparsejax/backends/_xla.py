@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sparsejax.backends._edges import Edges, accumulator_dtype, active_rows, combine_runs, gather_rows, pair_rows
+from sparsejax._core.edges import Edges, accumulator_dtype, active_rows, combine_runs, gather_rows, pair_rows
 from sparsejax.backends._options import Options
 from sparsejax.backends._products import apply_tap, tap_gradient
 from sparsejax.backends._requantize import requantize_rows

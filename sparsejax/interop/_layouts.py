@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparsejax import _arguments
-from sparsejax._arguments import ArrayLike, Ints
+from sparsejax._core import arguments
+from sparsejax._core.arguments import ArrayLike, Ints
 from sparsejax._make_grid import MOST_AXES
 
 # A weight's axes, for a convolution and for a transposed one: `k` is the window, and `r` the window in reverse order.
@@ -47,10 +47,10 @@ def import_kernel(
 
 
 def checked_layout(source: str, layout: str | None) -> str | None:
-    known = LAYOUTS[_arguments.choice("source", source, list(LAYOUTS))]
+    known = LAYOUTS[arguments.choice("source", source, list(LAYOUTS))]
     if None not in known:
         default = "KRSC" if source == "spconv" else None  # fVDB's shapes agree, so a guess would be silently wrong
-        return _arguments.choice(
+        return arguments.choice(
             f"layout for source={source!r}", default if layout is None else layout, list(map(str, known))
         )
     if layout is not None:
@@ -64,7 +64,7 @@ def host_array(name: str, value: Any) -> Any:
         value = value.detach().cpu()
         # NumPy has no bfloat16 of its own.
         value = value.float().numpy().astype(jnp.bfloat16) if "bfloat16" in str(value.dtype) else value.numpy()
-    return _arguments.array(name, value)
+    return arguments.array(name, value)
 
 
 def to_kernel(
@@ -83,7 +83,7 @@ def to_kernel(
             raise ValueError(f"weight from {source} must have {count} axes; got shape {list(weight.shape)}")
         kernel = _arranged(weight, axes)
     window = kernel.shape[:-2]
-    unit_stride = set(_arguments.per_axis("stride", stride, len(window), 1)) == {1}
+    unit_stride = set(arguments.per_axis("stride", stride, len(window), 1)) == {1}
     if layout == "KRSC" and math.prod(window) == 1 and (submanifold or unit_stride):
         return weight.reshape(kernel.shape)
     return kernel[(slice(None, None, -1),) * len(window)] if flip else kernel

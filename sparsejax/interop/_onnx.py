@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from sparsejax import __version__, _arguments, nn
-from sparsejax._arguments import ArrayLike
+from sparsejax import __version__, nn
+from sparsejax._core import arguments
+from sparsejax._core.arguments import ArrayLike
 from sparsejax._voxelize import lattice_arguments
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ def to_onnx(layer: Any, voxel_size: ArrayLike, *, target: str = "openvino") -> "
     """
     if importlib.util.find_spec("onnx") is None:
         raise ModuleNotFoundError("to_onnx needs ONNX: install sparsejax with its extra `onnx`", name="onnx")
-    _check_expressible(layer, _arguments.choice("target", target, ("openvino", "open3d")))
+    _check_expressible(layer, arguments.choice("target", target, ("openvino", "open3d")))
     size = lattice_arguments(voxel_size, "offset", layer.offset, 3, np.float32)[0]
     graph = _Graph()
     add, constant = graph.add, graph.constant

@@ -11,7 +11,7 @@ import numpy as np
 from sparsejax import nn  # isort: skip  (first, since it explains a missing Flax)
 from flax import nnx
 
-from sparsejax import _arguments
+from sparsejax._core import arguments
 from sparsejax.interop._layouts import LAYOUTS, checked_layout, host_array, to_kernel
 from sparsejax.nn._conv import _Conv, _SparseConvTranspose, _SparseInverseConv, _SubMConv
 from sparsejax.nn._module import Model
@@ -48,7 +48,7 @@ def load_state_dict(
     """
     layout = checked_layout(source, layout)
     entries = _renamed(state, rename)
-    slots = dict(_slots(_arguments.instance("model", model, nnx.Module), ""))
+    slots = dict(_slots(arguments.instance("model", model, nnx.Module), ""))
     loaded: dict[int, tuple[nnx.Variable, str, jax.Array]] = {}
     unused = []
     for name, (label, value) in entries.items():
@@ -84,11 +84,11 @@ def _renamed(state: Any, rename: Any) -> dict[str, tuple[str, Any]]:
         raise TypeError(f"rename must be a mapping or a function; got {type(rename).__name__}")
     entries: dict[str, tuple[str, Any]] = {}
     for old, value in state.items():
-        _arguments.instance("a name in state", old, str)
+        arguments.instance("a name in state", old, str)
         new = old if rename is None else rename.get(old, old) if isinstance(rename, Mapping) else rename(old)
         if new is None:
             continue
-        _arguments.instance("a name from rename", new, str)
+        arguments.instance("a name from rename", new, str)
         label = f"state[{old!r}]" if new == old else f"state[{old!r}] (renamed to {new!r})"
         if new in entries:
             raise ValueError(f"rename gives {entries[new][0]} and {label} the same name")

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from sparsejax import nn  # isort: skip  (first, since it explains a missing Flax)
 from flax import nnx
 
-from sparsejax import _arguments
+from sparsejax._core import arguments
 from sparsejax._tensor import SparseTensor, concat
 
 _MOMENTUM = 0.9  # sparse networks often train for hundreds of steps, too few for Flax's 0.99 to settle
@@ -71,10 +71,10 @@ class UNet(nn.SparseModule):
     ) -> None:
         if not isinstance(widths, Sequence) or not widths:
             raise ValueError(f"widths must be a sequence with the channels of each level; got {widths!r}")
-        widths = [_arguments.integer("widths", width, 1) for width in widths]
-        blocks = _arguments.integer("blocks", blocks, 1)
-        ndim = _arguments.integer("ndim", ndim, 1, 4)
-        num_classes = _arguments.integer("num_classes", num_classes, 1)
+        widths = [arguments.integer("widths", width, 1) for width in widths]
+        blocks = arguments.integer("blocks", blocks, 1)
+        ndim = arguments.integer("ndim", ndim, 1, 4)
+        num_classes = arguments.integer("num_classes", num_classes, 1)
         options: dict[str, Any] = {"dtype": dtype, "rngs": rngs}
 
         def stage(level: int, inputs: int) -> nn.Sequential:
@@ -96,7 +96,7 @@ class UNet(nn.SparseModule):
 
     def __call__(self, x: SparseTensor) -> SparseTensor:
         """The logits, on the sites and rows of `x` and with its `plans`."""
-        given = _arguments.instance("x", x, SparseTensor)
+        given = arguments.instance("x", x, SparseTensor)
         with jax.named_scope(type(self).__name__):
             # The model's own keys stay inside it.
             x = self.encoders[0](_relu(self.stem(SparseTensor(x.features, x.grid))))

@@ -6,8 +6,8 @@ from typing import Any
 
 from flax import nnx
 
-from sparsejax import _arguments
-from sparsejax._arguments import Tally
+from sparsejax._core import arguments
+from sparsejax._core.arguments import Tally
 from sparsejax.nn._module import Model
 from sparsejax.nn._norms import batch_norms
 from sparsejax.nn._watch import named_modules, sample_arguments
@@ -30,13 +30,13 @@ def fit_capacities(model: Model, samples: Iterable[Any], *, headroom: float = 1.
         samples: tensors, or tuples of the model's arguments.
         headroom: at least 1.
     """
-    headroom = _arguments.number("headroom", headroom, 1)
+    headroom = arguments.number("headroom", headroom, 1)
     trial: Any = local_copy(model)
     tallies = {}
     for name, layer in _generating_layers(trial).items():
         layer.capacity = tallies[name] = Tally(layer.capacity)
-    for arguments in sample_arguments(samples):
-        trial(*arguments)
+    for sample in sample_arguments(samples):
+        trial(*sample)
     for name, layer in _generating_layers(model).items():
         if (need := tallies[name].most) is not None:
             layer.capacity = math.ceil(need * headroom)
@@ -56,7 +56,7 @@ def set_capacities(model: Model, capacities: Mapping[str, int | None]) -> Model:
     if set(capacities) != set(layers):
         missing, unknown = sorted(set(layers) - set(capacities)), sorted(set(capacities) - set(layers))
         raise ValueError(f"capacities does not fit the model: missing {missing}, unknown {unknown}")
-    checked = {name: _arguments.optional_capacity(value) for name, value in capacities.items()}
+    checked = {name: arguments.optional_capacity(value) for name, value in capacities.items()}
     for name, layer in layers.items():
         layer.capacity = checked[name]
     return model
@@ -64,7 +64,7 @@ def set_capacities(model: Model, capacities: Mapping[str, int | None]) -> Model:
 
 def local_copy(model: Model) -> Model:
     """A copy to try things on, whose norms pool over no axis."""
-    trial = nnx.clone(_arguments.instance("model", model, nnx.Module))
+    trial = nnx.clone(arguments.instance("model", model, nnx.Module))
     for norm in batch_norms(trial):
         norm.axis_name = None
     return trial  # type: ignore[return-value]

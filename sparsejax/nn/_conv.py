@@ -11,13 +11,14 @@ from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
-from sparsejax import _arguments, _geometry
-from sparsejax._arguments import Ints
+from sparsejax import _geometry
 from sparsejax._conv import conv
+from sparsejax._core import arguments
+from sparsejax._core.arguments import Ints
+from sparsejax._core.window import Window
 from sparsejax._grid import Grid
 from sparsejax._plan import Plan, single_plan, submanifold_plan, window_plan
 from sparsejax._tensor import SparseTensor
-from sparsejax.backends._window import Window
 from sparsejax.nn._capacities import GeneratingModule
 from sparsejax.nn._module import SparseModule, scoped, tensor_argument
 from sparsejax.nn._plans import find_plan, key_argument, on_grid, on_output
@@ -75,16 +76,16 @@ class _Conv(SparseModule):
         bias_init: Initializer | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        self.in_features = _arguments.integer("in_features", in_features, 1)
-        self.out_features = _arguments.integer("out_features", out_features, 1)
+        self.in_features = arguments.integer("in_features", in_features, 1)
+        self.out_features = arguments.integer("out_features", out_features, 1)
         self.kernel_size = _geometry.make_window(self.ndim, kernel_size).kernel_size
         self.indice_key = key_argument(indice_key)
-        self.groups = _arguments.integer("groups", groups, 1)
+        self.groups = arguments.integer("groups", groups, 1)
         if in_features % groups or out_features % groups:
             raise ValueError(f"groups={groups} must divide in_features={in_features} and out_features={out_features}")
         self.use_bias = use_bias
-        self.dtype = None if dtype is None else _arguments.float_dtype("dtype", dtype)
-        self.param_dtype = _arguments.float_dtype("param_dtype", param_dtype)
+        self.dtype = None if dtype is None else arguments.float_dtype("dtype", dtype)
+        self.param_dtype = arguments.float_dtype("param_dtype", param_dtype)
         self.precision = precision
 
         shape = (*self.kernel_size, self.in_features // self.groups, self.out_features)
@@ -159,7 +160,7 @@ class _SparseConv(_Conv, GeneratingModule):
         super().__init__(in_features, out_features, kernel_size, indice_key, **common)
         window = _geometry.make_window(self.ndim, kernel_size, stride, padding, dilation)
         _, self.stride, self.padding, self.dilation = window
-        self.capacity = _arguments.optional_capacity(capacity)
+        self.capacity = arguments.optional_capacity(capacity)
 
     def __call__(self, x: SparseTensor, *, plan: Plan | None = None, out_grid: Grid | None = None) -> SparseTensor:
         """`[rows in, in_features]` to `[rows out, out_features]`, on `plan` or onto `out_grid` if one is given."""

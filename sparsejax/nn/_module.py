@@ -7,9 +7,9 @@ from typing import Any, TypeVar, cast
 import jax
 from flax import linen, nnx
 
+from sparsejax._core.tracing import Function
 from sparsejax._grid import seal
 from sparsejax._tensor import SparseTensor, single_tensor
-from sparsejax._tracing import Function
 
 Model = TypeVar("Model", bound=nnx.Module)
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 
-from sparsejax import _arguments
+from sparsejax._core import arguments
 from sparsejax._group_norm import group_count, group_norm
 from sparsejax._norms import batch_norm, index_groups
 from sparsejax._tensor import SparseTensor
@@ -36,9 +36,9 @@ class BatchNorm(SparseModule):
         axis_index_groups: Sequence[Sequence[int]] | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        self.num_features = size = _arguments.integer("num_features", num_features, 1)
-        self.momentum = _arguments.number("momentum", momentum, 0, 1)
-        self.epsilon = _arguments.number("epsilon", epsilon, 0)
+        self.num_features = size = arguments.integer("num_features", num_features, 1)
+        self.momentum = arguments.number("momentum", momentum, 0, 1)
+        self.epsilon = arguments.number("epsilon", epsilon, 0)
         self.use_running_average = use_running_average
         self.axis_name = axis_name
         self.axis_index_groups = index_groups(axis_index_groups)
@@ -121,9 +121,9 @@ class GroupNorm(SparseModule):
         use_bias: bool = True,
         rngs: nnx.Rngs,
     ) -> None:
-        self.num_features = size = _arguments.integer("num_features", num_features, 1)
+        self.num_features = size = arguments.integer("num_features", num_features, 1)
         self.num_groups = group_count(num_groups, size)
-        self.epsilon = _arguments.number("epsilon", epsilon, 0)
+        self.epsilon = arguments.number("epsilon", epsilon, 0)
         self.scale = nnx.data(nnx.Param(jnp.ones(size, jnp.float32)) if use_scale else None)
         self.bias = nnx.data(nnx.Param(jnp.zeros(size, jnp.float32)) if use_bias else None)
 

@@ -4,16 +4,17 @@ from collections.abc import Callable
 
 import jax
 
-from sparsejax import _arguments, _geometry
+from sparsejax import _geometry
+from sparsejax._core import arguments
+from sparsejax._core.window import Window
 from sparsejax._grid import Grid, same_sites, single_grid, with_fault
 from sparsejax._plan import Plan, single_plan
 from sparsejax._tensor import SparseTensor
-from sparsejax.backends._window import Window
 from sparsejax.nn._watch import plan_ready
 
 
 def key_argument(indice_key: str | None) -> str | None:
-    return None if indice_key is None else _arguments.instance("indice_key", indice_key, str)
+    return None if indice_key is None else arguments.instance("indice_key", indice_key, str)
 
 
 def find_plan(

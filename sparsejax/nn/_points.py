@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from sparsejax import _arguments, _faults
-from sparsejax._arguments import ArrayLike, Ints
+from sparsejax._core import arguments, faults
+from sparsejax._core.arguments import ArrayLike, Ints
+from sparsejax._core.tracing import numpy_for
 from sparsejax._make_grid import MOST_AXES
 from sparsejax._neighbor_conv import neighbor_conv
 from sparsejax._neighbor_plan import NeighborPlan
 from sparsejax._point_plan import default_offset, point_plan, point_window
-from sparsejax._tracing import numpy_for
 from sparsejax._voxelize import lattice_arguments
 from sparsejax.nn._capacities import GeneratingModule
 from sparsejax.nn._conv import uniform
@@ -41,8 +41,8 @@ class _PointConv(GeneratingModule):
         capacity: int | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        self.in_features = _arguments.integer("in_features", in_features, 1)
-        self.out_features = _arguments.integer("out_features", out_features, 1)
+        self.in_features = arguments.integer("in_features", in_features, 1)
+        self.out_features = arguments.integer("out_features", out_features, 1)
         ndim = int(np.size(kernel_size)) if np.ndim(kernel_size) else 3
         if not 1 <= ndim <= MOST_AXES:
             raise ValueError(f"kernel_size must have 1 to {MOST_AXES} axes; got {kernel_size!r}")
@@ -55,7 +55,7 @@ class _PointConv(GeneratingModule):
         if activation is not None and not callable(activation):
             raise TypeError(f"activation must be a function or None; got {activation!r}")
         self.normalize, self.use_bias, self.activation = bool(normalize), use_bias, activation
-        self.capacity = _arguments.optional_capacity(capacity)
+        self.capacity = arguments.optional_capacity(capacity)
 
         shape = (*self.kernel_size, self.in_features, self.out_features)
         initialise = uniform(math.prod(shape[:-1]))
@@ -65,7 +65,7 @@ class _PointConv(GeneratingModule):
     def make_plan(self, in_positions: ArrayLike, out_positions: ArrayLike, voxel_size: ArrayLike) -> NeighborPlan:
         """The layer's edges from `[N, D]` to `[M, D]`. Layers of one geometry can share it, and `check` reads it."""
         return point_plan(
-            _arguments.reals("in_positions", in_positions, ("N", len(self.kernel_size))),
+            arguments.reals("in_positions", in_positions, ("N", len(self.kernel_size))),
             out_positions,
             voxel_size,
             self.kernel_size,
@@ -90,14 +90,14 @@ class _PointConv(GeneratingModule):
         Positions that are not finite are padding. `importance` is `[N]`, or `[M]` in the transpose. A `plan` from
         `make_plan` saves the search. The result is NaN if traced positions have more edges than `capacity`.
         """
-        in_positions = _arguments.reals("in_positions", in_positions, ("N", len(self.kernel_size)))
-        out_positions = _arguments.reals("out_positions", out_positions, ("M", len(self.kernel_size)))
-        features = _arguments.floats("features", features, (len(in_positions), self.in_features))
+        in_positions = arguments.reals("in_positions", in_positions, ("N", len(self.kernel_size)))
+        out_positions = arguments.reals("out_positions", out_positions, ("M", len(self.kernel_size)))
+        features = arguments.floats("features", features, (len(in_positions), self.in_features))
         if importance is not None:
             owners = out_positions if self.transposed else in_positions
-            importance = _arguments.reals("importance", importance, (len(owners),))
+            importance = arguments.reals("importance", importance, (len(owners),))
         plan = self.make_plan(in_positions, out_positions, voxel_size) if plan is None else plan
-        _arguments.instance("plan", plan, NeighborPlan)
+        arguments.instance("plan", plan, NeighborPlan)
         wanted = len(in_positions), len(out_positions), math.prod(self.kernel_size)
         if (got := (plan.num_inputs, plan.num_outputs, plan.kernel_volume)) != wanted:
             raise ValueError(f"plan must have (inputs, outputs, taps) = {wanted}; got {got}")
@@ -120,7 +120,7 @@ class _PointConv(GeneratingModule):
 @jax.jit
 def _biased(out: jax.Array, bias: jax.Array | None, real: jax.Array, fault: jax.Array) -> jax.Array:
     if bias is not None:
-        out = out + (bias * _faults.poison(fault, bias.dtype)).astype(out.dtype)[None]
+        out = out + (bias * faults.poison(fault, bias.dtype)).astype(out.dtype)[None]
     return jnp.where(real, out, 0)
 
 

@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparsejax import _arguments, _geometry
-from sparsejax._arguments import ArrayLike, Ints
+from sparsejax import _geometry
+from sparsejax._core import arguments
+from sparsejax._core.arguments import ArrayLike, Ints
+from sparsejax._core.segments import REDUCTIONS
 from sparsejax._grid import Grid
 from sparsejax._plan import Plan, window_plan
 from sparsejax._pool import avg_pool, max_pool, sum_pool
 from sparsejax._resample import factor_window, refine
 from sparsejax._samples import global_pool
-from sparsejax._segments import REDUCTIONS
 from sparsejax._tensor import SparseTensor
 from sparsejax.nn._capacities import GeneratingModule
 from sparsejax.nn._module import SparseModule, scoped, tensor_argument
@@ -24,8 +25,8 @@ from sparsejax.nn._plans import find_plan, key_argument, on_output
 def _any_axes(name: str, value: Any, least: int) -> Ints:
     """An int or a tuple of them: the layer learns the number of axes from its input."""
     if isinstance(value, Sequence) or np.ndim(value):
-        return _arguments.per_axis(name, value, len(value), least)
-    return _arguments.integer(name, value, least)
+        return arguments.per_axis(name, value, len(value), least)
+    return arguments.integer(name, value, least)
 
 
 class _Pool(SparseModule, GeneratingModule):
@@ -43,7 +44,7 @@ class _Pool(SparseModule, GeneratingModule):
         self.stride = self.kernel_size if stride is None else _any_axes("stride", stride, 1)
         self.padding = _any_axes("padding", padding, 0)
         self.dilation = _any_axes("dilation", dilation, 1)
-        self.capacity = _arguments.optional_capacity(capacity)
+        self.capacity = arguments.optional_capacity(capacity)
         self.indice_key = key_argument(indice_key)
 
     @scoped
@@ -88,7 +89,7 @@ class UpsamplingNearest(SparseModule, GeneratingModule):
 
     def __init__(self, scale_factor: Ints, *, capacity: int | None = None) -> None:
         self.scale_factor = _any_axes("scale_factor", scale_factor, 1)
-        self.capacity = _arguments.optional_capacity(capacity)
+        self.capacity = arguments.optional_capacity(capacity)
 
     @scoped
     def __call__(
@@ -102,7 +103,7 @@ class UpsamplingNearest(SparseModule, GeneratingModule):
         window = factor_window("scale_factor", self.scale_factor, grid.ndim)
         features = x.features
         if mask is not None:
-            mask = _arguments.booleans("mask", mask, (grid.capacity,))
+            mask = arguments.booleans("mask", mask, (grid.capacity,))
             features = jnp.where(mask[:, None], features, 0)
 
         def build() -> Plan:
@@ -117,7 +118,7 @@ class GlobalPool(SparseModule):
     """The `"mean"`, `"sum"` or `"max"` of each sample: see `sparsejax.global_pool`."""
 
     def __init__(self, reduce: str = "mean") -> None:
-        self.reduce = _arguments.choice("reduce", reduce, REDUCTIONS)
+        self.reduce = arguments.choice("reduce", reduce, REDUCTIONS)
 
     @scoped
     def __call__(self, x: SparseTensor) -> jax.Array:

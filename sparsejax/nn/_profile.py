@@ -10,9 +10,9 @@ import jax
 import numpy as np
 from flax import nnx
 
+from sparsejax._core.tracing import is_concrete
 from sparsejax._neighbor_plan import NeighborPlan
 from sparsejax._tensor import SparseTensor
-from sparsejax._tracing import is_concrete
 from sparsejax.nn._capacities import local_copy
 from sparsejax.nn._module import SparseModule
 from sparsejax.nn._watch import named_modules, plan_listener, sample_arguments, watch

@@ -1,7 +1,7 @@
 """Layers whose sites depend on data."""
 
-from sparsejax import _arguments
-from sparsejax._arguments import ArrayLike
+from sparsejax._core import arguments
+from sparsejax._core.arguments import ArrayLike
 from sparsejax._structure import prune, union_add
 from sparsejax._tensor import SparseTensor
 from sparsejax.nn._capacities import GeneratingModule
@@ -12,7 +12,7 @@ class Prune(SparseModule, GeneratingModule):
     """`sparsejax.prune`, with a capacity that `fit_capacities` sets unless the layer is called with `score`."""
 
     def __init__(self, *, capacity: int | None = None) -> None:
-        self.capacity = _arguments.optional_capacity(capacity)
+        self.capacity = arguments.optional_capacity(capacity)
 
     @scoped
     def __call__(self, x: SparseTensor, keep: ArrayLike, score: ArrayLike | None = None) -> SparseTensor:
@@ -24,7 +24,7 @@ class UnionAdd(SparseModule, GeneratingModule):
     """`sparsejax.union_add`, with a capacity that `fit_capacities` sets."""
 
     def __init__(self, *, capacity: int | None = None) -> None:
-        self.capacity = _arguments.optional_capacity(capacity)
+        self.capacity = arguments.optional_capacity(capacity)
 
     @scoped
     def __call__(self, a: SparseTensor, b: SparseTensor) -> SparseTensor:

@@ -7,8 +7,8 @@ from typing import Any
 
 from flax import nnx
 
-from sparsejax import _arguments
-from sparsejax._faults import check
+from sparsejax._core import arguments
+from sparsejax._core.faults import check
 from sparsejax._tensor import SparseTensor
 
 plan_listener: contextvars.ContextVar[Callable[[Any], None] | None] = contextvars.ContextVar("plans", default=None)
@@ -22,7 +22,7 @@ def plan_ready(plan: Any) -> None:
 
 def named_modules(model: nnx.Module) -> dict[str, Any]:
     """Each module once, by dotted path."""
-    modules = nnx.iter_modules(_arguments.instance("model", model, nnx.Module))
+    modules = nnx.iter_modules(arguments.instance("model", model, nnx.Module))
     return {".".join(map(str, path)): module for path, module in modules}
 
 

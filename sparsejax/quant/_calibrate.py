@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from sparsejax._core.tracing import is_concrete
 from sparsejax._plan import Plan
 from sparsejax._tensor import SparseTensor
-from sparsejax._tracing import is_concrete
 from sparsejax.nn import BatchNorm
 from sparsejax.nn._capacities import local_copy
 from sparsejax.nn._watch import named_modules, watch

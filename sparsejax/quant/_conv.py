@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sparsejax import _arguments
-from sparsejax._arguments import INT32_MAX, ArrayLike
 from sparsejax._conv import check_kernel_inputs, checked_groups, lattice_options, lattice_route
+from sparsejax._core import arguments
+from sparsejax._core.arguments import INT32_MAX, ArrayLike
+from sparsejax._core.edges import Edges, pair_taps
+from sparsejax._core.tracing import is_concrete, numpy_for
 from sparsejax._grid import Grid
 from sparsejax._plan import Plan, single_plan
 from sparsejax._samples import sample_counts
-from sparsejax._tracing import is_concrete, numpy_for
 from sparsejax.backends import _kernels
-from sparsejax.backends._edges import Edges, pair_taps
 from sparsejax.backends._options import Options
 from sparsejax.backends._requantize import ACTIVATIONS, requantize_rows
 
@@ -96,7 +96,7 @@ def _checked_run(
     check_kernel_inputs(kernel, groups, "codes", codes)
     bias = np.zeros(outputs, np.int32) if bias is None else _typed("bias", bias, np.int32, (outputs,))
     _check_range(kernel.shape, math.prod(plan.kernel_size) * inputs, bias)
-    finish = _arguments.choice("activation", activation, ACTIVATIONS)
+    finish = arguments.choice("activation", activation, ACTIVATIONS)
     if scales[2] is None and finish != "identity":
         raise ValueError(f"activation must be 'identity' with out_scale=None, which gives the sums; got {finish!r}")
     options = lattice_options(plan, backend, groups=groups)
@@ -104,9 +104,9 @@ def _checked_run(
 
 
 def _typed(name: str, value: ArrayLike, dtype: type, shape: tuple[int | str, ...]) -> Any:
-    if (got := _arguments.array(name, value).dtype) != dtype:
+    if (got := arguments.array(name, value).dtype) != dtype:
         raise TypeError(f"{name} must be {np.dtype(dtype)}; got {got}")
-    return _arguments.array(name, value, shape)
+    return arguments.array(name, value, shape)
 
 
 def _check_range(kernel_shape: tuple[int, ...], products: int, bias: Any) -> None:
@@ -138,7 +138,7 @@ def _factors(in_scale: Any, kernel_scale: Any, out_scale: Any, outputs: int) -> 
 
 
 def _scale(name: str, value: ArrayLike, other_shape: tuple[int, ...]) -> Any:
-    value = _arguments.reals(name, value)
+    value = arguments.reals(name, value)
     if value.shape not in ((), other_shape):
         allowed = f"a number or {list(other_shape)}" if other_shape else "a number"
         raise ValueError(f"{name} must be {allowed}; got shape {list(value.shape)}")

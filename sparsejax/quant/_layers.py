@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from sparsejax import _arguments, _faults
+from sparsejax._core import arguments, faults
 from sparsejax._derivatives import promoted
 from sparsejax._plan import Plan
 from sparsejax._tensor import SparseTensor
@@ -58,7 +58,7 @@ class Int8(nnx.Pytree):
         self.groups, self.dtype, self.param_dtype = layer.groups, layer.dtype, layer.param_dtype
 
     def __call__(self, features: jax.Array, plan: Plan) -> jax.Array:
-        features = _arguments.floats("features", features)
+        features = arguments.floats("features", features)
         weights = Weights(self.kernel[...], self.in_scale[...], self.out_scale[...], self.bias[...])
         return _convolve(features, weights, plan, self.groups, self.dtype, self.param_dtype)
 
@@ -72,7 +72,7 @@ def _convolve(
     codes = jnp.clip(jnp.rint(values * (1 / weights.in_scale)[None]), -_LIMIT, _LIMIT)
     # The spare code marks what is not finite, which is then found without reading the floats again.
     codes = jnp.where(jnp.isfinite(values), codes, _NOT_FINITE).astype(jnp.int8)
-    gain = jnp.where(codes.min(initial=0) == _NOT_FINITE, jnp.nan, _faults.poison(plan.out_grid._fault, jnp.float32))
+    gain = jnp.where(codes.min(initial=0) == _NOT_FINITE, jnp.nan, faults.poison(plan.out_grid._fault, jnp.float32))
     sums = conv_bias_activation(
         codes, weights.kernel, None, plan, in_scale=1, kernel_scale=1, out_scale=None, groups=groups
     )

@@ -12,7 +12,7 @@ import numpy as np
 from sparsejax import nn  # isort: skip  (first, since it explains a missing Flax)
 from flax import nnx
 
-from sparsejax import _arguments
+from sparsejax._core import arguments
 from sparsejax.nn._conv import _Conv
 from sparsejax.nn._module import Model
 from sparsejax.nn._watch import named_modules, sample_arguments
@@ -86,7 +86,7 @@ def restore(model: Model, state: Mapping[Any, Any]) -> Model:
         raise ValueError(f"state does not fit the model: missing {missing}, unknown {unknown}")
     values: dict[Any, Any] = {}
     for name, (path, leaf) in leaves.items():
-        old, new = jax.tree.leaves(leaf)[0], _arguments.array(f"state[{name!r}]", saved[name], leaf.shape)
+        old, new = jax.tree.leaves(leaf)[0], arguments.array(f"state[{name!r}]", saved[name], leaf.shape)
         if new.dtype != old.dtype:
             raise TypeError(f"state[{name!r}] must be {old.dtype}; got {new.dtype}")
         values[path] = jnp.asarray(new)
@@ -102,7 +102,7 @@ def _flattened(state: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def _evaluating_copy(model: Model) -> Model:
-    result: Any = nnx.clone(_arguments.instance("model", model, nnx.Module))
+    result: Any = nnx.clone(arguments.instance("model", model, nnx.Module))
     result.eval()
     return result
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 
-from sparsejax._tracing import eagerly_if_concrete
+from sparsejax._core.tracing import eagerly_if_concrete
 
 
 class Container:

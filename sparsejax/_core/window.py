@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from sparsejax.backends._keys import COORDINATE_LIMIT
+from sparsejax._core.site_keys import COORDINATE_LIMIT
 
 # With stride, padding and window span below this, no coordinate arithmetic leaves int32.
 GEOMETRY_LIMIT = 2**28

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparsejax._tracing import is_concrete, numpy_for
+from sparsejax._core.tracing import is_concrete, numpy_for
 
 T = TypeVar("T")
 Ints = int | Sequence[int]

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparsejax._tracing import eagerly_if_concrete, is_concrete, numpy_for
+from sparsejax._core.tracing import eagerly_if_concrete, is_concrete, numpy_for
 
 
 class GridError(ValueError):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sparsejax.backends._edges import accumulator_dtype, combine_runs, gather_rows
+from sparsejax._core.edges import accumulator_dtype, combine_runs, gather_rows
 
 REDUCTIONS = ("mean", "sum", "max")
 _OPERATIONS = {

@@ -1,0 +1,1 @@
+"""The words that every other layer shares. Nothing here imports the rest of the library."""
