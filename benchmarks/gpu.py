@@ -23,7 +23,7 @@ from benchmarks.measure import take_turns
 from benchmarks.workloads import build_plan, gradients, layer, normal, pair_count, verify
 from pallas_kernels.schedule import TILE_ROWS
 from sparsejax import models, nn
-from sparsejax._plan import plan_edges
+from sparsejax._values.plan import plan_edges
 from sparsejax.backends import _gpu
 
 Call = Callable[[], Any]

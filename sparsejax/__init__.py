@@ -8,24 +8,24 @@ import importlib
 from types import ModuleType
 
 from sparsejax import _old_pickles
-from sparsejax._conv import conv, conv_kernel_grad
-from sparsejax._convert import collate, from_dense, uncollate
 from sparsejax._core.faults import CapacityError, GridError, check
-from sparsejax._grid import Grid
-from sparsejax._group_norm import group_norm
-from sparsejax._interpolate import interpolate
-from sparsejax._make_grid import make_grid
-from sparsejax._neighbor_conv import neighbor_conv, neighbor_kernel_grad
-from sparsejax._neighbor_plan import NeighborPlan, neighbor_plan
-from sparsejax._norms import batch_norm
-from sparsejax._plan import Plan, capacity_bound, conv_plan, conv_transpose_plan, submanifold_plan
-from sparsejax._point_plan import point_plan
-from sparsejax._pool import avg_pool, max_pool, sum_pool
-from sparsejax._resample import coarsen, refine
-from sparsejax._samples import global_pool
-from sparsejax._structure import prune, union_add
-from sparsejax._tensor import SparseTensor, concat, sparse_tensor
-from sparsejax._voxelize import voxelize
+from sparsejax._ops.batch_norm import batch_norm
+from sparsejax._ops.conv import conv, conv_kernel_grad
+from sparsejax._ops.group_norm import group_norm
+from sparsejax._ops.interpolate import interpolate
+from sparsejax._ops.neighbor_conv import neighbor_conv, neighbor_kernel_grad
+from sparsejax._ops.pool import avg_pool, max_pool, sum_pool
+from sparsejax._ops.samples import global_pool
+from sparsejax._ops.structure import prune, union_add
+from sparsejax._ops.voxelize import voxelize
+from sparsejax._values.convert import collate, from_dense, uncollate
+from sparsejax._values.grid import Grid
+from sparsejax._values.make_grid import make_grid
+from sparsejax._values.neighbor_plan import NeighborPlan, neighbor_plan
+from sparsejax._values.plan import Plan, capacity_bound, conv_plan, conv_transpose_plan, submanifold_plan
+from sparsejax._values.point_plan import point_plan
+from sparsejax._values.resample import coarsen, refine
+from sparsejax._values.tensor import SparseTensor, concat, sparse_tensor
 from sparsejax.backends import BackendStatus, available_backends, backend_status, default_backend, gpu_tiles
 
 __version__ = "0.1.0"

@@ -8,8 +8,8 @@ from types import ModuleType
 
 import sparsejax
 from sparsejax._core.window import Window
-from sparsejax._grid import Index
-from sparsejax._plan import Pairs
+from sparsejax._values.grid import Index
+from sparsejax._values.plan import Pairs
 
 _MODULES = (
     *("_conv", "_convert", "_faults", "_grid", "_group_norm", "_interpolate", "_make_grid", "_neighbor_conv"),

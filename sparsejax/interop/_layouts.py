@@ -9,7 +9,7 @@ import numpy as np
 
 from sparsejax._core import arguments
 from sparsejax._core.arguments import ArrayLike, Ints
-from sparsejax._make_grid import MOST_AXES
+from sparsejax._values.make_grid import MOST_AXES
 
 # A weight's axes, for a convolution and for a transposed one: `k` is the window, and `r` the window in reverse order.
 LAYOUTS: dict[str, dict[str | None, tuple[str, str]]] = {

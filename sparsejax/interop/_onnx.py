@@ -9,7 +9,7 @@ import numpy as np
 from sparsejax import __version__, nn
 from sparsejax._core import arguments
 from sparsejax._core.arguments import ArrayLike
-from sparsejax._voxelize import lattice_arguments
+from sparsejax._core.positions import lattice_arguments
 
 if TYPE_CHECKING:
     import onnx

@@ -10,7 +10,7 @@ from sparsejax import nn  # isort: skip  (first, since it explains a missing Fla
 from flax import nnx
 
 from sparsejax._core import arguments
-from sparsejax._tensor import SparseTensor, concat
+from sparsejax._values.tensor import SparseTensor, concat
 
 _MOMENTUM = 0.9  # sparse networks often train for hundreds of steps, too few for Flax's 0.99 to settle
 

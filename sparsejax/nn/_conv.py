@@ -11,14 +11,14 @@ from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
-from sparsejax import _geometry
-from sparsejax._conv import conv
 from sparsejax._core import arguments
 from sparsejax._core.arguments import Ints
 from sparsejax._core.window import Window
-from sparsejax._grid import Grid
-from sparsejax._plan import Plan, single_plan, submanifold_plan, window_plan
-from sparsejax._tensor import SparseTensor
+from sparsejax._ops.conv import conv
+from sparsejax._values import geometry
+from sparsejax._values.grid import Grid
+from sparsejax._values.plan import Plan, single_plan, submanifold_plan, window_plan
+from sparsejax._values.tensor import SparseTensor
 from sparsejax.nn._capacities import GeneratingModule
 from sparsejax.nn._module import SparseModule, scoped, tensor_argument
 from sparsejax.nn._plans import find_plan, key_argument, on_grid, on_output
@@ -78,7 +78,7 @@ class _Conv(SparseModule):
     ) -> None:
         self.in_features = arguments.integer("in_features", in_features, 1)
         self.out_features = arguments.integer("out_features", out_features, 1)
-        self.kernel_size = _geometry.make_window(self.ndim, kernel_size).kernel_size
+        self.kernel_size = geometry.make_window(self.ndim, kernel_size).kernel_size
         self.indice_key = key_argument(indice_key)
         self.groups = arguments.integer("groups", groups, 1)
         if in_features % groups or out_features % groups:
@@ -124,7 +124,7 @@ class _SubMConv(_Conv):
         **common: Unpack[_Common],
     ) -> None:
         super().__init__(in_features, out_features, kernel_size, indice_key, **common)
-        _, self.stride, self.padding, self.dilation = _geometry.submanifold_window(self.ndim, kernel_size, dilation)
+        _, self.stride, self.padding, self.dilation = geometry.submanifold_window(self.ndim, kernel_size, dilation)
 
     def __call__(self, x: SparseTensor, *, plan: Plan | None = None) -> SparseTensor:
         """`[capacity, in_features]` to `[capacity, out_features]`, on `plan` if one is given."""
@@ -158,7 +158,7 @@ class _SparseConv(_Conv, GeneratingModule):
         **common: Unpack[_Common],
     ) -> None:
         super().__init__(in_features, out_features, kernel_size, indice_key, **common)
-        window = _geometry.make_window(self.ndim, kernel_size, stride, padding, dilation)
+        window = geometry.make_window(self.ndim, kernel_size, stride, padding, dilation)
         _, self.stride, self.padding, self.dilation = window
         self.capacity = arguments.optional_capacity(capacity)
 
@@ -203,7 +203,7 @@ class _SparseConvTranspose(_SparseConv):
             indice_key=indice_key,
             **common,
         )
-        self.output_padding = _geometry.make_output_padding(self.ndim, output_padding)
+        self.output_padding = geometry.make_output_padding(self.ndim, output_padding)
 
 
 class _SparseInverseConv(_Conv):

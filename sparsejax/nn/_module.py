@@ -8,8 +8,8 @@ import jax
 from flax import linen, nnx
 
 from sparsejax._core.tracing import Function
-from sparsejax._grid import seal
-from sparsejax._tensor import SparseTensor, single_tensor
+from sparsejax._values.grid import seal
+from sparsejax._values.tensor import SparseTensor, single_tensor
 
 Model = TypeVar("Model", bound=nnx.Module)
 

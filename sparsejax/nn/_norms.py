@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from sparsejax._core import arguments
-from sparsejax._group_norm import group_count, group_norm
-from sparsejax._norms import batch_norm, index_groups
-from sparsejax._tensor import SparseTensor
+from sparsejax._ops.batch_norm import batch_norm, index_groups
+from sparsejax._ops.group_norm import group_count, group_norm
+from sparsejax._values.tensor import SparseTensor
 from sparsejax.nn._module import Model, SparseModule, scoped, tensor_argument
 from sparsejax.nn._watch import change_class, named_modules
 

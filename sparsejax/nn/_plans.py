@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import jax
 
-from sparsejax import _geometry
 from sparsejax._core import arguments
 from sparsejax._core.window import Window
-from sparsejax._grid import Grid, same_sites, single_grid, with_fault
-from sparsejax._plan import Plan, single_plan
-from sparsejax._tensor import SparseTensor
+from sparsejax._values import geometry
+from sparsejax._values.grid import Grid, same_sites, single_grid, with_fault
+from sparsejax._values.plan import Plan, single_plan
+from sparsejax._values.tensor import SparseTensor
 from sparsejax.nn._watch import plan_ready
 
 
@@ -40,8 +40,8 @@ def find_plan(
             transposed,
         ) or submanifold > candidate.submanifold:
             raise ValueError(
-                f"{name} has {_geometry.describe(candidate._window)}, transposed={candidate.transposed}, "
-                f"submanifold={candidate.submanifold}, but the layer has {_geometry.describe(window)}, "
+                f"{name} has {geometry.describe(candidate._window)}, transposed={candidate.transposed}, "
+                f"submanifold={candidate.submanifold}, but the layer has {geometry.describe(window)}, "
                 f"transposed={transposed}, submanifold={submanifold}"
             )
         return on_grid(candidate, x.grid, name, out_grid)

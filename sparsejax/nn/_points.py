@@ -11,12 +11,12 @@ from flax import nnx
 
 from sparsejax._core import arguments, faults
 from sparsejax._core.arguments import ArrayLike, Ints
+from sparsejax._core.positions import lattice_arguments
 from sparsejax._core.tracing import numpy_for
-from sparsejax._make_grid import MOST_AXES
-from sparsejax._neighbor_conv import neighbor_conv
-from sparsejax._neighbor_plan import NeighborPlan
-from sparsejax._point_plan import default_offset, point_plan, point_window
-from sparsejax._voxelize import lattice_arguments
+from sparsejax._ops.neighbor_conv import neighbor_conv
+from sparsejax._values.make_grid import MOST_AXES
+from sparsejax._values.neighbor_plan import NeighborPlan
+from sparsejax._values.point_plan import default_offset, point_plan, point_window
 from sparsejax.nn._capacities import GeneratingModule
 from sparsejax.nn._conv import uniform
 from sparsejax.nn._module import scoped

@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparsejax import _geometry
 from sparsejax._core import arguments
 from sparsejax._core.arguments import ArrayLike, Ints
 from sparsejax._core.segments import REDUCTIONS
-from sparsejax._grid import Grid
-from sparsejax._plan import Plan, window_plan
-from sparsejax._pool import avg_pool, max_pool, sum_pool
-from sparsejax._resample import factor_window, refine
-from sparsejax._samples import global_pool
-from sparsejax._tensor import SparseTensor
+from sparsejax._ops.pool import avg_pool, max_pool, sum_pool
+from sparsejax._ops.samples import global_pool
+from sparsejax._values import geometry
+from sparsejax._values.grid import Grid
+from sparsejax._values.plan import Plan, window_plan
+from sparsejax._values.resample import factor_window, refine
+from sparsejax._values.tensor import SparseTensor
 from sparsejax.nn._capacities import GeneratingModule
 from sparsejax.nn._module import SparseModule, scoped, tensor_argument
 from sparsejax.nn._plans import find_plan, key_argument, on_output
@@ -51,7 +51,7 @@ class _Pool(SparseModule, GeneratingModule):
     def __call__(self, x: SparseTensor, *, plan: Plan | None = None, out_grid: Grid | None = None) -> SparseTensor:
         """`[rows in, C]` to `[rows out, C]`, on `plan` or onto `out_grid` if one is given."""
         grid = tensor_argument(x).grid
-        window = _geometry.make_window(grid.ndim, self.kernel_size, self.stride, self.padding, self.dilation)
+        window = geometry.make_window(grid.ndim, self.kernel_size, self.stride, self.padding, self.dilation)
 
         def build() -> Plan:
             return window_plan(grid, window, False, 0, self.capacity, out_grid)

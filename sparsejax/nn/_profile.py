@@ -11,8 +11,8 @@ import numpy as np
 from flax import nnx
 
 from sparsejax._core.tracing import is_concrete
-from sparsejax._neighbor_plan import NeighborPlan
-from sparsejax._tensor import SparseTensor
+from sparsejax._values.neighbor_plan import NeighborPlan
+from sparsejax._values.tensor import SparseTensor
 from sparsejax.nn._capacities import local_copy
 from sparsejax.nn._module import SparseModule
 from sparsejax.nn._watch import named_modules, plan_listener, sample_arguments, watch

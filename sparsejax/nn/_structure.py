@@ -2,8 +2,8 @@
 
 from sparsejax._core import arguments
 from sparsejax._core.arguments import ArrayLike
-from sparsejax._structure import prune, union_add
-from sparsejax._tensor import SparseTensor
+from sparsejax._ops.structure import prune, union_add
+from sparsejax._values.tensor import SparseTensor
 from sparsejax.nn._capacities import GeneratingModule
 from sparsejax.nn._module import SparseModule, scoped
 

@@ -9,7 +9,7 @@ from flax import nnx
 
 from sparsejax._core import arguments
 from sparsejax._core.faults import check
-from sparsejax._tensor import SparseTensor
+from sparsejax._values.tensor import SparseTensor
 
 plan_listener: contextvars.ContextVar[Callable[[Any], None] | None] = contextvars.ContextVar("plans", default=None)
 

@@ -11,8 +11,8 @@ import numpy as np
 from flax import nnx
 
 from sparsejax._core.tracing import is_concrete
-from sparsejax._plan import Plan
-from sparsejax._tensor import SparseTensor
+from sparsejax._values.plan import Plan
+from sparsejax._values.tensor import SparseTensor
 from sparsejax.nn import BatchNorm
 from sparsejax.nn._capacities import local_copy
 from sparsejax.nn._watch import named_modules, watch

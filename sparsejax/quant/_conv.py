@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sparsejax._conv import check_kernel_inputs, checked_groups, lattice_options, lattice_route
 from sparsejax._core import arguments
 from sparsejax._core.arguments import INT32_MAX, ArrayLike
 from sparsejax._core.edges import Edges, pair_taps
 from sparsejax._core.tracing import is_concrete, numpy_for
-from sparsejax._grid import Grid
-from sparsejax._plan import Plan, single_plan
-from sparsejax._samples import sample_counts
+from sparsejax._ops.conv import check_kernel_inputs, checked_groups, lattice_options, lattice_route
+from sparsejax._ops.samples import sample_counts
+from sparsejax._values.grid import Grid
+from sparsejax._values.plan import Plan, single_plan
 from sparsejax.backends import _kernels
 from sparsejax.backends._options import Options
 from sparsejax.backends._requantize import ACTIVATIONS, requantize_rows

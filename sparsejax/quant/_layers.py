@@ -9,9 +9,9 @@ import numpy as np
 from flax import nnx
 
 from sparsejax._core import arguments, faults
-from sparsejax._derivatives import promoted
-from sparsejax._plan import Plan
-from sparsejax._tensor import SparseTensor
+from sparsejax._ops.derivatives import promoted
+from sparsejax._values.plan import Plan
+from sparsejax._values.tensor import SparseTensor
 from sparsejax.nn._module import SparseModule
 from sparsejax.nn._watch import change_class
 from sparsejax.quant._conv import conv_bias_activation

@@ -10,7 +10,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
 import sparsejax as sj
-from sparsejax import _neighbor_conv, _plan
+from sparsejax._ops import neighbor_conv
+from sparsejax._values import plan as _plan
 from sparsejax.backends import _gpu, _portable_link
 from sparsejax.backends._options import Options
 from support.checks import check_against_oracle, random_lists
@@ -105,7 +106,7 @@ def test_every_index_is_in_range_or_masked_and_each_result_is_written_once(name,
 def test_the_same_for_neighbour_lists(rng, written, sound):
     lists = random_lists(rng, outputs=19) if sound else (rng.integers(-9, 40, size) for size in (30, 30, 20))
     plan = jax.jit(lambda *lists: sj.neighbor_plan(*lists, num_inputs=23, kernel_volume=5))(*lists)
-    route, options = jax.jit(_neighbor_conv._route)(plan), Options("pallas", ())
+    route, options = jax.jit(neighbor_conv._route)(plan), Options("pallas", ())
     for way in (route.ahead, route.back):
         edges = way.weighted(jnp.ones(plan.capacity))
         x, kernel = np.ones((len(edges.source.rows), 3), "f"), np.ones((5, 3, 19), "f")

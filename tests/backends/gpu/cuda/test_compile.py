@@ -15,7 +15,8 @@ from jax.sharding import AbstractDevice, AbstractMesh, SingleDeviceSharding, use
 from jax_triton import triton_lib
 
 import sparsejax as sj
-from sparsejax import _plan, models, nn, quant
+from sparsejax import models, nn, quant
+from sparsejax._values import plan as _plan
 from support.operations import OPERATIONS, apply
 
 # Each generation's name, and the shared memory that a block may use.

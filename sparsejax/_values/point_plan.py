@@ -12,10 +12,10 @@ from jax import lax
 from sparsejax._core import arguments, faults, site_keys
 from sparsejax._core.arguments import ArrayLike, Ints
 from sparsejax._core.faults import Kind
+from sparsejax._core.positions import lattice_arguments
 from sparsejax._core.tracing import eager_jit, is_concrete, numpy_for
-from sparsejax._make_grid import MOST_AXES, counted_capacity, sort_sites
-from sparsejax._neighbor_plan import NeighborPlan, sorted_plan
-from sparsejax._voxelize import lattice_arguments
+from sparsejax._values.make_grid import MOST_AXES, counted_capacity, sort_sites
+from sparsejax._values.neighbor_plan import NeighborPlan, sorted_plan
 from sparsejax.backends import _kernels
 from sparsejax.backends._portable_neighbors import search_keys
 from sparsejax.backends._select import requested_backend

@@ -10,8 +10,8 @@ from jax import lax
 
 from sparsejax._core import arguments
 from sparsejax._core.arguments import ArrayLike
-from sparsejax._derivatives import Route, Way, convolve, kernel_gradient
-from sparsejax._plan import Plan, plan_edges, single_plan
+from sparsejax._ops.derivatives import Route, Way, convolve, kernel_gradient
+from sparsejax._values.plan import Plan, plan_edges, single_plan
 from sparsejax.backends._options import Options, requested_options
 
 

@@ -5,7 +5,7 @@ import math
 from sparsejax._core import arguments
 from sparsejax._core.arguments import INT32_MAX, Ints
 from sparsejax._core.window import GEOMETRY_LIMIT, Window, tap_period
-from sparsejax._grid import Grid
+from sparsejax._values.grid import Grid
 
 
 def make_window(ndim: int, kernel_size: Ints, stride: Ints = 1, padding: Ints = 0, dilation: Ints = 1) -> Window:

@@ -12,7 +12,7 @@ from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.faults import Kind, Recorder
 from sparsejax._core.site_keys import COORDINATE_LIMIT
 from sparsejax._core.tracing import eager_jit, numpy_for
-from sparsejax._make_grid import sort_sites
+from sparsejax._values.make_grid import sort_sites
 
 
 @jax.tree_util.register_dataclass

@@ -13,9 +13,9 @@ from sparsejax._core.edges import gather_rows
 from sparsejax._core.pytree import Container
 from sparsejax._core.segments import take_rows
 from sparsejax._core.tracing import is_concrete
-from sparsejax._grid import Grid, same_sites, seal, single_grid, with_fault
-from sparsejax._make_grid import fit_rows, make_grid
-from sparsejax._plan import Plan
+from sparsejax._values.grid import Grid, same_sites, seal, single_grid, with_fault
+from sparsejax._values.make_grid import fit_rows, make_grid
+from sparsejax._values.plan import Plan
 
 
 class SparseTensor(Container):

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from sparsejax import _geometry
 from sparsejax._core import arguments, faults
 from sparsejax._core.arguments import Capacity, Ints
 from sparsejax._core.edges import Edges, Side
@@ -13,8 +12,9 @@ from sparsejax._core.faults import Kind
 from sparsejax._core.pytree import Container
 from sparsejax._core.tracing import eager_jit, is_concrete
 from sparsejax._core.window import Window
-from sparsejax._grid import Grid, Index, single_grid, with_fault
-from sparsejax._make_grid import Shape, counted_capacity, generated_grid, no_sites
+from sparsejax._values import geometry
+from sparsejax._values.grid import Grid, Index, single_grid, with_fault
+from sparsejax._values.make_grid import Shape, counted_capacity, generated_grid, no_sites
 from sparsejax.backends import _kernels
 from sparsejax.backends._portable_sites import Sites
 from sparsejax.backends._select import requested_backend
@@ -83,7 +83,7 @@ class Plan(Container):
 
     def __repr__(self) -> str:
         return (
-            f"Plan({_geometry.describe(self._window)}, transposed={self.transposed}, "
+            f"Plan({geometry.describe(self._window)}, transposed={self.transposed}, "
             f"submanifold={self.submanifold}, in_grid={self.in_grid}, out_grid={self.out_grid})"
         )
 
@@ -110,7 +110,7 @@ def _edges(pairs: Pairs, fine: Index, coarse: Index, fine_count: Any = None, coa
 
 def submanifold_plan(grid: Grid, kernel_size: Ints, *, dilation: Ints = 1) -> Plan:
     """A plan whose output sites are its input sites, with `padding = dilation * ((kernel_size - 1) // 2)`."""
-    window = _geometry.submanifold_window(single_grid("grid", grid).ndim, kernel_size, dilation)
+    window = geometry.submanifold_window(single_grid("grid", grid).ndim, kernel_size, dilation)
     return Plan(grid, None, _link(grid._index, grid._index, window), window, False)
 
 
@@ -137,7 +137,7 @@ def conv_plan(
     Raises:
         CapacityError: the sites do not fit. With a traced `grid` the output grid records it instead.
     """
-    window = _geometry.make_window(single_grid("grid", grid).ndim, kernel_size, stride, padding, dilation)
+    window = geometry.make_window(single_grid("grid", grid).ndim, kernel_size, stride, padding, dilation)
     return window_plan(grid, window, False, 0, capacity, out_grid)
 
 
@@ -156,7 +156,7 @@ def conv_transpose_plan(
 
     `output_padding` lengthens the high end of a bounded output, and `out_grid` overrides it.
     """
-    window = _geometry.make_window(single_grid("grid", grid).ndim, kernel_size, stride, padding, dilation)
+    window = geometry.make_window(single_grid("grid", grid).ndim, kernel_size, stride, padding, dilation)
     return window_plan(grid, window, True, output_padding, capacity, out_grid)
 
 
@@ -172,10 +172,10 @@ def capacity_bound(
 ) -> int:
     """The most rows that a plan of this geometry can generate from any grid of this capacity and shape."""
     ndim = arguments.instance("grid", grid, Grid).ndim
-    window = _geometry.make_window(ndim, kernel_size, stride, padding, dilation)
-    extra = _geometry.make_output_padding(ndim, output_padding)
-    shape = _geometry.output_shape(grid.spatial_shape, window, transposed, extra)
-    return _geometry.site_bound(grid, window, transposed, shape)
+    window = geometry.make_window(ndim, kernel_size, stride, padding, dilation)
+    extra = geometry.make_output_padding(ndim, output_padding)
+    shape = geometry.output_shape(grid.spatial_shape, window, transposed, extra)
+    return geometry.site_bound(grid, window, transposed, shape)
 
 
 def window_plan(
@@ -186,10 +186,10 @@ def window_plan(
     capacity: Capacity,
     out_grid: Grid | None,
 ) -> Plan:
-    extra = _geometry.make_output_padding(grid.ndim, output_padding)
+    extra = geometry.make_output_padding(grid.ndim, output_padding)
     capacity = arguments.optional_capacity(capacity)
     if out_grid is None:
-        shape = _geometry.output_shape(grid.spatial_shape, window, transposed, extra)
+        shape = geometry.output_shape(grid.spatial_shape, window, transposed, extra)
         out_grid = reached_grid(grid, grid._index, window, transposed, shape, capacity)
     else:
         for attribute in ("ndim", "batch_size"):
@@ -203,10 +203,10 @@ def window_plan(
 
 def reached_grid(grid: Grid, index: Index, window: Window, transposed: bool, shape: Shape, capacity: Capacity) -> Grid:
     """The sites within `shape` that have an edge to those in `index`, which are the grid's or some of them."""
-    bound = _geometry.site_bound(grid, window, transposed, shape)
+    bound = geometry.site_bound(grid, window, transposed, shape)
     if capacity is None and bound > grid.capacity and not is_concrete(index):
         raise ValueError(
-            f"capacity= is needed: the coordinates are traced, and with {_geometry.describe(window)} the "
+            f"capacity= is needed: the coordinates are traced, and with {geometry.describe(window)} the "
             f"{grid.capacity} input rows may generate up to {bound} sites. Pass capacity=, or for a model "
             "call nn.fit_capacities."
         )

@@ -12,8 +12,8 @@ from jax import lax
 from sparsejax._core import arguments, faults
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.edges import accumulator_dtype
-from sparsejax._grid import Grid
-from sparsejax._tensor import SparseTensor, floating_tensor
+from sparsejax._values.grid import Grid
+from sparsejax._values.tensor import SparseTensor, floating_tensor
 
 Statistics = tuple[jax.Array, jax.Array]
 

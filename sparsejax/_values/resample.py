@@ -3,14 +3,14 @@
 import jax
 import jax.numpy as jnp
 
-from sparsejax import _geometry
 from sparsejax._core import arguments
 from sparsejax._core.arguments import ArrayLike, Ints
 from sparsejax._core.tracing import eager_jit, is_concrete
 from sparsejax._core.window import GEOMETRY_LIMIT, Window
-from sparsejax._grid import Grid, Index, single_grid
-from sparsejax._make_grid import kept_index
-from sparsejax._plan import reached_grid
+from sparsejax._values import geometry
+from sparsejax._values.grid import Grid, Index, single_grid
+from sparsejax._values.make_grid import kept_index
+from sparsejax._values.plan import reached_grid
 
 
 def coarsen(grid: Grid, factor: Ints, *, capacity: int | None = None) -> Grid:
@@ -37,13 +37,13 @@ def refine(grid: Grid, factor: Ints, *, mask: ArrayLike | None = None, capacity:
     index = grid._index
     if mask is not None:
         index = _masked_index(grid, arguments.booleans("mask", mask, (grid.capacity,)))
-    shape = _geometry.output_shape(grid.spatial_shape, window, True, (0,) * grid.ndim)
+    shape = geometry.output_shape(grid.spatial_shape, window, True, (0,) * grid.ndim)
     return reached_grid(grid, index, window, True, shape, arguments.optional_capacity(capacity))
 
 
 def factor_window(name: str, factor: Ints, ndim: int) -> Window:
     sizes = arguments.per_axis(name, factor, ndim, 1, GEOMETRY_LIMIT)
-    return _geometry.make_window(ndim, sizes, sizes)
+    return geometry.make_window(ndim, sizes, sizes)
 
 
 @eager_jit()

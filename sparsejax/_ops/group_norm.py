@@ -8,10 +8,10 @@ from jax import lax
 
 from sparsejax._core import arguments, faults
 from sparsejax._core.arguments import ArrayLike
-from sparsejax._grid import Grid
-from sparsejax._norms import affine_arguments
-from sparsejax._samples import sample_tiles
-from sparsejax._tensor import SparseTensor, floating_tensor
+from sparsejax._ops.batch_norm import affine_arguments
+from sparsejax._ops.samples import sample_tiles
+from sparsejax._values.grid import Grid
+from sparsejax._values.tensor import SparseTensor, floating_tensor
 
 
 def group_norm(

@@ -12,7 +12,7 @@ from sparsejax._core.arguments import ArrayLike, Capacity, Tally
 from sparsejax._core.faults import Kind
 from sparsejax._core.site_keys import COORDINATE_LIMIT
 from sparsejax._core.tracing import eager_jit, is_concrete, numpy_for
-from sparsejax._grid import Grid, Index, with_fault
+from sparsejax._values.grid import Grid, Index, with_fault
 from sparsejax.backends import _kernels
 from sparsejax.backends._portable_sites import Sites, compact
 from sparsejax.backends._select import requested_backend

@@ -10,8 +10,8 @@ from jax import lax
 from sparsejax._core import arguments, faults
 from sparsejax._core.edges import accumulator_dtype, gather_rows
 from sparsejax._core.segments import REDUCTIONS, reduce_runs, take_rows
-from sparsejax._grid import Grid
-from sparsejax._tensor import SparseTensor, floating_tensor
+from sparsejax._values.grid import Grid
+from sparsejax._values.tensor import SparseTensor, floating_tensor
 
 _LARGEST_TILE = 256
 

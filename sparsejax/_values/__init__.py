@@ -1,0 +1,1 @@
+"""Grids, plans and tensors, and how to build them."""
