@@ -32,9 +32,7 @@ def backend_status() -> dict[str, BackendStatus]:
     return {
         "pallas": BackendStatus(not no_gpu, no_gpu or f"NVIDIA GPU, sm_{capability}"),
         "triton": BackendStatus(not no_triton, no_triton or f"NVIDIA GPU, sm_{capability}"),
-        "native": BackendStatus(
-            problem is None, problem or f"CPU, {_library.instruction_sets()[-1]}{' with VNNI' * _library.has_vnni()}"
-        ),
+        "native": BackendStatus(problem is None, problem or f"CPU, {_library.instruction_sets()[-1]}"),
         "xla": BackendStatus(True, "any platform"),
         "reference": BackendStatus(True, "any platform"),
         "pallas-interpret": BackendStatus(True, "any platform"),

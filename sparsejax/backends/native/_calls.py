@@ -22,11 +22,10 @@ def edge_kernel(
     *arrays, (source, target, counts, starts, weights) = operands
     arrays += [source.slots, source.rows, target.slots, target.rows, target.active, counts]
     arrays += [each for each in (starts, weights) if each is not None]
-    # The library lowers this to what the running CPU has, so a cached executable is safe on another machine.
-    attributes = {"groups": groups, "isa": _library.INSTRUCTION_SETS.index(_library.instruction_sets()[-1])}
+    attributes = {"groups": np.int64(groups), "isa": _library.instruction_sets()[-1]}
     if "finish" in params:
-        attributes["finish"] = FINISHES.index(params["finish"])
-    return _call(name, shapes, samples)(*arrays, **{key: np.int64(value) for key, value in attributes.items()})
+        attributes["finish"] = np.int64(FINISHES.index(params["finish"]))
+    return _call(name, shapes, samples)(*arrays, **attributes)
 
 
 def plan_kernel(

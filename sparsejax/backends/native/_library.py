@@ -3,11 +3,11 @@
 import ctypes
 import functools
 import importlib.util
+import itertools
 import re
 
 import jax
 
-INSTRUCTION_SETS = ("portable", "AVX2", "AVX-512")  # in the order of csrc/isa/builds.h
 _HANDLERS = ["conv", "kernel_grad", "edge_dots", "max_pool", "unpool", "integer_conv"]
 _HANDLERS += ["sort_sites", "reach_sites", "link", "find_neighbors"]
 
@@ -24,6 +24,7 @@ def _load() -> ctypes.CDLL | str:
     try:
         library = ctypes.CDLL(spec.origin)
         handlers = {f"sparsejax_{name}": getattr(library, f"sparsejax_{name}") for name in _HANDLERS}
+        library.sparsejax_instruction_set.restype = ctypes.c_char_p
     except (OSError, AttributeError) as error:
         return f"its C++ library does not load ({error}); reinstall sparsejax"
     library.sparsejax_jaxlib_version.restype = ctypes.c_char_p
@@ -48,9 +49,7 @@ def load_problem() -> str | None:
 def instruction_sets() -> tuple[str, ...]:
     """Those that this CPU can run, the best last."""
     library = _load()
-    return () if isinstance(library, str) else INSTRUCTION_SETS[: library.sparsejax_best_isa() + 1]
-
-
-def has_vnni() -> bool:
-    library = _load()
-    return not isinstance(library, str) and bool(library.sparsejax_has_vnni())
+    if isinstance(library, str):
+        return ()
+    names = map(library.sparsejax_instruction_set, itertools.count())
+    return tuple(name.decode() for name in itertools.takewhile(bool, names))

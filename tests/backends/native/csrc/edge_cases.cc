@@ -3,7 +3,6 @@
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
-#include <deque>
 #include <map>
 #include <random>
 #include <thread>
@@ -325,13 +324,9 @@ void plan_from_garbage() {
 
 int main() {
   std::vector<const Kernels*> builds{&kWideKernels};
-  std::deque<Kernels> with_vnni;
-  for (int isa = 0; isa <= best_isa(); ++isa) {
-    builds.push_back(&kernels_for(isa));
-    if (!vnni_kernel_for(isa)) continue;
-    with_vnni.emplace_back(kernels_for(isa)).integer_conv = vnni_kernel_for(isa);
-    builds.push_back(&with_vnni.back());
-  }
+  for (const Build& build : runnable_builds()) builds.push_back(&kernels_for(build.name));
+  expect(builds[1] == &runnable_builds().front().kernels, "the build of a name");
+  expect(&kernels_for("another machine's") == builds.back(), "the build of an unknown name");
   const int channels[][3] = {{1, 1, 1}, {1, 5, 7}, {1, 17, 83}, {3, 2, 5}, {19, 1, 1}, {2, 1, 3}, {1, 32, 48}};
   for (auto [rows, active] : {std::pair{1, 0}, {1, 1}, {9, 0}, {13, 7}, {61, 50}, {40000, 35000}}) {
     Plan plan(rows, active);

@@ -48,7 +48,7 @@ T* tap_matrices(const Sample& sample, const Problem& p, const Buffer& buffer) {
 }
 
 ffi::Error conv_handler(ffi::ThreadPool pool, Buffer features, Buffer kernel, Buffer bias, ffi::RemainingArgs edges,
-                        Output out, int64_t groups, int64_t isa) {
+                        Output out, int64_t groups, std::string_view isa) {
   return for_each_sample(pool, *out, 2, [&](const Sample& sample, const Workers& workers) {
     const Problem p = problem_of(sample, edges, features, last(kernel), groups);
     kernels_for(isa).conv(p, source_rows(sample, p, features), tap_matrices(sample, p, kernel),
@@ -57,7 +57,7 @@ ffi::Error conv_handler(ffi::ThreadPool pool, Buffer features, Buffer kernel, Bu
 }
 
 ffi::Error kernel_grad_handler(ffi::ThreadPool pool, Buffer features, Buffer cotangent, ffi::RemainingArgs edges,
-                               Output out, int64_t groups, int64_t isa) {
+                               Output out, int64_t groups, std::string_view isa) {
   return for_each_sample(pool, *out, 3, [&](const Sample& sample, const Workers& workers) {
     const Problem p = problem_of(sample, edges, features, last(cotangent), groups);
     kernels_for(isa).kernel_grad(p, source_rows(sample, p, features), target_rows(sample, p, cotangent),
@@ -66,7 +66,7 @@ ffi::Error kernel_grad_handler(ffi::ThreadPool pool, Buffer features, Buffer cot
 }
 
 ffi::Error edge_dots_handler(ffi::ThreadPool pool, Buffer features, Buffer kernel, Buffer cotangent,
-                             ffi::RemainingArgs edges, Output out, int64_t groups, int64_t isa) {
+                             ffi::RemainingArgs edges, Output out, int64_t groups, std::string_view isa) {
   return for_each_sample(pool, *out, 2, [&](const Sample& sample, const Workers& workers) {
     const Problem p = problem_of(sample, edges, features, last(kernel), groups);
     kernels_for(isa).edge_dots(p, source_rows(sample, p, features), tap_matrices(sample, p, kernel),
@@ -76,7 +76,7 @@ ffi::Error edge_dots_handler(ffi::ThreadPool pool, Buffer features, Buffer kerne
 
 // A result with no rows for the winners means that they are not wanted.
 ffi::Error max_pool_handler(ffi::ThreadPool pool, Buffer features, Buffer gain, ffi::RemainingArgs edges, Output out,
-                            Output winners, int64_t groups, int64_t isa) {
+                            Output winners, int64_t groups, std::string_view isa) {
   prefer_huge_pages(winners->untyped_data(), winners->size_bytes());
   return for_each_sample(pool, *out, 2, [&](const Sample& sample, const Workers& workers) {
     const Problem p = problem_of(sample, edges, features, last(features), groups);
@@ -87,7 +87,7 @@ ffi::Error max_pool_handler(ffi::ThreadPool pool, Buffer features, Buffer gain, 
 }
 
 ffi::Error unpool_handler(ffi::ThreadPool pool, Buffer values, Buffer winners, Buffer gain, ffi::RemainingArgs edges,
-                          Output out, int64_t groups, int64_t isa) {
+                          Output out, int64_t groups, std::string_view isa) {
   return for_each_sample(pool, *out, 2, [&](const Sample& sample, const Workers& workers) {
     const Problem p = problem_of(sample, edges, values, last(values), groups);
     kernels_for(isa).unpool(p, source_rows(sample, p, values), source_rows<int32_t>(sample, p, winners),
@@ -96,15 +96,14 @@ ffi::Error unpool_handler(ffi::ThreadPool pool, Buffer values, Buffer winners, B
 }
 
 ffi::Error integer_conv_handler(ffi::ThreadPool pool, Buffer codes, Buffer kernel, Buffer bias, Buffer factors,
-                                ffi::RemainingArgs edges, Output out, int64_t groups, int64_t isa, int64_t finish) {
+                                ffi::RemainingArgs edges, Output out, int64_t groups, std::string_view isa,
+                                int64_t finish) {
   return for_each_sample(pool, *out, 2, [&](const Sample& sample, const Workers& workers) {
     const Problem p = problem_of(sample, edges, codes, last(kernel), groups);
     const Requantize requantize{sample.of<int32_t>(bias, {p.outputs()}), sample.of<float>(factors, {2, p.outputs()}),
                                 static_cast<Finish>(finish)};
-    const IntegerKernel vnni = vnni_kernel_for(isa);
-    (vnni ? vnni : kernels_for(isa).integer_conv)(p, source_rows<int8_t>(sample, p, codes),
-                                                  tap_matrices<int8_t>(sample, p, kernel), requantize,
-                                                  target_rows(sample, p, *out), workers);
+    kernels_for(isa).integer_conv(p, source_rows<int8_t>(sample, p, codes), tap_matrices<int8_t>(sample, p, kernel),
+                                  requantize, target_rows(sample, p, *out), workers);
   });
 }
 
@@ -112,7 +111,7 @@ template <int kOperands, int kResults = 1>
 auto on_edges() {
   return giving<kResults>(taking<kOperands>().RemainingArgs())
       .template Attr<int64_t>("groups")
-      .template Attr<int64_t>("isa");
+      .template Attr<std::string_view>("isa");
 }
 
 }  // namespace

@@ -3,8 +3,12 @@
 
 #pragma GCC visibility push(default)
 
-extern "C" int sparsejax_has_vnni() { return sparsejax::vnni_kernel_for(sparsejax::best_isa()) != nullptr; }
-extern "C" int sparsejax_best_isa() { return sparsejax::best_isa(); }
+// The name of a build that this CPU can run, or null after the best.
+extern "C" const char* sparsejax_instruction_set(int index) {
+  const auto& builds = sparsejax::runnable_builds();
+  return static_cast<size_t>(index) < builds.size() ? builds[index].name : nullptr;
+}
+
 extern "C" const char* sparsejax_jaxlib_version() { return SPARSEJAX_JAXLIB_VERSION; }
 
 #pragma GCC visibility pop

@@ -5,37 +5,63 @@
 #endif
 
 namespace sparsejax {
+namespace {
 
-Isa best_isa() {
 #ifdef __x86_64__
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return kPortable;
-  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") ? kAvx512 : kAvx2;
-#else
-  return kPortable;
+bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+bool has_avx512() { return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw"); }
 #endif
-}
 
-const Kernels& kernels_for([[maybe_unused]] int64_t isa) {
-#ifdef __x86_64__
-  isa = std::min<int64_t>(isa, best_isa());
-  if (isa == kAvx512) return kAvx512Kernels;
-  if (isa == kAvx2) return kAvx2Kernels;
-#endif
-  return kPortableKernels;
-}
-
-IntegerKernel vnni_kernel_for([[maybe_unused]] int64_t isa) {
 #ifdef SPARSEJAX_BUILDS_VNNI
-  // Only recent compilers can ask for this one by name.
-  static const bool has_avx_vnni = [] {
-    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
-    return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 4 & 1;
-  }();
-  isa = std::min<int64_t>(isa, best_isa());
-  if (isa == kAvx512 && __builtin_cpu_supports("avx512vnni")) return kAvx512VnniKernel;
-  if (isa >= kAvx2 && has_avx_vnni) return kAvx2VnniKernel;
+// Only recent compilers can ask for this one by name.
+bool has_avx2_vnni() {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  return has_avx2() && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 4 & 1;
+}
+
+bool has_avx512_vnni() { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
+
+Kernels with_integer_conv(Kernels kernels, IntegerKernel integer_conv) {
+  kernels.integer_conv = integer_conv;
+  return kernels;
+}
 #endif
-  return nullptr;
+
+// From the slowest to the fastest.
+std::vector<Build> all_builds() {
+  return {
+      {"portable", true, kPortableKernels},
+#ifdef __x86_64__
+      {"AVX2", has_avx2(), kAvx2Kernels},
+#ifdef SPARSEJAX_BUILDS_VNNI
+      {"AVX2 with VNNI", has_avx2_vnni(), with_integer_conv(kAvx2Kernels, kAvx2VnniKernel)},
+#endif
+      {"AVX-512", has_avx512(), kAvx512Kernels},
+#ifdef SPARSEJAX_BUILDS_VNNI
+      {"AVX-512 with VNNI", has_avx512_vnni(), with_integer_conv(kAvx512Kernels, kAvx512VnniKernel)},
+#endif
+#endif
+  };
+}
+
+}  // namespace
+
+const std::vector<Build>& runnable_builds() {
+  static const std::vector<Build> runnable = [] {
+    std::vector<Build> builds;
+    for (const Build& build : all_builds()) {
+      if (build.runs_here) builds.push_back(build);
+    }
+    return builds;
+  }();
+  return runnable;
+}
+
+const Kernels& kernels_for(std::string_view name) {
+  for (const Build& build : runnable_builds()) {
+    if (build.name == name) return build.kernels;
+  }
+  return runnable_builds().back().kernels;
 }
 
 }  // namespace sparsejax

@@ -6,7 +6,9 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <mutex>
 #include <stdexcept>
+#include <string_view>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -23,18 +25,22 @@
 
 namespace sparsejax {
 
-enum Isa { kPortable, kAvx2, kAvx512 };
+struct Build {
+  const char* name;
+  bool runs_here;
+  Kernels kernels;
+};
+
+// The builds that this CPU can run, the best last.
+const std::vector<Build>& runnable_builds();
+
+// A cached executable may come from another machine, so a name that this CPU cannot run stands for its best build.
+const Kernels& kernels_for(std::string_view name);
 
 extern const Kernels kPortableKernels;
 #ifdef __x86_64__
 extern const Kernels kAvx2Kernels, kAvx512Kernels;
 extern const IntegerKernel kAvx2VnniKernel, kAvx512VnniKernel;
 #endif
-
-Isa best_isa();
-// The kernels for `isa`, or for the best that this CPU has if that is less.
-const Kernels& kernels_for(int64_t isa);
-// The int8 kernel in VNNI instructions no wider than `isa`, or null if this CPU has none.
-IntegerKernel vnni_kernel_for(int64_t isa);
 
 }  // namespace sparsejax

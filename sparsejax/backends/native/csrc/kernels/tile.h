@@ -1,14 +1,11 @@
 // The register tile beneath the kernels that multiply.
 #pragma once
 
-#include "kernels/codes.h"
+#include "isa/codes.h"
+#include "kernels/vector.h"
 
 namespace sparsejax {
 namespace {
-
-// 6 × 2 accumulators and their operands fill 16 registers; AVX-512 has 32.
-constexpr int kTileRows = 6;
-constexpr int kTileVectors = kVectorBytes == 64 ? 4 : 2;
 
 // out[r][column + j] += scales[r] * sum over k < depth of left[r][offset + k * left_step] * right[k * right_step + j]
 // Integer sums start from step `depth` of `right`, and have no scales.

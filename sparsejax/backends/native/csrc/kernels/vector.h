@@ -1,13 +1,7 @@
-// Vectors of SPARSEJAX_VECTOR_BYTES, and conversion between stored numbers and accumulators.
+// Conversion between stored numbers and vectors of accumulators.
 #pragma once
 
-#include "isa/builds.h"
-
-#ifdef __OPTIMIZE__
-#define SPARSEJAX_INLINE inline __attribute__((always_inline))
-#else
-#define SPARSEJAX_INLINE inline
-#endif
+#include "isa/vectors.h"
 
 namespace sparsejax {
 namespace {
@@ -19,15 +13,6 @@ struct Float16 {
   uint16_t bits;
 };
 
-constexpr int kVectorBytes = SPARSEJAX_VECTOR_BYTES;
-typedef float Floats __attribute__((vector_size(kVectorBytes)));
-typedef double Doubles __attribute__((vector_size(kVectorBytes)));
-typedef uint32_t Words __attribute__((vector_size(kVectorBytes)));
-typedef uint16_t HalfWords __attribute__((vector_size(kVectorBytes / 2)));
-typedef int32_t Integers __attribute__((vector_size(kVectorBytes)));
-typedef int32_t HalfIntegers __attribute__((vector_size(kVectorBytes / 2)));
-typedef int8_t Codes __attribute__((vector_size(kVectorBytes / 4)));
-
 template <class Stored>
 using Accumulator = std::conditional_t<std::is_integral_v<Stored>, int32_t,
                                        std::conditional_t<std::is_same_v<Stored, double>, double, float>>;
@@ -36,25 +21,6 @@ using Vector = std::conditional_t<std::is_integral_v<Stored>, Integers,
                                   std::conditional_t<std::is_same_v<Stored, double>, Doubles, Floats>>;
 template <class Stored>
 constexpr int64_t kLanes = kVectorBytes / sizeof(Accumulator<Stored>);
-
-SPARSEJAX_INLINE Words load_half_words(const void* from) {
-  HalfWords bits;
-  std::memcpy(&bits, from, sizeof bits);
-#ifdef SPARSEJAX_AVX2
-  return Words(_mm256_cvtepu16_epi32(__m128i(bits)));  // GCC makes four instructions of the generic form
-#else
-  return __builtin_convertvector(bits, Words);
-#endif
-}
-
-SPARSEJAX_INLINE void store_half_words(void* to, Words words) {
-#ifdef SPARSEJAX_AVX2
-  __m128i bits = _mm_packus_epi32(_mm256_castsi256_si128(__m256i(words)), _mm256_extracti128_si256(__m256i(words), 1));
-#else
-  HalfWords bits = __builtin_convertvector(words, HalfWords);
-#endif
-  std::memcpy(to, &bits, sizeof bits);
-}
 
 SPARSEJAX_INLINE Words select(Words mask, Words yes, Words no) { return (mask & yes) | (~mask & no); }
 
@@ -70,13 +36,7 @@ SPARSEJAX_INLINE Vector<Stored> load(const Stored* from) {
     Words wide = select(Words(size < 0x400), subnormal, normal + (Words(size >= 0x7c00) & (112u << 23)));
     return Floats(wide | (bits & 0x8000) << 16);
   } else if constexpr (std::is_same_v<Stored, int8_t>) {
-#ifdef SPARSEJAX_AVX2
-    return Integers(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
-#else
-    Codes codes;
-    std::memcpy(&codes, from, sizeof codes);
-    return __builtin_convertvector(codes, Integers);
-#endif
+    return load_codes(from);
   } else {
     Vector<Stored> vector;
     std::memcpy(&vector, from, sizeof vector);
@@ -98,14 +58,7 @@ SPARSEJAX_INLINE void store(Stored* to, Vector<Stored> vector) {
     Words finite = select(Words(size < (113u << 23)), subnormal, normal);
     store_half_words(to, select(Words(size >= (143u << 23)), beyond, finite) | (bits >> 16 & 0x8000));
   } else if constexpr (std::is_same_v<Stored, int8_t>) {
-#ifdef SPARSEJAX_AVX2
-    const __m128i halves =
-        _mm_packs_epi32(_mm256_castsi256_si128(__m256i(vector)), _mm256_extracti128_si256(__m256i(vector), 1));
-    const __m128i codes = _mm_packs_epi16(halves, halves);
-#else
-    const Codes codes = __builtin_convertvector(vector, Codes);
-#endif
-    std::memcpy(to, &codes, sizeof(Codes));
+    store_codes(to, vector);
   } else {
     std::memcpy(to, &vector, sizeof vector);
   }

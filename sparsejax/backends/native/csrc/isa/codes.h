@@ -5,7 +5,7 @@
 // saturate.
 #pragma once
 
-#include "kernels/vector.h"
+#include "isa/vectors.h"
 
 namespace sparsejax {
 namespace {

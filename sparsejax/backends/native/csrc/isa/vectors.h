@@ -1,0 +1,69 @@
+// Vectors of SPARSEJAX_VECTOR_BYTES, and the operations on them whose best form depends on the instruction set.
+#pragma once
+
+#include "isa/builds.h"
+
+#ifdef __OPTIMIZE__
+#define SPARSEJAX_INLINE inline __attribute__((always_inline))
+#else
+#define SPARSEJAX_INLINE inline
+#endif
+
+namespace sparsejax {
+namespace {
+
+constexpr int kVectorBytes = SPARSEJAX_VECTOR_BYTES;
+typedef float Floats __attribute__((vector_size(kVectorBytes)));
+typedef double Doubles __attribute__((vector_size(kVectorBytes)));
+typedef uint32_t Words __attribute__((vector_size(kVectorBytes)));
+typedef uint16_t HalfWords __attribute__((vector_size(kVectorBytes / 2)));
+typedef int32_t Integers __attribute__((vector_size(kVectorBytes)));
+typedef int32_t HalfIntegers __attribute__((vector_size(kVectorBytes / 2)));
+typedef int8_t Codes __attribute__((vector_size(kVectorBytes / 4)));
+
+// 6 × 2 accumulators and their operands fill 16 registers; AVX-512 has 32.
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = kVectorBytes == 64 ? 4 : 2;
+
+SPARSEJAX_INLINE Words load_half_words(const void* from) {
+  HalfWords bits;
+  std::memcpy(&bits, from, sizeof bits);
+#ifdef SPARSEJAX_AVX2
+  return Words(_mm256_cvtepu16_epi32(__m128i(bits)));  // GCC makes four instructions of the generic form
+#else
+  return __builtin_convertvector(bits, Words);
+#endif
+}
+
+SPARSEJAX_INLINE void store_half_words(void* to, Words words) {
+#ifdef SPARSEJAX_AVX2
+  __m128i bits = _mm_packus_epi32(_mm256_castsi256_si128(__m256i(words)), _mm256_extracti128_si256(__m256i(words), 1));
+#else
+  HalfWords bits = __builtin_convertvector(words, HalfWords);
+#endif
+  std::memcpy(to, &bits, sizeof bits);
+}
+
+SPARSEJAX_INLINE Integers load_codes(const int8_t* from) {
+#ifdef SPARSEJAX_AVX2
+  return Integers(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
+#else
+  Codes codes;
+  std::memcpy(&codes, from, sizeof codes);
+  return __builtin_convertvector(codes, Integers);
+#endif
+}
+
+SPARSEJAX_INLINE void store_codes(int8_t* to, Integers vector) {
+#ifdef SPARSEJAX_AVX2
+  const __m128i halves =
+      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(vector)), _mm256_extracti128_si256(__m256i(vector), 1));
+  const __m128i codes = _mm_packs_epi16(halves, halves);
+#else
+  const Codes codes = __builtin_convertvector(vector, Codes);
+#endif
+  std::memcpy(to, &codes, sizeof(Codes));
+}
+
+}  // namespace
+}  // namespace sparsejax
