@@ -4,7 +4,7 @@ PYTEST_ARGS ?=
 EXTRAS = examples,test
 BIN = $(VENV)/bin
 NATIVE := $(wildcard sparsejax/backends/native/csrc/*/*)
-CXX_FILES := $(NATIVE) $(wildcard tests/backends/native/csrc/*.cc)
+CXX_FILES := $(NATIVE) $(wildcard tests/backends/native/csrc/*.cc tests/backends/native/csrc/*.h)
 
 .PHONY: demo test quick lint format sanitize gpu-check bench
 

@@ -1,7 +1,7 @@
 # Run from the project's root, through `make sanitize`.
 CSRC := sparsejax/backends/native/csrc
 OUT := build/sanitize
-HEADERS := $(wildcard $(CSRC)/*/*.h)
+HEADERS := $(wildcard $(CSRC)/*/*.h tests/backends/native/csrc/*.h)
 SOURCES := $(filter-out $(CSRC)/ffi/%,$(wildcard $(CSRC)/*/*.cc)) $(wildcard tests/backends/native/csrc/*.cc)
 FFI_HEADERS := $(shell $(PYTHON) -c 'import jax; print(jax.ffi.include_dir())')
 # Unoptimised, since instrumenting the unrolled tiles takes many minutes.

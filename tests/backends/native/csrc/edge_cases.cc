@@ -1,53 +1,16 @@
 // Runs the kernels without XLA, on exactly sized buffers, for AddressSanitizer and ThreadSanitizer.
 #include <array>
 #include <cmath>
-#include <cstdio>
-#include <cstdlib>
 #include <map>
-#include <random>
-#include <thread>
 
+#include "harness.h"
 #include "isa/builds.h"
-#include "plans/plans.h"
 
 extern const sparsejax::Kernels kWideKernels;
 
 namespace {
 
 using namespace sparsejax;
-using Integers = std::vector<int32_t>;
-
-std::mt19937 generator(0);
-int cases = 0;
-
-int draw(int least, int greatest) { return std::uniform_int_distribution<int>(least, greatest)(generator); }
-
-void expect(bool condition, const char* what) {
-  if (condition) return;
-  std::printf("case %d failed: %s\n", cases, what);
-  std::exit(1);
-}
-
-class Threads {
- public:
-  explicit Threads(int count) : workers(count, [this](auto task) { threads_.emplace_back(task); }) {}
-  ~Threads() {
-    for (std::thread& thread : threads_) thread.join();
-  }
-  Workers workers;
-
- private:
-  std::vector<std::thread> threads_;
-};
-
-struct Grid {
-  std::vector<uint32_t> words;
-  Integers box, rows;
-  int64_t active = 0;
-
-  explicit Grid(int64_t capacity) : words(2 * capacity), box(6), rows(capacity) {}
-  SortedGrid sorted() { return {{words.data(), static_cast<int64_t>(rows.size())}, box.data()}; }
-};
 
 // A 3 × 2 convolution of stride (1, 2) and padding (1, 0), from shuffled rows of which some are padding.
 struct Plan {
@@ -82,8 +45,7 @@ struct Plan {
     const int64_t unbounded[] = {0, 0};
     const Window window{{{3, 1, 1, 1}, {2, 2, 0, 1}}, 2};
     int32_t far;
-    const int64_t sites =
-        reach_sites(fine.sorted(), {window, false, unbounded}, 1, coarse.sorted(), &far, threads.workers);
+    const int64_t sites = reach_sites(fine.sorted(), {window, false, unbounded}, 1, coarse.sorted(), &far);
     expect(fine.active == active && sites == coarse.active && far == rows, "the sites");
     link(fine.sorted(), coarse.sorted(), window, {sources.data(), targets.data(), counts.data(), capacity},
          threads.workers);
@@ -264,62 +226,6 @@ void convolve_codes(IntegerKernel run, Plan& plan, int64_t groups, int64_t input
   expect(!sound || (our_sums == sums && our_out == out), "the int8 convolution");
 }
 
-// Points at 0, 1, 2 and so on, searched with a window of three.
-void search(int points, int capacity) {
-  ++cases;
-  std::vector<float> places;
-  std::vector<uint32_t> keys(points), lines(points), depths;
-  Integers rows, index, taps, splits{0};
-  for (int i = 0; i < points; ++i) {
-    places.push_back(i);
-    rows.push_back(i);
-    keys.push_back(i + 9);
-    depths.insert(depths.end(), {keys.back() - 3, keys.back() + 3});
-    for (int j = std::max(i - 1, 0); j < std::min(i + 2, points); ++j) {
-      index.push_back(j);
-      taps.push_back(j - i + 1);
-    }
-    splits.push_back(index.size());
-  }
-  index.resize(capacity);
-  taps.resize(capacity);
-
-  Threads threads(3);
-  const float rule[] = {1, 0, 1.53f};
-  const int64_t size = 3;
-  Integers our_index(capacity, 7), our_taps(capacity, 7), our_splits(points + 1, 7);
-  find_neighbors({{keys.data(), points},
-                  places.data(),
-                  rows.data(),
-                  places.data(),
-                  lines.data(),
-                  depths.data(),
-                  rule,
-                  &size,
-                  points,
-                  1,
-                  false},
-                 {our_index.data(), our_taps.data(), our_splits.data(), capacity}, threads.workers);
-  expect(our_index == index && our_taps == taps && our_splits == splits, "the search");
-}
-
-void plan_from_garbage() {
-  ++cases;
-  Threads threads(2);
-  Grid fine(50), coarse(70), out(30);
-  for (Grid* grid : {&fine, &coarse}) {
-    for (uint32_t& word : grid->words) word = draw(0, 2) ? draw(0, 3) : generator();
-    for (int32_t& bound : grid->box) bound = draw(0, 2) ? draw(-3, 9) : static_cast<int32_t>(generator());
-  }
-  const Window window{{{2, draw(1, 2), 1, 1}, {3, 1, 1, draw(1, 2)}}, 2};
-  const int64_t shape[] = {draw(0, 9), draw(0, 9)};
-  Integers sources(6 * 50), targets(6 * 50), counts(6);
-  int32_t far;
-  link(fine.sorted(), coarse.sorted(), window, {sources.data(), targets.data(), counts.data(), 50}, threads.workers);
-  reach_sites(fine.sorted(), {window, draw(0, 1) == 1, shape}, 1, out.sorted(), &far, threads.workers);
-  for (int32_t count : counts) expect(count >= 0 && count <= 50, "the pair counts");
-}
-
 }  // namespace
 
 int main() {
@@ -346,7 +252,6 @@ int main() {
       plan.scramble();
     }
   }
-  for (auto [points, capacity] : {std::pair{1, 1}, {2, 9}, {2000, 77}, {2000, 5998}}) search(points, capacity);
-  for (int i = 0; i < 300; ++i) plan_from_garbage();
+  run_plan_cases();
   std::printf("%d cases are right on %zu builds\n", cases, builds.size());
 }

@@ -31,6 +31,7 @@ ffi::Error sort_sites_handler(ffi::ThreadPool pool, Buffer coords, Buffer batch,
   return for_each_sample(pool, *keys, 2, [&](const Sample& sample, const Workers& workers) {
     const int64_t size = last(mask);
     const int axes = checked_axes(last(coords));
+    require(last(*keys) == size, "the sites need a key for each row");
     const Rows rows{sample.of<int32_t>(coords, {size, axes}), sample.of<int32_t>(batch, {size}),
                     sample.of<bool>(mask, {size}), size, axes};
     write_count(sample, *count,
@@ -42,12 +43,12 @@ ffi::Error sort_sites_handler(ffi::ThreadPool pool, Buffer coords, Buffer batch,
 ffi::Error reach_sites_handler(ffi::ThreadPool pool, Buffer in_keys, Buffer in_box, Output keys, Output box,
                                Output count, Output far_slot, Integers geometry, bool transposed, Integers out_shape,
                                int64_t batch_size) {
-  return for_each_sample(pool, *keys, 2, [&](const Sample& sample, const Workers& workers) {
+  return for_each_sample(pool, *keys, 2, [&](const Sample& sample, const Workers&) {
     const Reach reach{window_of(geometry), transposed, out_shape.begin()};
     const int axes = reach.window.axes;
     write_count(sample, *count,
                 reach_sites(grid_of(sample, in_keys, in_box, axes), reach, batch_size,
-                            grid_of(sample, *keys, *box, axes), sample.of<int32_t>(*far_slot, {}), workers));
+                            grid_of(sample, *keys, *box, axes), sample.of<int32_t>(*far_slot, {})));
   });
 }
 
@@ -56,9 +57,7 @@ ffi::Error link_handler(ffi::ThreadPool pool, Buffer fine_keys, Buffer fine_box,
   prefer_huge_pages(coarse->untyped_data(), coarse->size_bytes());
   return for_each_sample(pool, *fine, 2, [&](const Sample& sample, const Workers& workers) {
     const Window window = window_of(geometry);
-    int64_t taps = 1;
-    for (int i = 0; i < window.axes; ++i) taps *= window.along[i].size;
-    const int64_t capacity = last(*fine);
+    const int64_t taps = window.taps(), capacity = last(*fine);
     const Pairs pairs{sample.of<int32_t>(*fine, {taps, capacity}), sample.of<int32_t>(*coarse, {taps, capacity}),
                       sample.of<int32_t>(*counts, {taps}), capacity};
     link(grid_of(sample, fine_keys, fine_box, window.axes), grid_of(sample, coarse_keys, coarse_box, window.axes),

@@ -16,6 +16,13 @@ struct Window {
     int64_t size, stride, padding, dilation;
   } along[kMostAxes];
   int axes;
+
+  // At most INT32_MAX.
+  int64_t taps() const {
+    int64_t taps = 1;
+    for (int i = 0; i < axes; ++i) taps = saturating_product(taps, along[i].size);
+    return taps;
+  }
 };
 
 struct Rows {
@@ -60,10 +67,9 @@ struct Neighbors {
   int64_t capacity;
 };
 
-// Both return the number of distinct sites.
+// Both return the number of distinct sites. `reach_sites` writes the first that fit, and counts exactly to INT32_MAX.
 int64_t sort_sites(Rows rows, int64_t batch_size, SortedGrid out, int32_t* order, int32_t* numbers, const Workers&);
-int64_t reach_sites(SortedGrid grid, const Reach& reach, int64_t batch_size, SortedGrid out, int32_t* far_slot,
-                    const Workers&);
+int64_t reach_sites(SortedGrid grid, const Reach& reach, int64_t batch_size, SortedGrid out, int32_t* far_slot);
 
 void link(SortedGrid fine, SortedGrid coarse, const Window& window, Pairs pairs, const Workers&);
 

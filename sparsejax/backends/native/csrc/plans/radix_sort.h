@@ -3,7 +3,6 @@
 
 #include <vector>
 
-#include "plans/keys.h"
 #include "runtime/scratch.h"
 #include "runtime/workers.h"
 
@@ -54,19 +53,6 @@ void radix_sort(Scratch<Entry>& entries, int64_t size, const Workers& workers) {
   for (int shift = 0; shift < bits; shift += digit_bits, std::swap(entries, spare)) {
     sort_by_digit(entries.data(), spare.data(), size, shift, digit_bits, workers);
   }
-}
-
-// Writes as many distinct keys as fit, tells `visit` each entry's site, and returns how many sites there are.
-template <class Entry, class Visit>
-int64_t write_distinct(const Scratch<Entry>& sorted, int64_t size, Keys out, Visit visit) {
-  int64_t sites = 0;
-  for (int64_t i = 0; i < size; ++i) {
-    sites += i == 0 || sorted[i].key != sorted[i - 1].key;
-    if (sites <= out.size) out.set(sites - 1, sorted[i].key);
-    visit(i, sites - 1);
-  }
-  for (int64_t i = sites; i < out.size; ++i) out.set(i, kPaddingKey);
-  return sites;
 }
 
 }  // namespace sparsejax

@@ -36,10 +36,16 @@ int64_t sort_sites(Rows rows, int64_t batch_size, SortedGrid out, int32_t* order
     entries[entry++] = {key, static_cast<int32_t>(row)};
   }
   radix_sort(entries, active, workers);
-  return write_distinct(entries, active, out.keys, [&](int64_t i, int64_t site) {
+
+  int64_t sites = 0;
+  for (int64_t i = 0; i < active; ++i) {
+    sites += i == 0 || entries[i].key != entries[i - 1].key;
+    out.keys.set(sites - 1, entries[i].key);
     order[i] = entries[i].row;
-    numbers[i] = static_cast<int32_t>(site);
-  });
+    numbers[i] = static_cast<int32_t>(sites - 1);
+  }
+  for (int64_t slot = sites; slot < rows.size; ++slot) out.keys.set(slot, kPaddingKey);
+  return sites;
 }
 
 }  // namespace sparsejax

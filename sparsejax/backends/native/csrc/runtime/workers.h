@@ -10,6 +10,8 @@
 #include <memory>
 #include <mutex>
 
+#include "runtime/arithmetic.h"
+
 namespace sparsejax {
 
 class Workers {
@@ -61,8 +63,5 @@ class Workers {
   int64_t threads_;
   Schedule schedule_;
 };
-
-inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 }  // namespace sparsejax

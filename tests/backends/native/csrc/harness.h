@@ -1,0 +1,49 @@
+// What the cases share.
+#pragma once
+
+#include <cstdio>
+#include <cstdlib>
+#include <random>
+#include <thread>
+
+#include "plans/plans.h"
+
+namespace sparsejax {
+
+using Integers = std::vector<int32_t>;
+
+inline std::mt19937 generator(0);
+inline int cases = 0;
+
+inline int draw(int least, int greatest) { return std::uniform_int_distribution<int>(least, greatest)(generator); }
+
+inline void expect(bool condition, const char* what) {
+  if (condition) return;
+  std::printf("case %d failed: %s\n", cases, what);
+  std::exit(1);
+}
+
+class Threads {
+ public:
+  explicit Threads(int count) : workers(count, [this](auto task) { threads_.emplace_back(task); }) {}
+  ~Threads() {
+    for (std::thread& thread : threads_) thread.join();
+  }
+  Workers workers;
+
+ private:
+  std::vector<std::thread> threads_;
+};
+
+struct Grid {
+  std::vector<uint32_t> words;
+  Integers box, rows;
+  int64_t active = 0;
+
+  explicit Grid(int64_t capacity, int axes = 2) : words(2 * capacity), box(2 + 2 * axes), rows(capacity) {}
+  SortedGrid sorted() { return {{words.data(), static_cast<int64_t>(rows.size())}, box.data()}; }
+};
+
+void run_plan_cases();
+
+}  // namespace sparsejax
