@@ -2,30 +2,25 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sparsejax._core import jax_compat
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def is_concrete(*trees: Any) -> bool:
-    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+def is_concrete(*trees: object) -> bool:
+    return not any(map(jax_compat.is_tracer, jax.tree.leaves(trees)))
 
 
-@contextlib.contextmanager
-def eagerly_if_concrete(*trees: Any) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        if is_concrete(trees):
-            stack.enter_context(jax.core.eval_context())
-            if (mesh := jax.sharding.get_abstract_mesh()).manual_axes:
-                # Inside shard_map, a concrete value belongs to no shard.
-                whole = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, jax.sharding.AxisType.Auto))
-                stack.enter_context(jax.sharding.use_abstract_mesh(whole))
-        yield
+def eagerly_if_concrete(*trees: object) -> contextlib.AbstractContextManager[None]:
+    return jax_compat.outside_any_trace() if is_concrete(trees) else contextlib.nullcontext()
 
 
 def eager_jit(*static: str) -> Callable[[Function], Function]:
@@ -44,6 +39,6 @@ def eager_jit(*static: str) -> Callable[[Function], Function]:
     return decorate
 
 
-def numpy_for(*trees: Any) -> Any:
+def numpy_for(*trees: object) -> ModuleType:
     """NumPy for concrete values, which keeps their 64 bits and compiles nothing; otherwise `jax.numpy`."""
     return np if is_concrete(trees) else jnp

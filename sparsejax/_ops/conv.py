@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sparsejax._core import arguments
+from sparsejax._core import arguments, jax_compat
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._ops.derivatives import Route, Way, convolve, kernel_gradient
 from sparsejax._values.plan import Plan, plan_edges, single_plan
@@ -107,7 +107,7 @@ def lattice_route(plan: Plan) -> Route:
 
 
 def checked_precision(precision: Any) -> Any:
-    precision = jax.default_matmul_precision.value if precision is None else precision
+    precision = jax_compat.default_matmul_precision() if precision is None else precision
     return _canonical_precision(tuple(precision) if isinstance(precision, list) else precision)
 
 

@@ -13,9 +13,9 @@ import numpy as np
 
 from sparsejax._core import faults
 from sparsejax._core.edges import Edges, accumulator_dtype, gather_rows
+from sparsejax._core.jax_compat import vary_together
 from sparsejax.backends import _kernels, _reference
 from sparsejax.backends._options import Options
-from sparsejax.backends._primitive import vary_together
 
 Weights = jax.Array | None  # [edges], in the caller's order and the accumulator's dtype
 

@@ -10,13 +10,13 @@ from jax import lax
 from sparsejax._core import arguments, faults
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.edges import accumulator_dtype
+from sparsejax._core.jax_compat import vary_together
 from sparsejax._ops.conv import lattice_options, lattice_route
 from sparsejax._ops.derivatives import Route, convolve
 from sparsejax._values.grid import seal
 from sparsejax._values.plan import Plan, single_plan
 from sparsejax.backends import _kernels, _reference
 from sparsejax.backends._options import Options
-from sparsejax.backends._primitive import vary_together
 
 
 def max_pool(features: ArrayLike, plan: Plan) -> jax.Array:

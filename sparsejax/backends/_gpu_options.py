@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 import jax
 
+from sparsejax._core import jax_compat
+
 Tiles = tuple[tuple[str, int], ...]
 
 # jax-triton reaches into the internals of both JAX and Triton, so each release fits few of theirs.
@@ -28,7 +30,7 @@ _CAPABILITIES = {
     "G?H[12]00": 90,
     "G?B[23]00": 100,
 }
-_tiles = jax.make_user_context(default_value=())
+_tiles = jax_compat.Setting[Tiles](())
 
 
 @contextmanager
@@ -56,7 +58,7 @@ def gpu_tiles(
         if type(value) is not int or value not in choices:
             allowed = f"one of {choices}" if len(choices) < 8 else f"from 1 to {choices[-1]}"
             raise ValueError(f"{name} must be an int, {allowed}; got {value!r}")
-    with _tiles(tuple(sorted((dict(_tiles.value) | given).items()))):
+    with _tiles.set_to(tuple(sorted((dict(_tiles.value) | given).items()))):
         yield
 
 
@@ -66,9 +68,9 @@ def requested_tiles() -> Tiles:
 
 def compute_capability() -> int | None:
     """That of the abstract device being compiled for, or else of this machine's first NVIDIA GPU: 90 for sm_90."""
-    if (device := jax.sharding.get_abstract_mesh().abstract_device) is not None:
+    if (kind := jax_compat.abstract_device_kind()) is not None:
         for pattern, capability in _CAPABILITIES.items():
-            if re.search(rf"\b({pattern})\b", device.device_kind):
+            if re.search(rf"\b({pattern})\b", kind):
                 return capability
     try:
         return round(10 * float(jax.devices("cuda")[0].compute_capability))

@@ -11,6 +11,8 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from sparsejax._core.jax_compat import vary_together
+
 
 class Target(NamedTuple):
     """What a program is being compiled for."""
@@ -23,18 +25,6 @@ class Implementation(NamedTuple):
     run: Callable[..., Any]
     # Whether `run` takes the leading axes that `vmap` adds, as `samples=`. Otherwise it is looped over them.
     batches: bool = False
-
-
-def vary_together(tree: Any) -> Any:
-    """Under `shard_map`, marks every array as varying over each mesh axis that any of them varies over."""
-    axes = [jax.typeof(leaf).manual_axis_type.varying for leaf in jax.tree.leaves(tree)]
-    every_axis = frozenset().union(*axes)
-
-    def vary(leaf: jax.Array) -> jax.Array:
-        missing = every_axis - jax.typeof(leaf).manual_axis_type.varying
-        return lax.pcast(leaf, tuple(sorted(missing, key=str)), to="varying") if missing else leaf
-
-    return jax.tree.map(vary, tree)
 
 
 class Kernel:

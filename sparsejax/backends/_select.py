@@ -8,12 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from sparsejax._core import jax_compat
 from sparsejax.backends._gpu_options import compute_capability, triton_problem
 from sparsejax.backends._primitive import Target
 from sparsejax.backends.native import _library
 
 BACKENDS = ("pallas", "triton", "native", "xla", "reference", "pallas-interpret")
-_default = jax.make_user_context(default_value=None)
+_default = jax_compat.Setting[str | None](None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +51,7 @@ def default_backend(name: str | None) -> Iterator[None]:
 
     The setting is local to the thread and is part of `jit`'s cache key.
     """
-    with _default(_checked(name)):
+    with _default.set_to(_checked(name)):
         yield
 
 
