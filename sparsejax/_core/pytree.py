@@ -1,53 +1,63 @@
-"""An immutable pytree whose parts may share arrays, though its leaves never do."""
+"""The base class of the library's pytrees."""
 
-from typing import Any, ClassVar, Self
+import dataclasses
+from collections.abc import Hashable, Iterable
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 
 from sparsejax._core.tracing import eagerly_if_concrete
 
+T = TypeVar("T")
 
-class Container:
-    """Attributes keep the objects that were given. Flattening gives a copy of any array met a second time.
 
-    That lets the tree be donated, and keeps its structure independent of which parts happen to be shared.
-    """
+def static(*, default: Any = dataclasses.MISSING) -> Any:
+    """Declares a field that belongs to the tree's structure, and is no leaf."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
+class PyTree:
+    """A subclass is a frozen dataclass, registered with JAX. Unflattening runs no constructor, and so no check."""
 
     _child_names: ClassVar[tuple[str, ...]]
-    _static_names: ClassVar[tuple[str, ...]] = ()
-    _children: tuple[Any, ...]
+    _static_names: ClassVar[tuple[str, ...]]
 
     def __init_subclass__(cls) -> None:
-        keys = [jax.tree_util.GetAttrKey(name) for name in cls._child_names]
-        jax.tree_util.register_pytree_with_keys(
-            cls,
-            lambda self: (list(zip(keys, self._children, strict=True)), self._static()),
-            cls._unflatten,
-            lambda self: (self._children, self._static()),
-        )
+        if PyTree in cls.__bases__:
+            fields = dataclasses.fields(
+                dataclasses.dataclass(init="__init__" not in vars(cls), frozen=True, eq=False, repr=False)(cls)  # type: ignore[arg-type]
+            )
+            cls._static_names = tuple(field.name for field in fields if field.metadata.get("static"))
+            cls._child_names = tuple(field.name for field in fields if not field.metadata.get("static"))
+        jax.tree_util.register_pytree_with_keys(cls, cls._flatten_with_keys, cls._unflatten, cls._flatten)
 
-    def _initialise(self, **fields: Any) -> None:
+    def _set_shared_fields(self, **fields: object) -> None:
+        """For a constructor whose fields may hold one array twice, as a tensor and its plans hold their grid.
+
+        The attributes keep the objects that were given, but flattening gives a copy of any array met a second time.
+        That lets the tree be donated, and keeps its structure independent of which parts happen to be shared.
+        """
         vars(self).update(fields, _children=_unshared(tuple(fields[name] for name in self._child_names)))
 
-    def _static(self) -> tuple[Any, ...]:
-        return tuple(getattr(self, name) for name in self._static_names)
+    def _flatten(self) -> tuple[tuple[object, ...], tuple[Hashable, ...]]:
+        fields = vars(self)
+        children = fields.get("_children") or tuple(fields[name] for name in self._child_names)
+        return children, tuple(fields[name] for name in self._static_names)
+
+    def _flatten_with_keys(self) -> tuple[list[tuple[Hashable, object]], tuple[Hashable, ...]]:
+        children, statics = self._flatten()
+        return list(zip(map(jax.tree_util.GetAttrKey, self._child_names), children, strict=True)), statics
 
     @classmethod
-    def _unflatten(cls, static: tuple[Any, ...], children: Any) -> Self:
-        self, children = object.__new__(cls), tuple(children)
-        names = cls._child_names + cls._static_names
-        vars(self).update(zip(names, children + tuple(static), strict=True), _children=children)
+    def _unflatten(cls, statics: tuple[Hashable, ...], children: Iterable[object]) -> Self:
+        self = object.__new__(cls)
+        vars(self).update(zip(cls._child_names + cls._static_names, (*children, *statics), strict=True))
         return self
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        raise AttributeError(f"{type(self).__name__} is immutable, so {name!r} cannot be set")
 
-    def __delattr__(self, name: str) -> None:
-        raise AttributeError(f"{type(self).__name__} is immutable, so {name!r} cannot be deleted")
-
-
-def _unshared(tree: Any) -> Any:
+def _unshared(tree: T) -> T:
     leaves, structure = jax.tree.flatten(tree)
     seen: set[int] = set()
     for index, leaf in enumerate(list(leaves)):

@@ -10,6 +10,7 @@ import numpy as np
 from sparsejax._core import arguments, faults, site_keys
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.faults import GridError, Kind, Recorder
+from sparsejax._core.pytree import PyTree, static
 from sparsejax._core.tracing import eager_jit, is_concrete
 
 
@@ -21,9 +22,7 @@ class Index(NamedTuple):
     box: jax.Array  # [2, 1 + ndim]
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Grid(Recorder):
+class Grid(PyTree, Recorder):
     """The active sites of a batch, in a fixed number of rows. Build one with `make_grid`.
 
     Attributes:
@@ -42,8 +41,8 @@ class Grid(Recorder):
     count: jax.Array
     _index: Index
     _fault: jax.Array
-    batch_size: int = dataclasses.field(metadata={"static": True})
-    spatial_shape: tuple[int, ...] | None = dataclasses.field(metadata={"static": True})
+    batch_size: int = static()
+    spatial_shape: tuple[int, ...] | None = static()
 
     @property
     def capacity(self) -> int:

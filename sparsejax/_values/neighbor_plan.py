@@ -1,6 +1,5 @@
 """Plans from neighbour lists, in which an output may use a tap many times."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -10,14 +9,13 @@ import numpy as np
 from sparsejax._core import arguments, faults
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.faults import Kind, Recorder
+from sparsejax._core.pytree import PyTree, static
 from sparsejax._core.site_keys import COORDINATE_LIMIT
 from sparsejax._core.tracing import eager_jit, numpy_for
 from sparsejax._values.make_grid import sort_sites
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class NeighborPlan(Recorder):
+class NeighborPlan(PyTree, Recorder):
     """Edges listed by output. Build one with `neighbor_plan` or `point_plan`.
 
     Attributes:
@@ -30,14 +28,14 @@ class NeighborPlan(Recorder):
     index: jax.Array
     kernel_index: jax.Array
     row_splits: jax.Array
-    _owners: jax.Array = dataclasses.field(repr=False)  # [capacity]; each edge's output, or `num_outputs`
+    _owners: jax.Array  # [capacity]; each edge's output, or `num_outputs`
     # The edges in order of tap and output, and of tap and input. XLA drops one that a program never reads.
-    _by_output: jax.Array = dataclasses.field(repr=False)
-    _by_input: jax.Array = dataclasses.field(repr=False)
-    _counts: jax.Array = dataclasses.field(repr=False)  # [kernel_volume]
-    _fault: jax.Array = dataclasses.field(repr=False)
-    num_inputs: int = dataclasses.field(metadata={"static": True})
-    kernel_volume: int = dataclasses.field(metadata={"static": True})
+    _by_output: jax.Array
+    _by_input: jax.Array
+    _counts: jax.Array  # [kernel_volume]
+    _fault: jax.Array
+    num_inputs: int = static()
+    kernel_volume: int = static()
 
     @property
     def capacity(self) -> int:
@@ -46,7 +44,12 @@ class NeighborPlan(Recorder):
 
     @property
     def num_outputs(self) -> int:
+        """The number of output rows."""
         return self.row_splits.shape[-1] - 1
+
+    def __repr__(self) -> str:
+        shown = ("index", "kernel_index", "row_splits", "num_inputs", "kernel_volume")
+        return f"NeighborPlan({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
 
 def neighbor_plan(

@@ -9,7 +9,7 @@ from sparsejax._core import arguments, faults
 from sparsejax._core.arguments import Capacity, Ints
 from sparsejax._core.edges import Edges, Side
 from sparsejax._core.faults import Kind
-from sparsejax._core.pytree import Container
+from sparsejax._core.pytree import PyTree, static
 from sparsejax._core.tracing import eager_jit, is_concrete
 from sparsejax._core.window import Window
 from sparsejax._values import geometry
@@ -28,7 +28,7 @@ class Pairs(NamedTuple):
     coarse_schedule: Any = None
 
 
-class Plan(Container):
+class Plan(PyTree):
     """The edges `fine = stride * coarse - padding + dilation * tap` between two grids.
 
     A plan serves any weights and any channel count. Build one with `submanifold_plan`, `conv_plan` or
@@ -39,16 +39,16 @@ class Plan(Container):
         transposed: whether they go from the coarse grid to the fine one.
     """
 
-    _child_names = ("in_grid", "_out_grid", "_pairs")
-    _static_names = ("_window", "transposed")
     in_grid: Grid
     _out_grid: Grid | None
     _pairs: Pairs
-    _window: Window
-    transposed: bool
+    _window: Window = static()
+    transposed: bool = static()
 
     def __init__(self, in_grid: Grid, out_grid: Grid | None, pairs: Pairs, window: Window, transposed: bool) -> None:
-        self._initialise(in_grid=in_grid, _out_grid=out_grid, _pairs=pairs, _window=window, transposed=transposed)
+        self._set_shared_fields(
+            in_grid=in_grid, _out_grid=out_grid, _pairs=pairs, _window=window, transposed=transposed
+        )
 
     @property
     def out_grid(self) -> Grid:

@@ -10,7 +10,7 @@ import numpy as np
 from sparsejax._core import arguments, faults
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.edges import gather_rows
-from sparsejax._core.pytree import Container
+from sparsejax._core.pytree import PyTree
 from sparsejax._core.segments import take_rows
 from sparsejax._core.tracing import is_concrete
 from sparsejax._values.grid import Grid, same_sites, seal, single_grid, with_fault
@@ -18,17 +18,16 @@ from sparsejax._values.make_grid import fit_rows, make_grid
 from sparsejax._values.plan import Plan
 
 
-class SparseTensor(Container):
+class SparseTensor(PyTree):
     """`features [capacity, C]` on a grid, with the plans that layers have kept by `indice_key`."""
 
-    _child_names = ("features", "grid", "_plans")
     features: jax.Array
     grid: Grid
     _plans: dict[str, Plan]
 
     def __init__(self, features: ArrayLike, grid: Grid, plans: Mapping[str, Plan] | None = None) -> None:
         features = _feature_rows(features, arguments.instance("grid", grid, Grid))
-        self._initialise(features=features, grid=grid, _plans=_checked_plans({} if plans is None else plans))
+        self._set_shared_fields(features=features, grid=grid, _plans=_checked_plans({} if plans is None else plans))
 
     @property
     def plans(self) -> Mapping[str, Plan]:
@@ -39,7 +38,7 @@ class SparseTensor(Container):
         """This grid and these plans, with other `features [capacity, C]`."""
         result = object.__new__(SparseTensor)
         features = _feature_rows(features, self.grid)
-        vars(result).update(vars(self), features=features, _children=(features, *self._children[1:]))
+        vars(result).update(vars(self), features=features, _children=(features, *self._flatten()[0][1:]))
         return result
 
     def with_plans(self, mapping: Mapping[str, Plan]) -> "SparseTensor":
