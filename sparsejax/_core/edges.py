@@ -1,13 +1,10 @@
 """What a backend sees of a plan."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
 
 
 class Side(NamedTuple):
@@ -37,12 +34,6 @@ class Edges(NamedTuple):
         return self._replace(source=self.target, target=self.source)
 
 
-def accumulator_dtype(dtype: DTypeLike) -> np.dtype:
-    if jnp.issubdtype(dtype, jnp.integer):
-        return np.dtype(jnp.int32)
-    return np.dtype(jnp.float64 if np.dtype(dtype) == jnp.float64 else jnp.float32)
-
-
 def pair_taps(edges: Edges) -> jax.Array:
     """The tap of each entry of the slots, or one past the last tap or more where there is no pair."""
     shape, taps = edges.source.slots.shape, len(edges.counts)
@@ -58,25 +49,7 @@ def pair_rows(side: Side, slots: jax.Array, exists: jax.Array) -> jax.Array:
     return jnp.where(exists, side.rows.at[slots].get(mode="clip"), side.rows.shape[0])
 
 
-def gather_rows(array: jax.Array, rows: jax.Array, *, unique: bool = False) -> jax.Array:
-    """Zeros for rows out of range. If the rest are `unique`, the gradient needs no atomics."""
-    return array.at[rows].get(mode="fill", fill_value=0, unique_indices=unique, wrap_negative_indices=False)
-
-
 def active_rows(side: Side) -> jax.Array:
     """The grid's mask, `[capacity]`."""
     active = jnp.arange(side.rows.shape[0], dtype=jnp.int32) < side.active
     return jnp.zeros_like(active).at[side.rows].set(active, unique_indices=True)
-
-
-def combine_runs(values: jax.Array, runs: jax.Array, combine: Callable[..., jax.Array]) -> jax.Array:
-    """Leaves the total of each run of equal `runs [N]` in its first row of `values [N, C]`, without atomics.
-
-    Each row takes in twice as many of its run at every step.
-    """
-    for step in range((len(values) - 1).bit_length()):
-        shift = 1 << step
-        same = (runs[shift:] == runs[:-shift])[:, None]
-        merged = jnp.where(same, combine(values[:-shift], values[shift:]), values[:-shift])
-        values = jnp.concatenate([merged, values[-shift:]])
-    return values

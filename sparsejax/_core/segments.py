@@ -1,12 +1,14 @@
 """Many rows to one and back, with the same bits every time: no sum uses atomics, in either pass."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sparsejax._core.edges import accumulator_dtype, combine_runs, gather_rows
+from sparsejax._core.dtypes import accumulator_dtype
+from sparsejax._core.rows import gather_rows
 
 REDUCTIONS = ("mean", "sum", "max")
 _OPERATIONS = {
@@ -49,6 +51,19 @@ def _scan(values: jax.Array, runs: jax.Array, count: int, operation: str) -> jax
         return gather_rows(combine_runs(values, runs, combine), firsts, unique=True)
 
     return lax.platform_dependent(values, runs, cpu=in_order, default=by_doubling)
+
+
+def combine_runs(values: jax.Array, runs: jax.Array, combine: Callable[..., jax.Array]) -> jax.Array:
+    """Leaves the total of each run of equal `runs [N]` in its first row of `values [N, C]`, without atomics.
+
+    Each row takes in twice as many of its run at every step.
+    """
+    for step in range((len(values) - 1).bit_length()):
+        shift = 1 << step
+        same = (runs[shift:] == runs[:-shift])[:, None]
+        merged = jnp.where(same, combine(values[:-shift], values[shift:]), values[:-shift])
+        values = jnp.concatenate([merged, values[-shift:]])
+    return values
 
 
 def sum_rows(values: jax.Array, rows: jax.Array, count: int) -> jax.Array:

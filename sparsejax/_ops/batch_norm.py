@@ -11,7 +11,7 @@ from jax import lax
 
 from sparsejax._core import arguments, faults
 from sparsejax._core.arguments import ArrayLike
-from sparsejax._core.edges import accumulator_dtype
+from sparsejax._core.dtypes import accumulator_dtype
 from sparsejax._values.grid import Grid
 from sparsejax._values.tensor import SparseTensor, floating_tensor
 

@@ -12,8 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparsejax._core import faults
-from sparsejax._core.edges import Edges, accumulator_dtype, gather_rows
+from sparsejax._core.dtypes import accumulator_dtype, promoted
+from sparsejax._core.edges import Edges
 from sparsejax._core.jax_compat import vary_together
+from sparsejax._core.rows import gather_rows
 from sparsejax.backends import _kernels, _reference
 from sparsejax.backends._options import Options
 
@@ -53,12 +55,6 @@ class Route(NamedTuple):
         """The array, or its rows that are active at the end of `way`, times NaN if the plan has a fault."""
         poison = faults.poison(self.fault, array.dtype)
         return array * (poison if way is None else jnp.where(way.target_mask, poison, 1)[:, None])
-
-
-def promoted(*arrays: jax.Array) -> list[jax.Array]:
-    with jax.numpy_dtype_promotion("standard"):
-        dtype = jnp.result_type(*(array.dtype for array in arrays))
-    return [array.astype(dtype) for array in arrays]
 
 
 def convolve(

@@ -9,14 +9,14 @@ from jax import lax
 
 from sparsejax._core import arguments, faults
 from sparsejax._core.arguments import ArrayLike
-from sparsejax._core.edges import accumulator_dtype
+from sparsejax._core.dtypes import accumulator_dtype
 from sparsejax._core.faults import Kind
 from sparsejax._core.jax_compat import vary_together
 from sparsejax._core.positions import floor_cells, lattice_positions
+from sparsejax._core.rows import fit_rows
 from sparsejax._core.segments import take_rows
 from sparsejax._core.tracing import numpy_for
 from sparsejax._values.grid import Grid, seal
-from sparsejax._values.make_grid import fit_rows
 from sparsejax._values.tensor import SparseTensor, floating_tensor
 
 

@@ -10,10 +10,11 @@ from jax import lax
 
 from sparsejax._core import arguments
 from sparsejax._core.arguments import ArrayLike
-from sparsejax._core.edges import Edges, Side, accumulator_dtype
+from sparsejax._core.dtypes import accumulator_dtype, promoted
+from sparsejax._core.edges import Edges, Side
 from sparsejax._core.segments import reduce_runs, sum_rows, take_rows
 from sparsejax._ops.conv import checked_precision
-from sparsejax._ops.derivatives import Route, Way, convolve, kernel_gradient, promoted
+from sparsejax._ops.derivatives import Route, Way, convolve, kernel_gradient
 from sparsejax._values.neighbor_plan import NeighborPlan
 from sparsejax.backends._options import Options, requested_options
 

@@ -9,7 +9,7 @@ from jax import lax
 
 from sparsejax._core import arguments, faults
 from sparsejax._core.arguments import ArrayLike
-from sparsejax._core.edges import accumulator_dtype
+from sparsejax._core.dtypes import accumulator_dtype
 from sparsejax._core.jax_compat import vary_together
 from sparsejax._ops.conv import lattice_options, lattice_route
 from sparsejax._ops.derivatives import Route, convolve

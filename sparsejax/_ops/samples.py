@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from sparsejax._core import arguments, faults
-from sparsejax._core.edges import accumulator_dtype, gather_rows
+from sparsejax._core.dtypes import accumulator_dtype
+from sparsejax._core.rows import gather_rows, owners
 from sparsejax._core.segments import REDUCTIONS, reduce_runs, take_rows
 from sparsejax._values.grid import Grid
 from sparsejax._values.tensor import SparseTensor, floating_tensor
@@ -62,13 +63,13 @@ def sample_tiles(grid: Grid) -> SampleTiles:
     tiles = (counts + size - 1) // size
     slot_ends, tile_ends = jnp.cumsum(jnp.stack([counts, tiles]), 1, jnp.int32)
     numbers = jnp.arange(min(capacity // size + batch_size, capacity), dtype=jnp.int32)
-    owners = jnp.cumsum(jnp.zeros_like(numbers).at[tile_ends].add(1, mode="drop"), dtype=jnp.int32)
+    samples = owners(tile_ends, len(numbers))
     # The grid's sorted order has each sample's rows together.
-    first = gather_rows(slot_ends - counts - (tile_ends - tiles) * size, owners) + numbers * size
+    first = gather_rows(slot_ends - counts - (tile_ends - tiles) * size, samples) + numbers * size
     slots = first[:, None] + jnp.arange(size, dtype=jnp.int32)[None]
-    filled = slots < gather_rows(slot_ends, owners)[:, None]
+    filled = slots < gather_rows(slot_ends, samples)[:, None]
     return SampleTiles(
-        jnp.where(filled, gather_rows(grid._index.rows, slots), capacity), filled[..., None], owners, counts
+        jnp.where(filled, gather_rows(grid._index.rows, slots), capacity), filled[..., None], samples, counts
     )
 
 

@@ -8,11 +8,11 @@ from jax import lax
 
 from sparsejax._core import arguments, faults
 from sparsejax._core.arguments import ArrayLike, Tally
-from sparsejax._core.edges import gather_rows
+from sparsejax._core.dtypes import promoted
+from sparsejax._core.rows import fit_rows, gather_rows
 from sparsejax._core.tracing import eager_jit, is_concrete
-from sparsejax._ops.derivatives import promoted
 from sparsejax._values.grid import Grid, seal
-from sparsejax._values.make_grid import counted_capacity, fit_rows, generated_grid, kept_index, sort_sites
+from sparsejax._values.make_grid import counted_capacity, generated_grid, kept_index, sort_sites
 from sparsejax._values.tensor import SparseTensor, single_tensor
 from sparsejax.backends._portable_sites import Sites
 

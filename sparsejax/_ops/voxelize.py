@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from sparsejax._core import arguments, faults
 from sparsejax._core.arguments import ArrayLike
-from sparsejax._core.edges import gather_rows
 from sparsejax._core.positions import floor_cells, lattice_positions
+from sparsejax._core.rows import gather_rows
 from sparsejax._core.segments import REDUCTIONS, reduce_runs
 from sparsejax._core.tracing import eager_jit, numpy_for
 from sparsejax._values import make_grid

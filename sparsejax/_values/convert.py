@@ -9,12 +9,11 @@ import numpy as np
 
 from sparsejax._core import arguments, faults
 from sparsejax._core.arguments import ArrayLike
-from sparsejax._core.edges import gather_rows
+from sparsejax._core.rows import compact, gather_rows
 from sparsejax._core.tracing import eager_jit, is_concrete, numpy_for
 from sparsejax._values.grid import seal, with_fault
 from sparsejax._values.make_grid import MOST_AXES, counted_capacity, make_grid
 from sparsejax._values.tensor import SparseTensor, single_tensor, sparse_tensor
-from sparsejax.backends._portable_sites import compact
 
 
 def collate(

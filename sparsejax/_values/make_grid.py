@@ -10,11 +10,12 @@ import numpy as np
 from sparsejax._core import arguments, faults, site_keys
 from sparsejax._core.arguments import ArrayLike, Capacity, Tally
 from sparsejax._core.faults import Kind
+from sparsejax._core.rows import compact, fit_rows
 from sparsejax._core.site_keys import COORDINATE_LIMIT
 from sparsejax._core.tracing import eager_jit, is_concrete, numpy_for
 from sparsejax._values.grid import Grid, Index, with_fault
 from sparsejax.backends import _kernels
-from sparsejax.backends._portable_sites import Sites, compact
+from sparsejax.backends._portable_sites import Sites
 from sparsejax.backends._select import requested_backend
 
 MOST_AXES = 4
@@ -85,12 +86,6 @@ def _overflow(mask: Any, capacity: int) -> Any:
     if capacity >= len(mask):
         return faults.NONE
     return faults.record_overflow(numpy_for(mask).where(mask, np.arange(1, len(mask) + 1), 0).max(), capacity)
-
-
-def fit_rows(array: Any, rows: int, fill: Any = 0) -> jax.Array:
-    """The array cut or padded to `rows` along its first axis."""
-    spare = [(0, max(rows - len(array), 0))] + [(0, 0)] * (array.ndim - 1)
-    return jnp.pad(array[:rows], spare, constant_values=np.array(fill, array.dtype))
 
 
 def no_sites(ndim: int) -> Sites:

@@ -9,12 +9,12 @@ import numpy as np
 
 from sparsejax._core import arguments, faults
 from sparsejax._core.arguments import ArrayLike
-from sparsejax._core.edges import gather_rows
 from sparsejax._core.pytree import PyTree
+from sparsejax._core.rows import fit_rows, gather_rows
 from sparsejax._core.segments import take_rows
 from sparsejax._core.tracing import is_concrete
 from sparsejax._values.grid import Grid, same_sites, seal, single_grid, with_fault
-from sparsejax._values.make_grid import fit_rows, make_grid
+from sparsejax._values.make_grid import make_grid
 from sparsejax._values.plan import Plan
 
 

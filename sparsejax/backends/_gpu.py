@@ -10,7 +10,8 @@ from jax import lax
 from pallas_kernels import pallas_conv, pallas_pool
 from pallas_kernels import tiles as tilings
 from pallas_kernels.schedule import Runs, Schedule, make_schedule, retiled
-from sparsejax._core.edges import Edges, accumulator_dtype, pair_rows, pair_taps
+from sparsejax._core.dtypes import accumulator_dtype
+from sparsejax._core.edges import Edges, pair_rows, pair_taps
 from sparsejax.backends._gpu_options import compute_capability
 from sparsejax.backends._options import Options
 from sparsejax.backends._requantize import requantize, result_dtype

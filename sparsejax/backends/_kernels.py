@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
-from sparsejax._core.edges import Edges, accumulator_dtype
+from sparsejax._core.dtypes import accumulator_dtype
+from sparsejax._core.edges import Edges
 from sparsejax._core.window import Window
 from sparsejax.backends import _portable_link, _portable_neighbors, _portable_sites, _reference, _xla
 from sparsejax.backends._options import Options

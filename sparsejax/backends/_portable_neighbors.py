@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 
 from sparsejax._core import site_keys
+from sparsejax._core.rows import clipped_rows, owners
 
 _MOST_EDGES = 2**31 - 1
 _TILE = 8192  # its square fits in an int32
@@ -87,11 +88,11 @@ def find_neighbors(
         left = lax.dynamic_slice(sizes, (run,), (tile,)) - skipped
         left = jnp.minimum(left, tile + 1)
         stops = jnp.cumsum(left, dtype=jnp.int32)
-        owner = jnp.cumsum(jnp.zeros_like(lanes).at[stops].add(1, mode="drop"), dtype=jnp.int32)
+        owner = owners(stops, tile)
         begins = stops - left - skipped
-        slots = _take(firsts, run + owner) + lanes - _take(begins, owner)
+        slots = clipped_rows(firsts, run + owner) + lanes - clipped_rows(begins, owner)
         queries = (run + owner) // lines.shape[1]
-        difference = _take(points, slots) - _take(centres, queries)
+        difference = clipped_rows(points, slots) - clipped_rows(centres, queries)
         # Without the barrier XLA multiplies by the reciprocal, which moves points on a tap's border.
         difference, step = lax.optimization_barrier((difference, jnp.broadcast_to(rule[0], difference.shape)))
         place = difference / step + rule[1:2]
@@ -102,9 +103,9 @@ def find_neighbors(
         finished = (stops <= tile).sum(dtype=jnp.int32)
         return (
             run + finished,
-            jnp.where(finished < tile, tile - _take(begins, finished), 0),
+            jnp.where(finished < tile, tile - clipped_rows(begins, finished), 0),
             edges + jnp.minimum(seen[-1], _MOST_EDGES - edges),
-            index.at[places].set(_take(rows, slots), mode="drop"),
+            index.at[places].set(clipped_rows(rows, slots), mode="drop"),
             taps.at[places].set((tap * strides).sum(1, jnp.int32), mode="drop"),
             counts.at[queries + 1].add((inside & (seen <= _MOST_EDGES - edges)).astype(jnp.int32), mode="drop"),
         )
@@ -112,7 +113,3 @@ def find_neighbors(
     start = tuple(jnp.zeros(shape, jnp.int32) for shape in ((), (), (), capacity, capacity, len(centres) + 1))
     *_, index, taps, counts = lax.while_loop(lambda state: state[0] < runs, test_tile, start)
     return index, taps, jnp.cumsum(counts, dtype=jnp.int32)
-
-
-def _take(array: jax.Array, indices: jax.Array) -> jax.Array:
-    return array.at[indices].get(mode="clip", wrap_negative_indices=False)

@@ -1,7 +1,7 @@
 """The kernels that find and sort sites, in plain JAX."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from sparsejax._core import site_keys
+from sparsejax._core.rows import compact
 from sparsejax._core.site_keys import COORDINATE_LIMIT
 from sparsejax._core.window import Window, tap_period
 
@@ -71,12 +72,6 @@ def reach_sites(
     keys = site_keys.pack([jnp.expand_dims(sample, range(ndim)), *candidates], box, exists)
     sites, _ = _distinct(jnp.stack(lax.sort(tuple(keys.reshape(2, -1)), num_keys=2, is_stable=False)), box, capacity)
     return *sites, jnp.where(reaches & too_far, jnp.arange(size, dtype=jnp.int32), size).min()
-
-
-def compact(values: jax.Array, keep: jax.Array, capacity: int, fill: Any) -> jax.Array:
-    """The first `capacity` kept entries of a vector, then `fill`."""
-    places = jnp.where(keep, jnp.cumsum(keep, dtype=jnp.int32) - 1, capacity)
-    return jnp.full(capacity, fill, values.dtype).at[places].set(values, mode="drop", wrap_negative_indices=False)
 
 
 def _distinct(keys: jax.Array, box: jax.Array, capacity: int) -> tuple[Sites, jax.Array]:

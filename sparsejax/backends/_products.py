@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sparsejax._core.edges import accumulator_dtype
+from sparsejax._core.dtypes import accumulator_dtype
 
 _EXACT_PRODUCTS = 2**24 // 128**2  # float32 holds any sum of this many products of int8 codes
 

@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sparsejax._core.edges import Edges, accumulator_dtype, active_rows, gather_rows, pair_rows
+from sparsejax._core.dtypes import accumulator_dtype
+from sparsejax._core.edges import Edges, active_rows, pair_rows
+from sparsejax._core.rows import gather_rows
 from sparsejax.backends._options import Options
 from sparsejax.backends._products import apply_tap, tap_gradient
 from sparsejax.backends._requantize import requantize_rows

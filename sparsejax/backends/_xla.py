@@ -7,7 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sparsejax._core.edges import Edges, accumulator_dtype, active_rows, combine_runs, gather_rows, pair_rows
+from sparsejax._core.dtypes import accumulator_dtype
+from sparsejax._core.edges import Edges, active_rows, pair_rows
+from sparsejax._core.rows import clipped_rows, gather_rows
+from sparsejax._core.segments import combine_runs
 from sparsejax.backends._options import Options
 from sparsejax.backends._products import apply_tap, tap_gradient
 from sparsejax.backends._requantize import requantize_rows
@@ -45,7 +48,7 @@ def integer_conv(
 
 def _sums(features: jax.Array, kernel: jax.Array, bias: jax.Array, edges: Edges, options: Options) -> jax.Array:
     def add_tile(total: jax.Array, tile: _Tile) -> jax.Array:
-        products = apply_tap(_any_rows(features, tile.sources), kernel[tile.tap], options.groups, options.precision)
+        products = apply_tap(clipped_rows(features, tile.sources), kernel[tile.tap], options.groups, options.precision)
         if tile.weights is None:
             return _at(total, tile.targets, "add", products)
         products, targets = products * tile.weights, tile.targets
@@ -82,8 +85,10 @@ def edge_dots(
     features: jax.Array, kernel: jax.Array, cotangent: jax.Array, edges: Edges, options: Options
 ) -> jax.Array:
     def add_tile(dots: jax.Array, tile: _Tile) -> jax.Array:
-        products = apply_tap(_any_rows(features, tile.sources), kernel[tile.tap], 1, options.precision)
-        return _at(dots, tile.places, "set", (products * _any_rows(cotangent, tile.targets).astype(dots.dtype)).sum(1))
+        products = apply_tap(clipped_rows(features, tile.sources), kernel[tile.tap], 1, options.precision)
+        return _at(
+            dots, tile.places, "set", (products * clipped_rows(cotangent, tile.targets).astype(dots.dtype)).sum(1)
+        )
 
     return _fold_tiles(add_tile, jnp.zeros(edges.source.slots.shape[1], accumulator_dtype(features.dtype)), edges)[None]
 
@@ -92,8 +97,8 @@ def max_pool(
     features: jax.Array, gain: jax.Array, edges: Edges, options: Options, with_winners: bool
 ) -> tuple[jax.Array, jax.Array]:
     def add_tile(state: tuple[jax.Array, jax.Array], tile: _Tile) -> tuple[jax.Array, jax.Array]:
-        value = _any_rows(features, tile.sources)
-        best, winner = (_any_rows(array, tile.targets) for array in state)
+        value = clipped_rows(features, tile.sources)
+        best, winner = (clipped_rows(array, tile.targets) for array in state)
         wins = (winner < 0) | (~(value <= best) & (best == best))
         return (
             _at(state[0], tile.targets, "set", jnp.where(wins, value, best)),
@@ -107,8 +112,10 @@ def max_pool(
 
 def unpool(values: jax.Array, winners: jax.Array, gain: jax.Array, edges: Edges, options: Options) -> jax.Array:
     def add_tile(total: jax.Array, tile: _Tile) -> jax.Array:
-        won = _any_rows(winners, tile.sources) == tile.targets[:, None]
-        return _at(total, tile.targets, "add", jnp.where(won, _any_rows(values, tile.sources), 0).astype(total.dtype))
+        won = clipped_rows(winners, tile.sources) == tile.targets[:, None]
+        return _at(
+            total, tile.targets, "add", jnp.where(won, clipped_rows(values, tile.sources), 0).astype(total.dtype)
+        )
 
     start = jnp.zeros((len(edges.target.rows), values.shape[1]), accumulator_dtype(values.dtype))
     return _gained(_fold_tiles(add_tile, start, edges), gain, edges).astype(values.dtype)
@@ -116,11 +123,6 @@ def unpool(values: jax.Array, winners: jax.Array, gain: jax.Array, edges: Edges,
 
 def _gained(result: jax.Array, gain: jax.Array, edges: Edges) -> jax.Array:
     return result * jnp.where(active_rows(edges.target), gain, 1).astype(result.dtype)[:, None]
-
-
-def _any_rows(array: jax.Array, rows: jax.Array) -> jax.Array:
-    """Lanes without a pair read any row, since the scatter drops them."""
-    return array.at[rows].get(mode="clip", wrap_negative_indices=False)
 
 
 def _at(array: jax.Array, rows: jax.Array, method: str, values: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 from sparsejax._core import arguments, faults
-from sparsejax._ops.derivatives import promoted
+from sparsejax._core.dtypes import promoted
 from sparsejax._values.plan import Plan
 from sparsejax._values.tensor import SparseTensor
 from sparsejax.nn._module import SparseModule

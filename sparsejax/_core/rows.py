@@ -1,0 +1,34 @@
+"""Picking, packing and padding the rows of an array, with static shapes."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+
+def gather_rows(array: jax.Array, rows: jax.Array, *, unique: bool = False) -> jax.Array:
+    """Zeros for rows out of range. If the rest are `unique`, the gradient needs no atomics."""
+    return array.at[rows].get(mode="fill", fill_value=0, unique_indices=unique, wrap_negative_indices=False)
+
+
+def clipped_rows(array: jax.Array, rows: jax.Array) -> jax.Array:
+    """The nearest row for those out of range, which is cheaper when the caller discards them anyway."""
+    return array.at[rows].get(mode="clip", wrap_negative_indices=False)
+
+
+def compact(values: jax.Array, keep: jax.Array, capacity: int, fill: ArrayLike) -> jax.Array:
+    """The first `capacity` kept entries of a vector, then `fill`."""
+    places = jnp.where(keep, jnp.cumsum(keep, dtype=jnp.int32) - 1, capacity)
+    return jnp.full(capacity, fill, values.dtype).at[places].set(values, mode="drop", wrap_negative_indices=False)
+
+
+def fit_rows(array: jax.Array | np.ndarray, rows: int, fill: ArrayLike = 0) -> jax.Array:
+    """The array cut or padded to `rows` along its first axis."""
+    spare = [(0, max(rows - len(array), 0))] + [(0, 0)] * (array.ndim - 1)
+    return jnp.pad(array[:rows], spare, constant_values=np.array(fill, array.dtype))
+
+
+def owners(ends: jax.Array, size: int) -> jax.Array:
+    """For runs that follow each other and stop at `ends`, the run of each of `size` places; past them, `len(ends)`."""
+    marks = jnp.zeros(size, jnp.int32).at[ends].add(1, mode="drop", wrap_negative_indices=False)
+    return jnp.cumsum(marks, dtype=jnp.int32)
