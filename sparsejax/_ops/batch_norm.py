@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
-from sparsejax._core import arguments, faults
+from sparsejax._core import arguments
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.dtypes import accumulator_dtype
+from sparsejax._core.epilogue import Epilogue
 from sparsejax._values.grid import Grid
 from sparsejax._values.tensor import SparseTensor, floating_tensor
 
@@ -99,31 +101,42 @@ def _batch_norm(
     groups: tuple[tuple[int, ...], ...] | None,
 ) -> tuple[jax.Array, Statistics | None]:
     dtype = accumulator_dtype(features.dtype)
-    active, poison = grid.mask[:, None], faults.poison(grid._fault, dtype)
+    active = grid.mask[:, None]
     values = jnp.where(active, features.astype(dtype), 0)
     if use_running_average:
         assert running is not None
         centre, var = (statistic.astype(dtype) for statistic in running)
-        centred, residual = values - centre[None], jnp.zeros_like(centre)
+        centred, drift = values - centre[None], jnp.zeros_like(centre)
     else:
         pool = functools.partial(_pool, axis_name=axis_name, groups=groups)
-        rows, total = pool((grid.count, values.sum(0) * poison))
+        # A fault's NaN enters the sum, so that it reaches the other devices too.
+        rows, total = pool((grid.count, Epilogue(grid._fault).finish(values.sum(0))))
         share = 1 / jnp.maximum(rows, 1).astype(dtype)
         # Moments about a first estimate of the mean stay accurate however large that mean is.
         centre = lax.stop_gradient(total * share)
         centred = jnp.where(active, values - centre[None], 0)
-        residual, square = (moment * share for moment in pool((centred.sum(0), jnp.square(centred).sum(0))))
-        var = square - jnp.square(residual)
+        drift, square = (moment * share for moment in pool((centred.sum(0), jnp.square(centred).sum(0))))
+        var = square - jnp.square(drift)
         var -= lax.stop_gradient(jnp.minimum(var, 0))  # rounding may leave it just below zero
         if running is not None:
             unbiased = var * (1 + 1 / jnp.maximum(rows - 1, 1).astype(dtype))
-            running = _updated(running, lax.stop_gradient((centre + residual, unbiased)), rows, momentum)
+            running = _updated(running, lax.stop_gradient((centre + drift, unbiased)), rows, momentum)
 
-    gain = lax.rsqrt(var + epsilon) * poison
+    epilogue = normalising_epilogue(grid, drift, var + epsilon, scale, bias, features.dtype)
+    return epilogue.finish(centred, grid.mask), running
+
+
+def normalising_epilogue(
+    grid: Grid, mean: jax.Array, var: jax.Array, scale: jax.Array | None, bias: jax.Array | None, dtype: DTypeLike
+) -> Epilogue:
+    """Finishes `x` as `(x - mean) / sqrt(var) * scale + bias`, for statistics `[..., C]`."""
+    factor = lax.rsqrt(var)
     if scale is not None:
-        gain = gain * scale.astype(dtype)
-    shift = -residual * gain if bias is None else bias.astype(dtype) * poison - residual * gain
-    return jnp.where(active, centred * gain[None] + shift[None], 0).astype(features.dtype), running
+        factor = factor * lax.broadcast_to_rank(scale.astype(var.dtype), var.ndim)
+    shift = -mean * factor
+    if bias is not None:
+        shift = shift + lax.broadcast_to_rank(bias.astype(var.dtype), var.ndim)
+    return Epilogue(grid._fault, factor, shift, dtype=dtype)
 
 
 def _updated(running: Statistics, batch: Statistics, rows: jax.Array, momentum: float) -> Statistics:

@@ -1,14 +1,15 @@
 """Normalisation within each sample."""
 
+import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sparsejax._core import arguments, faults
+from sparsejax._core import arguments
 from sparsejax._core.arguments import ArrayLike
-from sparsejax._ops.batch_norm import affine_arguments
+from sparsejax._ops.batch_norm import affine_arguments, normalising_epilogue
 from sparsejax._ops.samples import sample_tiles
 from sparsejax._values.grid import Grid
 from sparsejax._values.tensor import SparseTensor, floating_tensor
@@ -56,13 +57,11 @@ def _group_norm(
     # Moments about a first estimate of the mean stay accurate however large that mean is.
     values = tiles.gather(features)
     centred = jnp.where(tiles.filled, values - tiles.spread(mean(lax.stop_gradient(values))), 0)
-    residual = mean(centred)
-    var = mean(jnp.square(centred)) - jnp.square(residual)
+    drift = mean(centred)
+    var = mean(jnp.square(centred)) - jnp.square(drift)
     var -= lax.stop_gradient(jnp.minimum(var, 0))  # rounding may leave it just below zero
 
-    poison = faults.poison(grid._fault, values.dtype)
-    gain = lax.rsqrt(jnp.where(tiles.counts[:, None] > 0, var + epsilon, 1)) * poison
-    if scale is not None:
-        gain = gain * scale.astype(values.dtype)[None]
-    shift = -residual * gain if bias is None else bias.astype(values.dtype)[None] * poison - residual * gain
-    return tiles.scatter((centred * tiles.spread(gain) + tiles.spread(shift)).astype(features.dtype), grid.capacity)
+    var = jnp.where(tiles.counts[:, None] > 0, var + epsilon, 1)
+    by_sample = normalising_epilogue(grid, drift, var, scale, bias, features.dtype)
+    by_tile = dataclasses.replace(by_sample, scale=tiles.spread(by_sample.scale), shift=tiles.spread(by_sample.shift))
+    return tiles.scatter(by_tile.finish(centred), grid.capacity)

@@ -10,13 +10,14 @@ from jax import lax
 from sparsejax._core import arguments, faults
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.dtypes import accumulator_dtype
+from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.faults import Kind
 from sparsejax._core.jax_compat import vary_together
 from sparsejax._core.positions import floor_cells, lattice_positions
 from sparsejax._core.rows import fit_rows
 from sparsejax._core.segments import take_rows
 from sparsejax._core.tracing import numpy_for
-from sparsejax._values.grid import Grid, seal
+from sparsejax._values.grid import Grid
 from sparsejax._values.tensor import SparseTensor, floating_tensor
 
 
@@ -63,7 +64,7 @@ def _blend(
     fault: jax.Array,
 ) -> jax.Array:
     wide = accumulator_dtype(features.dtype)
-    source = fit_rows(seal(features, grid, fault).astype(wide), max(grid.capacity, 1))
+    source = fit_rows(Epilogue(fault, dtype=wide).finish(features, grid.mask), max(grid.capacity, 1))
     fractions = fractions.astype(wide)
 
     @jax.checkpoint  # or reverse mode would keep every corner's rows
@@ -77,4 +78,4 @@ def _blend(
     corners = np.array(list(itertools.product((0, 1), repeat=grid.ndim)), np.int32)
     start = vary_together((jnp.zeros((len(cells), features.shape[1]), wide), source, grid, cells, batch))[0]
     total = lax.scan(lambda total, corner: (total + corner_share(corner), None), start, corners)[0]
-    return (total * jnp.where(finite, faults.poison(fault, wide), 1)[:, None]).astype(features.dtype)
+    return Epilogue(fault, dtype=features.dtype).finish(total, finite)

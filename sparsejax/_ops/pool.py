@@ -13,7 +13,7 @@ from sparsejax._core.dtypes import accumulator_dtype
 from sparsejax._core.jax_compat import vary_together
 from sparsejax._ops.conv import lattice_options, lattice_route
 from sparsejax._ops.derivatives import Route, convolve
-from sparsejax._values.grid import seal
+from sparsejax._values.grid import finish_rows
 from sparsejax._values.plan import Plan, single_plan
 from sparsejax.backends import _kernels, _reference
 from sparsejax.backends._options import Options
@@ -66,7 +66,7 @@ def _avg_pool(features: jax.Array, plan: Plan, options: Options, count_inactive:
 def _max_pool(features: jax.Array, plan: Plan, options: Options) -> jax.Array:
     features, route = vary_together((features, lattice_route(plan)))
     if route.is_trivial(features):
-        return seal(jnp.zeros((plan.out_grid.capacity, features.shape[1]), features.dtype), plan.out_grid)
+        return finish_rows(jnp.zeros((plan.out_grid.capacity, features.shape[1]), features.dtype), plan.out_grid)
     if options.backend != "reference":
         return _maxima(options, features, route)
     winners = _reference.winners(lax.stop_gradient(features), route.ahead.edges)

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sparsejax._core import arguments, faults
+from sparsejax._core import arguments
 from sparsejax._core.dtypes import accumulator_dtype
+from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.rows import gather_rows, owners
 from sparsejax._core.segments import REDUCTIONS, reduce_runs, take_rows
 from sparsejax._values.grid import Grid
@@ -81,15 +82,17 @@ def global_pool(x: SparseTensor, reduce: str = "mean") -> jax.Array:
 
 @functools.partial(jax.jit, static_argnames="reduce")
 def _global_pool(features: jax.Array, grid: Grid, reduce: str) -> jax.Array:
-    poison = faults.poison(grid._fault, accumulator_dtype(features.dtype))
+    epilogue = Epilogue(grid._fault, dtype=features.dtype)
     if not features.size:
-        return (jnp.zeros((grid.batch_size, features.shape[1]), poison.dtype) * poison).astype(features.dtype)
+        return epilogue.finish(jnp.zeros((grid.batch_size, features.shape[1]), features.dtype))
     tiles = sample_tiles(grid)
     tiled = tiles.gather(features)
     if reduce == "max":
         lanes = lax.argmax(jnp.where(tiles.filled, lax.stop_gradient(tiled), -jnp.inf), 1, jnp.int32)
         chosen = lax.broadcasted_iota(jnp.int32, tiled.shape, 1) == lanes[:, None]
-        result = reduce_runs(jnp.where(chosen, tiled * poison, 0).sum(1), tiles.samples, grid.batch_size, "max")
+        # Finished first, so that a fault's NaN reaches the gradient of the rows that lose too.
+        best = jnp.where(chosen, Epilogue(grid._fault).finish(tiled), 0).sum(1)
+        result = reduce_runs(best, tiles.samples, grid.batch_size, "max")
     else:
         result = tiles.sum(tiled) if reduce == "sum" else tiles.mean(tiled)
-    return (result * poison).astype(features.dtype)
+    return epilogue.finish(result)

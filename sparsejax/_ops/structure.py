@@ -9,9 +9,10 @@ from jax import lax
 from sparsejax._core import arguments, faults
 from sparsejax._core.arguments import ArrayLike, Tally
 from sparsejax._core.dtypes import promoted
+from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.rows import fit_rows, gather_rows
 from sparsejax._core.tracing import eager_jit, is_concrete
-from sparsejax._values.grid import Grid, seal
+from sparsejax._values.grid import Grid, finish_rows
 from sparsejax._values.make_grid import counted_capacity, generated_grid, kept_index, sort_sites
 from sparsejax._values.tensor import SparseTensor, single_tensor
 from sparsejax.backends._portable_sites import Sites
@@ -57,9 +58,9 @@ def _kept_sites(grid: Grid, keep: jax.Array, score: jax.Array | None, most: int 
 
 @jax.jit
 def _take(features: jax.Array, rows: jax.Array, grid: Grid, out: Grid) -> jax.Array:
-    # The input is sealed with the output's fault, so that rows which did not fit get NaN gradients too.
-    source = fit_rows(seal(features, grid, out._fault), max(grid.capacity, 1))
-    return seal(gather_rows(source, fit_rows(rows, out.capacity, len(source)), unique=True), out)
+    # The input is finished with the output's fault, so that rows which did not fit get NaN gradients too.
+    source = fit_rows(Epilogue(out._fault).finish(features, grid.mask), max(grid.capacity, 1))
+    return finish_rows(gather_rows(source, fit_rows(rows, out.capacity, len(source)), unique=True), out)
 
 
 def union_add(a: SparseTensor, b: SparseTensor, *, capacity: int | None = None) -> SparseTensor:

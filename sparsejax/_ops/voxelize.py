@@ -13,7 +13,7 @@ from sparsejax._core.rows import gather_rows
 from sparsejax._core.segments import REDUCTIONS, reduce_runs
 from sparsejax._core.tracing import eager_jit, numpy_for
 from sparsejax._values import make_grid
-from sparsejax._values.grid import seal
+from sparsejax._values.grid import finish_rows
 from sparsejax._values.tensor import SparseTensor
 
 
@@ -61,7 +61,7 @@ def voxelize(
     capacity = make_grid.counted_capacity(sites.needed, capacity, len(points), fault)
     grid = make_grid.generated_grid(sites, capacity, batch_size, shape, fault)
     runs, rows = _rows(order, numbers, capacity)
-    return SparseTensor(seal(_merge(jnp.asarray(features), order, runs, capacity, reduce), grid), grid), rows
+    return SparseTensor(finish_rows(_merge(jnp.asarray(features), order, runs, capacity, reduce), grid), grid), rows
 
 
 @eager_jit("capacity")

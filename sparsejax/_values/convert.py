@@ -11,7 +11,7 @@ from sparsejax._core import arguments, faults
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.rows import compact, gather_rows
 from sparsejax._core.tracing import eager_jit, is_concrete, numpy_for
-from sparsejax._values.grid import seal, with_fault
+from sparsejax._values.grid import finish_rows, with_fault
 from sparsejax._values.make_grid import MOST_AXES, counted_capacity, make_grid
 from sparsejax._values.tensor import SparseTensor, single_tensor, sparse_tensor
 
@@ -79,7 +79,7 @@ def from_dense(array: ArrayLike, *, mask: ArrayLike | None = None, capacity: int
     flat, active, batch, coords = _active_cells(mask, capacity)
     grid = with_fault(make_grid(coords, batch, batch_size=cells[0], spatial_shape=cells[1:], mask=active), fault)
     features = gather_rows(jnp.asarray(array).reshape(mask.size, array.shape[-1]), flat, unique=True)
-    return SparseTensor(seal(features, grid), grid)
+    return SparseTensor(finish_rows(features, grid), grid)
 
 
 @eager_jit("capacity")

@@ -9,6 +9,7 @@ import numpy as np
 
 from sparsejax._core import arguments, faults, site_keys
 from sparsejax._core.arguments import ArrayLike
+from sparsejax._core.epilogue import Epilogue, compiled_finish
 from sparsejax._core.faults import GridError, Kind, Recorder
 from sparsejax._core.pytree import PyTree, static
 from sparsejax._core.tracing import eager_jit, is_concrete
@@ -127,16 +128,6 @@ def _difference(a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]) -> jax.Array
     return faults.record_row(Kind.MISMATCH, (a[0] != b[0]).any(1) | (a[1] != b[1]) | (a[2] != b[2]))
 
 
-def seal(features: jax.Array, grid: Grid, fault: Any = None) -> jax.Array:
-    """`features [capacity, C]` with zeros in the padding, and NaN in the active rows after a fault.
-
-    By default that is the grid's own.
-    """
-    return _seal(features, grid.mask, grid._fault if fault is None else fault)
-
-
-@jax.jit
-def _seal(features: jax.Array, mask: jax.Array, fault: jax.Array) -> jax.Array:
-    if jnp.issubdtype(features.dtype, jnp.inexact):
-        features = features * jnp.where(mask, faults.poison(fault, features.dtype), 1)[:, None]
-    return jnp.where(mask[:, None], features, jnp.zeros((), features.dtype))
+def finish_rows(features: jax.Array, grid: Grid) -> jax.Array:
+    """`features [capacity, C]` with zeros in the grid's padding, and NaN in its active rows if it is faulty."""
+    return compiled_finish(Epilogue(grid._fault), features, grid.mask)

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparsejax._core import arguments, faults
+from sparsejax._core import arguments
 from sparsejax._core.arguments import ArrayLike
+from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.pytree import PyTree
 from sparsejax._core.rows import fit_rows, gather_rows
 from sparsejax._core.segments import take_rows
 from sparsejax._core.tracing import is_concrete
-from sparsejax._values.grid import Grid, same_sites, seal, single_grid, with_fault
+from sparsejax._values.grid import Grid, finish_rows, same_sites, single_grid, with_fault
 from sparsejax._values.make_grid import make_grid
 from sparsejax._values.plan import Plan
 
@@ -56,7 +57,7 @@ class SparseTensor(PyTree):
             rows = np.asarray(rows)
             for row in rows[(rows < -1) | (rows >= capacity)][:1]:
                 raise ValueError(f"rows must be from -1 to {capacity - 1}; got {row}")
-        return _gather(seal(self.features, self.grid), rows)
+        return _gather(finish_rows(self.features, self.grid), rows)
 
     def to_dense(self) -> jax.Array:
         """`[batch_size, *spatial_shape, C]`, with zeros at inactive sites. All NaN if the grid is faulty."""
@@ -74,7 +75,7 @@ class SparseTensor(PyTree):
                 f"the operands of + must have features of one shape; got {list(self.features.shape)} "
                 f"and {list(other.features.shape)}"
             )
-        return SparseTensor(seal(self.features + other.features, grid), grid, plans)
+        return SparseTensor(finish_rows(self.features + other.features, grid), grid, plans)
 
     def __repr__(self) -> str:
         features: Any = self.features
@@ -96,7 +97,7 @@ def sparse_tensor(
     coords = arguments.array("coords", coords, ("N", "D"))
     features = arguments.array("features", features, (len(coords), "C"))
     grid = make_grid(coords, batch, batch_size=batch_size, spatial_shape=spatial_shape, mask=mask, capacity=capacity)
-    return SparseTensor(seal(fit_rows(features, grid.capacity), grid), grid)
+    return SparseTensor(finish_rows(fit_rows(features, grid.capacity), grid), grid)
 
 
 def concat(tensors: Iterable[SparseTensor]) -> SparseTensor:
@@ -107,7 +108,7 @@ def concat(tensors: Iterable[SparseTensor]) -> SparseTensor:
     if not parts:
         raise ValueError("tensors must hold at least one SparseTensor; got none")
     grid, plans = _common_grid(parts, "the tensors of concat")
-    return SparseTensor(seal(jnp.concatenate([part.features for part in parts], axis=1), grid), grid, plans)
+    return SparseTensor(finish_rows(jnp.concatenate([part.features for part in parts], axis=1), grid), grid, plans)
 
 
 def single_tensor(name: str, x: Any) -> SparseTensor:
@@ -156,7 +157,5 @@ def _to_dense(features: jax.Array, grid: Grid) -> jax.Array:
     assert grid.spatial_shape is not None
     dense = jnp.zeros((grid.batch_size, *grid.spatial_shape, features.shape[1]), features.dtype)
     sites = (jnp.where(grid.mask, grid.batch, grid.batch_size), *grid.coords.T)
-    features = seal(features, grid)
-    if jnp.issubdtype(features.dtype, jnp.inexact):
-        dense = dense * faults.poison(grid._fault, dense.dtype)
+    features, dense = finish_rows(features, grid), Epilogue(grid._fault).finish(dense)
     return dense.at[sites].set(features, mode="drop", unique_indices=True, wrap_negative_indices=False)

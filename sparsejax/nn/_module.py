@@ -8,7 +8,7 @@ import jax
 from flax import linen, nnx
 
 from sparsejax._core.tracing import Function
-from sparsejax._values.grid import seal
+from sparsejax._values.grid import finish_rows
 from sparsejax._values.tensor import SparseTensor, single_tensor
 
 Model = TypeVar("Model", bound=nnx.Module)
@@ -62,8 +62,8 @@ class Sequential(SparseModule):
             if isinstance(layer, SparseModule) or (position and not isinstance(x, SparseTensor)):
                 x = layer(x)
             else:
-                x = tensor_argument(x).with_features(layer(seal(x.features, x.grid)))
-                x = x.with_features(seal(x.features, x.grid))
+                x = tensor_argument(x).with_features(layer(finish_rows(x.features, x.grid)))
+                x = x.with_features(finish_rows(x.features, x.grid))
         return x
 
 

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from sparsejax._core import arguments, faults
+from sparsejax._core import arguments
 from sparsejax._core.arguments import ArrayLike, Ints
+from sparsejax._core.epilogue import Epilogue, compiled_finish
 from sparsejax._core.positions import lattice_arguments
 from sparsejax._core.tracing import numpy_for
 from sparsejax._ops.neighbor_conv import neighbor_conv
@@ -112,16 +113,9 @@ class _PointConv(GeneratingModule):
             normalize=("input" if self.transposed else "output") if self.normalize else None,
         )
         xp = numpy_for(out_positions)
-        real = xp.isfinite(xp.asarray(out_positions)).all(1, keepdims=True)
-        out = _biased(out, None if self.bias is None else self.bias[...], real, plan._fault)
-        return out if self.activation is None else jnp.where(real, self.activation(out), 0)
-
-
-@jax.jit
-def _biased(out: jax.Array, bias: jax.Array | None, real: jax.Array, fault: jax.Array) -> jax.Array:
-    if bias is not None:
-        out = out + (bias * faults.poison(fault, bias.dtype)).astype(out.dtype)[None]
-    return jnp.where(real, out, 0)
+        real = xp.isfinite(xp.asarray(out_positions)).all(1)
+        out = compiled_finish(Epilogue(plan._fault, shift=None if self.bias is None else self.bias[...]), out, real)
+        return out if self.activation is None else jnp.where(real[:, None], self.activation(out), 0)
 
 
 class PointConv(_PointConv):

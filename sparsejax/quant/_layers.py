@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from sparsejax._core import arguments, faults
+from sparsejax._core import arguments
 from sparsejax._core.dtypes import promoted
+from sparsejax._core.epilogue import Epilogue
 from sparsejax._values.plan import Plan
 from sparsejax._values.tensor import SparseTensor
 from sparsejax.nn._module import SparseModule
@@ -72,12 +73,12 @@ def _convolve(
     codes = jnp.clip(jnp.rint(values * (1 / weights.in_scale)[None]), -_LIMIT, _LIMIT)
     # The spare code marks what is not finite, which is then found without reading the floats again.
     codes = jnp.where(jnp.isfinite(values), codes, _NOT_FINITE).astype(jnp.int8)
-    gain = jnp.where(codes.min(initial=0) == _NOT_FINITE, jnp.nan, faults.poison(plan.out_grid._fault, jnp.float32))
+    scale = jnp.where(codes.min(initial=0) == _NOT_FINITE, jnp.nan, weights.out_scale)
     sums = conv_bias_activation(
         codes, weights.kernel, None, plan, in_scale=1, kernel_scale=1, out_scale=None, groups=groups
     )
-    out = sums.astype(jnp.float32) * (weights.out_scale * gain)[None] + weights.bias[None]
-    return jnp.where(plan.out_grid.mask[:, None], out, 0).astype(dtype)
+    epilogue = Epilogue(plan.out_grid._fault, scale, weights.bias, dtype=dtype)
+    return epilogue.finish(sums.astype(jnp.float32), plan.out_grid.mask)
 
 
 def install(layer: Any, weights: Weights) -> None:

@@ -1,0 +1,119 @@
+"""How every result is finished: its last arithmetic, a fault's NaN, the zeros in the padding, and its dtype.
+
+`backends/native/csrc/kernels/epilogue.h` does the same in C++.
+"""
+
+import dataclasses
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+from sparsejax._core.pytree import PyTree, static
+
+ACTIVATIONS = ("identity", "relu", "h_swish")
+_ONE_BITS, _NAN_BITS = np.float32([1, np.nan]).view(np.int32)
+_INT32 = np.iinfo(np.int32)
+_UNDER_A_HALF = np.nextafter(np.float32(0.5), np.float32(0))
+
+
+class Epilogue(PyTree):
+    """Turns `sums [rows, C]` into `activation(sums * scale + shift + residual)`, rounded once to `dtype`.
+
+    A part that is `None` is left out. Integer sums are finished as int8 libraries do it: `shift` is added first and
+    exactly, and then any `scale` turns the total into a code. They have no residual, and no NaN to show a fault.
+
+    Attributes:
+        fault: a record. After a fault the active rows are NaN, and so are the gradients of all that went into them.
+        scale, shift: `[C]`, or with as many axes as the sums.
+        residual: shaped like the sums.
+        gate_scale: for codes and `"h_swish"`, `[C]`: from a total to the real value that decides the gate.
+        activation: one of `ACTIVATIONS`.
+        dtype: by default that of the sums.
+    """
+
+    fault: jax.Array
+    scale: jax.Array | None = None
+    shift: jax.Array | None = None
+    residual: jax.Array | None = None
+    gate_scale: jax.Array | None = None
+    activation: str = static(default="identity")
+    dtype: DTypeLike | None = static(default=None)
+
+    @property
+    def only_shifts(self) -> bool:
+        """Whether this commutes with summing, so that a kernel may start its sums from the shift."""
+        return self.scale is None and self.residual is None and self.activation == "identity"
+
+    def finish(self, sums: jax.Array, active: jax.Array | None = None) -> jax.Array:
+        """The result. Rows outside `active [rows]` may hold anything; they become zeros and reach no gradient."""
+
+        def masked(rows: jax.Array) -> jax.Array:
+            return rows if active is None else jnp.where(active[:, None], rows, jnp.zeros((), rows.dtype))
+
+        if not jnp.issubdtype(sums.dtype, jnp.inexact):
+            return masked(self.arithmetic(sums))
+        residual = None if self.residual is None else masked(self.residual)
+        # A product spoils the gradients too, which a `where` would not. It comes first, since relu hides a NaN's slope.
+        value = dataclasses.replace(self, residual=residual)._affine(masked(sums)) * _one_or_nan(self.fault, sums.dtype)
+        return masked(self._activated(value))
+
+    def arithmetic(self, sums: jax.Array) -> jax.Array:
+        """The result with no fault or padding. A GPU kernel runs this on a block of `with_fault_in_shift`."""
+        if jnp.issubdtype(sums.dtype, jnp.inexact):
+            return self._activated(self._affine(sums))
+        if self.shift is not None:
+            sums = _saturating_add(sums, self.shift[None])
+        return sums if self.scale is None else self._codes(sums.astype(jnp.float32), self.scale[None])
+
+    def with_fault_in_shift(self, channels: int, sums_dtype: DTypeLike) -> Self:
+        """For a kernel that reads no record. The result has a `shift [channels]`, which is NaN after a fault."""
+        shift = jnp.zeros(channels, sums_dtype) if self.shift is None else self.shift.astype(sums_dtype)
+        return dataclasses.replace(self, fault=None, shift=Epilogue(self.fault).finish(shift))  # type: ignore[arg-type]
+
+    def _affine(self, sums: jax.Array) -> jax.Array:
+        def aligned(part: jax.Array) -> jax.Array:
+            return lax.broadcast_to_rank(part.astype(sums.dtype), sums.ndim)
+
+        value = sums if self.scale is None else sums * aligned(self.scale)
+        for term in (self.shift, self.residual):
+            value = value if term is None else value + aligned(term)
+        return value
+
+    def _activated(self, value: jax.Array) -> jax.Array:
+        if self.activation == "relu":
+            value = jnp.where(value <= 0, jnp.zeros_like(value), value)  # keeps a NaN, which a GPU's maximum drops
+        elif self.activation == "h_swish":
+            value = _gated(value, value)
+        return value if self.dtype is None else value.astype(self.dtype)
+
+    def _codes(self, total: jax.Array, scale: jax.Array) -> jax.Array:
+        """This only multiplies, and clips before each addition, so no compiler can fuse its way to other bits."""
+        value = total * scale
+        if self.activation == "h_swish":
+            assert self.gate_scale is not None
+            value = _gated(value, total * self.gate_scale[None])
+        value = jnp.clip(value, 0 if self.activation == "relu" else -128, 127)
+        # Truncating after this step rounds half away from zero.
+        nudged = value + jnp.where(value < 0, -_UNDER_A_HALF, _UNDER_A_HALF)
+        return lax.convert_element_type(nudged, jnp.int32).astype(jnp.int8)
+
+
+compiled_finish = jax.jit(Epilogue.finish)  # for callers that may be outside `jit`
+
+
+def _one_or_nan(fault: jax.Array, dtype: DTypeLike) -> jax.Array:
+    # Chosen as bits, so that a sound program holds no NaN for `jax.debug_nans` to find.
+    return lax.bitcast_convert_type(jnp.where(fault[0] == 0, _ONE_BITS, _NAN_BITS), jnp.float32).astype(dtype)
+
+
+def _gated(value: jax.Array, gate: jax.Array) -> jax.Array:
+    return value * (jnp.clip(gate, -3, 3) + 3) * np.array(1 / 6, value.dtype)
+
+
+def _saturating_add(sums: jax.Array, shift: jax.Array) -> jax.Array:
+    least, greatest = _INT32.min - jnp.minimum(shift, 0), _INT32.max - jnp.maximum(shift, 0)
+    return jnp.minimum(jnp.maximum(sums, least), greatest) + shift
