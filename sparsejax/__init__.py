@@ -9,6 +9,7 @@ from types import ModuleType
 
 from sparsejax import _old_pickles
 from sparsejax._core.faults import CapacityError, GridError, check
+from sparsejax._core.publish import publish as _publish
 from sparsejax._ops.batch_norm import batch_norm
 from sparsejax._ops.conv import conv, conv_kernel_grad
 from sparsejax._ops.group_norm import group_norm
@@ -74,6 +75,7 @@ __all__ = [
 ]
 
 
+_publish(__name__, *(globals()[name] for name in __all__))
 _old_pickles.install()
 
 

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from sparsejax._core.publish import publish as _publish
 from sparsejax.interop._layouts import import_kernel
 
 if TYPE_CHECKING:
@@ -11,6 +12,9 @@ if TYPE_CHECKING:
 
 __all__ = ["import_kernel", "load_state_dict", "to_onnx"]
 _MODULES = {"load_state_dict": "_state_dict", "to_onnx": "_onnx"}
+
+# The names that need Flax are loaded on first use, and published by their own modules.
+_publish(__name__, import_kernel)
 
 
 def __getattr__(name: str) -> Any:

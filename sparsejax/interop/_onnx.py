@@ -10,6 +10,7 @@ from sparsejax import __version__, nn
 from sparsejax._core import arguments
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.positions import lattice_arguments
+from sparsejax._core.publish import publish
 
 if TYPE_CHECKING:
     import onnx
@@ -114,3 +115,6 @@ class _Graph:
             producer_name="sparsejax",
             producer_version=__version__,
         )
+
+
+publish("sparsejax.interop", to_onnx)

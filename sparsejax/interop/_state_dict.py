@@ -12,6 +12,7 @@ from sparsejax import nn  # isort: skip  (first, since it explains a missing Fla
 from flax import nnx
 
 from sparsejax._core import arguments
+from sparsejax._core.publish import publish
 from sparsejax.interop._layouts import LAYOUTS, checked_layout, host_array, to_kernel
 from sparsejax.nn._conv import _Conv, _SparseConvTranspose, _SparseInverseConv, _SubMConv
 from sparsejax.nn._module import Model
@@ -173,3 +174,6 @@ def _check_offset(label: str, offset: Any, layer: _PointConv) -> None:
         raise ValueError(
             f"{label} is {offset.tolist()}, but the layer has offset={layer.offset}; build it with that offset"
         )
+
+
+publish("sparsejax.interop", load_state_dict)

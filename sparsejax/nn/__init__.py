@@ -5,6 +5,7 @@ import importlib.util
 if importlib.util.find_spec("flax") is None:
     raise ModuleNotFoundError("sparsejax.nn needs Flax: install sparsejax with its extra `flax`", name="flax")
 
+from sparsejax._core.publish import publish as _publish
 from sparsejax.nn._capacities import fit_capacities, get_capacities, set_capacities
 from sparsejax.nn._conv import (
     SparseConv1d,
@@ -68,3 +69,5 @@ __all__ = [
     "profile",
     "set_capacities",
 ]
+
+_publish(__name__, *(globals()[name] for name in __all__))

@@ -3,12 +3,16 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from sparsejax._core.publish import publish as _publish
 from sparsejax.quant._conv import batch_conv_bias_activation, conv_bias_activation
 
 if TYPE_CHECKING:
     from sparsejax.quant._model import float_layers, quantize, restore
 
 __all__ = ["batch_conv_bias_activation", "conv_bias_activation", "float_layers", "quantize", "restore"]
+
+# The names that need Flax are loaded on first use, and published by their own modules.
+_publish(__name__, batch_conv_bias_activation, conv_bias_activation)
 
 
 def __getattr__(name: str) -> Any:

@@ -13,6 +13,7 @@ from sparsejax import nn  # isort: skip  (first, since it explains a missing Fla
 from flax import nnx
 
 from sparsejax._core import arguments
+from sparsejax._core.publish import publish
 from sparsejax.nn._conv import _Conv
 from sparsejax.nn._module import Model
 from sparsejax.nn._watch import named_modules, sample_arguments
@@ -136,3 +137,6 @@ def _folded(layer: Any, norm: Any) -> tuple[np.ndarray, np.ndarray]:
     with np.errstate(all="ignore"):
         gain = read(norm.scale, 1) / np.sqrt(read(norm.var) + norm.epsilon)
         return kernel * gain, (bias - read(norm.mean)) * gain + read(norm.bias)
+
+
+publish("sparsejax.quant", float_layers, quantize, restore)
