@@ -60,7 +60,7 @@ def test_an_old_layout_is_named_and_never_reshaped(rng):
 @pytest.mark.slow
 def test_the_spconv_unet():
     spec, case = load(PEERS / "spconv/unet3d_concat_k3_s2_p1.npz")
-    grid = grid_of(case["coords"], spec, spec["spatial_shape"])
+    grid = grid_of(case["coords"], spec, spec["spatial_shape"], rows=len(case["coords"]))
     state, slopes = (
         {k.removeprefix(part): v for k, v in case.items() if k.startswith(part)} for part in ("state/", "grad/")
     )

@@ -1,7 +1,6 @@
 """The recorded convolutions, pools and norms of spconv and fVDB, values and gradients."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -11,23 +10,35 @@ from sparsejax import nn
 from sparsejax.interop import import_kernel
 from support import oracle
 from support.oracle import assert_close, site_rows
-from support.peer_cases import PEERS, cases, grid_of, load, rows_of
+from support.peer_cases import PEERS, cases, grid_of, load, padded, rows_of
 
 pytestmark = pytest.mark.slow
 
 
-def check_case(case, run, plan):
-    """`run(arrays)` maps the case's features, weights and biases to the output on `plan.out_grid`."""
+def load_padded(path):
+    spec, case = load(path)
+    return spec, case | {name: padded(case[name]) for name in ("features", "grad_features", "mask") if name in case}
+
+
+def cotangent_on(grid, case):
+    """Our row for each of the peer's outputs, and its cotangent in our order."""
+    rows, cotangent = rows_of(grid, case["out_coords"]), np.zeros((grid.capacity, case["out"].shape[1]), np.float32)
+    cotangent[rows] = case["cotangent"]
+    return rows, cotangent
+
+
+def check_case(case, run, out_grid):
+    """`run(arrays)` maps the case's features, weights and biases to the output on `out_grid`."""
     arrays = {name: array for name, array in case.items() if f"grad_{name}" in case}
-    rows = rows_of(plan.out_grid, case["out_coords"])
+    rows, cotangent = cotangent_on(out_grid, case)
 
     @jax.jit
     def evaluate(arrays):
-        out, pullback = jax.vjp(lambda arrays: run(arrays)[rows], arrays)
-        return out, pullback(case["cotangent"])[0]
+        out, pullback = jax.vjp(run, arrays)
+        return out, pullback(cotangent)[0]
 
     out, gradients = evaluate(arrays)
-    assert_close(out, case["out"])
+    assert_close(np.asarray(out)[rows], case["out"])
     assert {"features", "weight"} & set(case) <= set(gradients)
     for name, gradient in gradients.items():
         assert_close(gradient, case[f"grad_{name}"])
@@ -35,7 +46,7 @@ def check_case(case, run, plan):
 
 @cases("spconv", "subm*", "conv*", "transpose*")
 def test_spconv(path):
-    spec, case = load(path)
+    spec, case = load_padded(path)
     grid = grid_of(case["coords"], spec, spec["spatial_shape"])
     geometry = {name: spec[name] for name in ("kernel_size", "stride", "padding", "dilation")}
     if spec["op"] == "subm":
@@ -60,12 +71,12 @@ def test_spconv(path):
     assert list(last.out_grid.spatial_shape) == spec["out_spatial_shape"]
     if last is not plan:
         assert_close(np.asarray(first(case))[rows_of(plan.out_grid, case["mid_coords"])], case["mid"])
-    check_case(case, first if last is plan else both, last)
+    check_case(case, first if last is plan else both, last.out_grid)
 
 
 @cases("fvdb", "conv*")
 def test_fvdb(path):
-    spec, case = load(path)
+    spec, case = load_padded(path)
     grid, size, transposed = grid_of(case["coords"], spec), spec["kernel_size"], spec["op"] == "conv_transpose"
     generated = spec["target"] == "auto" and "legacy_topology" not in spec["quirks"]
     plan = (sj.conv_transpose_plan if transposed else sj.conv_plan)(
@@ -73,6 +84,7 @@ def test_fvdb(path):
         size,
         stride=spec["stride"],
         padding=[(k - 1) // 2 for k in size],
+        capacity=len(padded(case["out"])),
         out_grid=None if generated else grid_of(case["out_coords"], spec),
     )
 
@@ -80,25 +92,25 @@ def test_fvdb(path):
         kernel = import_kernel(arrays["weight"], "fvdb", layout="0.3", transposed=transposed)
         return sj.conv(arrays["features"], kernel, plan, bias=arrays.get("bias"))
 
-    check_case(case, run, plan)
+    check_case(case, run, plan.out_grid)
 
 
 def test_fvdb_batch_norm():
-    spec, case = load(PEERS / "fvdb/batch_norm_train_c5_b2.npz")
+    spec, case = load_padded(PEERS / "fvdb/batch_norm_train_c5_b2.npz")
     grid, start = grid_of(case["coords"], spec), (np.zeros(5, np.float32), np.ones(5, np.float32))
 
     def run(arrays):
         x = sj.SparseTensor(arrays["features"], grid)
         return sj.batch_norm(x, scale=arrays["weight"], bias=arrays["bias"], running=start, momentum=0.9)
 
-    check_case(case, lambda arrays: run(arrays)[0].features, sj.submanifold_plan(grid, 1))
+    check_case(case, lambda arrays: run(arrays)[0].features, grid)
     for statistic, name in zip(run(case)[1], ("running_mean", "running_var"), strict=True):
         assert_close(statistic, case[name])
 
 
 @cases("fvdb", "group_norm*")
 def test_fvdb_group_norm(path):
-    spec, case = load(path)
+    spec, case = load_padded(path)
     grid = grid_of(case["coords"], spec)
 
     def run(arrays):
@@ -108,7 +120,7 @@ def test_fvdb_group_norm(path):
         )
         return sj.group_norm(x, spec["num_groups"], **affine, epsilon=spec["eps"]).features
 
-    check_case(case, run, sj.submanifold_plan(grid, 1))
+    check_case(case, run, grid)
 
 
 def through(layer, x, case, **options):
@@ -116,14 +128,13 @@ def through(layer, x, case, **options):
     out, pullback, grid = jax.vjp(
         lambda features: ((y := layer(x.with_features(features), **options)).features, y.grid), x.features, has_aux=True
     )
-    rows = rows_of(grid, case["out_coords"])
-    cotangent = jnp.zeros_like(out).at[rows].set(case["cotangent"])
-    return out[rows], pullback(cotangent)[0], cotangent
+    rows, cotangent = cotangent_on(grid, case)
+    return np.asarray(out)[rows], pullback(cotangent)[0], cotangent
 
 
 @cases("spconv", "maxpool?d*")
 def test_spconv_max_pool(path):
-    spec, case = load(path)
+    spec, case = load_padded(path)
     x = sj.SparseTensor(case["features"], grid_of(case["coords"], spec, spec["spatial_shape"]))
     geometry = {name: spec[name] for name in ("kernel_size", "stride", "padding", "dilation")}
     out, gradient, cotangent = through(nn.MaxPool(**geometry), x, case)
@@ -135,28 +146,28 @@ def test_spconv_max_pool(path):
 
 
 def test_spconv_inverse_of_a_pool():
-    spec, case = load(PEERS / "spconv/maxpool_inverse3d_k2_s2_p0_d1_b2.npz")
+    spec, case = load_padded(PEERS / "spconv/maxpool_inverse3d_k2_s2_p0_d1_b2.npz")
     x = sj.SparseTensor(case["features"], grid_of(case["coords"], spec, spec["spatial_shape"]))
     up = nn.SparseInverseConv3d(6, 3, 2, indice_key="pool", rngs=nnx.Rngs(0))
     up.kernel[...], up.bias[...] = import_kernel(case["weight2"], "spconv"), case["bias2"]
     model = nn.Sequential(nn.MaxPool(2, indice_key="pool"), up)
-    out, gradient, _ = through(model, x, case)
+    out, gradient, cotangent = through(model, x, case)
     assert_close(out, case["out"])
     assert_close(gradient, case["grad_features"])
-    slopes = nnx.grad(lambda model: (model(x).features * case["cotangent"]).sum())(model)["layers"][1]
+    slopes = nnx.grad(lambda model: (model(x).features * cotangent).sum())(model)["layers"][1]
     assert_close(slopes["kernel"][...], np.moveaxis(case["grad_weight2"], 0, -1))
     assert_close(slopes["bias"][...], case["grad_bias2"])
 
 
 @cases("fvdb", "*_pool*")
 def test_fvdb_pool(path):
-    spec, case = load(path)
+    spec, case = load_padded(path)
     x, size, stride = (
         sj.SparseTensor(case["features"], grid_of(case["coords"], spec)),
         spec["kernel_size"],
         spec["stride"],
     )
-    target = sj.coarsen(x.grid, stride) if spec["target"] == "auto" else grid_of(case["out_coords"], spec)
+    target = sj.coarsen(x.grid, stride, capacity=256) if spec["target"] == "auto" else grid_of(case["out_coords"], spec)
     reduce = "max" if spec["op"] == "max_pool" else "volume"
     layer = nn.MaxPool(size, stride=stride) if reduce == "max" else nn.AvgPool(size, stride=stride, count_inactive=True)
     out, gradient, cotangent = through(layer, x, case, out_grid=target)
@@ -169,7 +180,7 @@ def test_fvdb_pool(path):
 
 @cases("fvdb", "refine*")
 def test_fvdb_refine(path):
-    spec, case = load(path)
+    spec, case = load_padded(path)
     x = sj.SparseTensor(case["features"], grid_of(case["coords"], spec))
     options = {"mask": case["mask"] > 0} if "mask" in case else {}
     options |= {} if spec["target"] == "auto" else {"out_grid": grid_of(case["out_coords"], spec)}

@@ -33,7 +33,7 @@ def taps(values, dtype=np.float32):
 def site_rows(grid):
     """{(sample, *coords): row} for the active rows."""
     sites = np.column_stack([grid.batch, grid.coords]).tolist()
-    return {tuple(site): row for row, site in enumerate(sites) if np.asarray(grid.mask)[row]}
+    return {tuple(sites[row]): row for row in np.flatnonzero(np.asarray(grid.mask)).tolist()}
 
 
 def edges(plan):

@@ -1,4 +1,4 @@
-"""Reads the recorded cases in `peers/`."""
+"""Reads the recorded cases in `peers/`, and pads them to a few capacities so that they share compiled programs."""
 
 import json
 from pathlib import Path
@@ -25,8 +25,16 @@ def load(path):
     return spec, {f"wrong_{name}" if name in spec["peer_wrong"] else name: array for name, array in case.items()}
 
 
-def grid_of(sites, spec, shape=None):
-    return sj.make_grid(sites[:, 1:], sites[:, 0], batch_size=spec["batch_size"], spatial_shape=shape)
+def padded(array, rows=None, fill=0):
+    """With more rows: by default 256, or 1024 if that is too few."""
+    rows = rows or (256 if len(array) <= 256 else 1024)
+    return np.concatenate([array, np.full((rows - len(array), *array.shape[1:]), fill, array.dtype)])
+
+
+def grid_of(sites, spec, shape=None, rows=None):
+    """From rows of sample and coordinates."""
+    sites, mask = padded(sites, rows), padded(np.ones(len(sites), bool), rows)
+    return sj.make_grid(sites[:, 1:], sites[:, 0], batch_size=spec["batch_size"], spatial_shape=shape, mask=mask)
 
 
 def rows_of(grid, sites):

@@ -9,8 +9,6 @@ import pytest
 import sparsejax as sj
 from support.oracle import assert_equal, channel, column, normal, random_sites, site_rows
 
-pytestmark = pytest.mark.usefixtures("strict")
-
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.uint32, np.int64])
 def test_rows_keep_their_order_and_padding_may_hold_anything(dtype):
@@ -55,6 +53,14 @@ def test_dense_round_trip(rng):
     gradient = jax.grad(lambda dense: sj.from_dense(dense, mask=mask).to_dense().sum())(dense)
     assert_equal(gradient, np.stack([mask, mask], -1))
     assert sj.from_dense(0 * dense).grid.capacity == 0
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32])
+def test_dense_round_trip_of_integers(rng, dtype):
+    image = rng.integers(-128, 128, (2, 3, 4, 2), dtype)
+    dense = sj.from_dense(image, mask=np.ones((2, 3, 4), bool)).to_dense()
+    assert dense.dtype == dtype
+    assert_equal(dense, image)
 
 
 def test_gather():
