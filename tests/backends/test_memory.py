@@ -8,8 +8,6 @@ import pytest
 import sparsejax as sj
 from support.oracle import assert_equal
 
-pytestmark = pytest.mark.usefixtures("strict")
-
 
 @pytest.mark.parametrize("name", ["native", "xla"])
 def test_scratch_memory_is_bounded_by_the_features(name):

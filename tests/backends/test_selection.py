@@ -10,8 +10,6 @@ import pytest
 
 import sparsejax as sj
 
-pytestmark = pytest.mark.usefixtures("strict")
-
 
 def lowered(function, *args, platform="cpu"):
     return function.trace(*args).lower(lowering_platforms=(platform,)).as_text()

@@ -10,7 +10,6 @@ import sparsejax as sj
 from sparsejax import nn
 from support.oracle import assert_equal, channel, column, taps
 
-pytestmark = pytest.mark.usefixtures("strict")
 LIMIT = 2**30
 
 

@@ -1,5 +1,6 @@
 """The U-Net's saved layout, and that it learns."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -48,7 +49,8 @@ def test_unet_learns_from_neighbours_in_one_jitted_step(rng):
             return optax.softmax_cross_entropy_with_integer_labels(out.features[:150], labels).mean(), out
 
         gradients, out = nnx.grad(loss, has_aux=True)(model)
-        optimizer.update(model, gradients)
+        with jax.numpy_dtype_promotion("standard"):  # for Optax
+            optimizer.update(model, gradients)
         return out
 
     for _ in range(40):

@@ -10,8 +10,6 @@ import sparsejax as sj
 from sparsejax import nn
 from support.oracle import assert_close, assert_equal, normal
 
-pytestmark = pytest.mark.usefixtures("strict")
-
 
 @pytest.mark.parametrize(("inputs", "outputs", "capacity"), [(0, 0, None), (0, 3, 5), (3, 0, 5), (3, 3, None)])
 def test_no_points_or_no_edges(inputs, outputs, capacity):

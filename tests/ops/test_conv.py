@@ -11,8 +11,6 @@ from support.checks import check_against_oracle, check_second_derivatives
 from support.oracle import assert_close, normal, random_sites
 from support.plans import PLANS
 
-pytestmark = pytest.mark.usefixtures("strict")
-
 
 @pytest.mark.parametrize("kind", PLANS)
 def test_each_kind_of_plan(backend, rng, plans, kind):

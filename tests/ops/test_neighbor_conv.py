@@ -13,8 +13,6 @@ from sparsejax import nn
 from support.checks import by_definition, check_lists, random_lists
 from support.oracle import assert_close, assert_equal, channel, normal
 
-pytestmark = pytest.mark.usefixtures("strict")
-
 
 @pytest.mark.parametrize("normalize", [None, "output", "input", "given"])
 def test_each_normalisation(rng, normalize):

@@ -59,7 +59,7 @@ def test_points_vanish_only_past_a_border():
     assert sj.conv_plan(sj.make_grid([[5]]), 3, stride=2).out_grid.coords.tolist() == [[2]]
 
 
-def test_negative_coordinates(backend):
+def test_negative_coordinates():
     assert strided([-3, -1, 0], [1, 2, 3], [1, 10], stride=2) == ([-2, -1, 0], [10, 20, 3])
 
 
@@ -102,7 +102,7 @@ def test_coordinate_dtypes():
             sj.make_grid(np.array([[2**32 + 1]], dtype))
 
 
-def test_row_order(backend):
+def test_row_order():
     assert_equal(subm(column([7, 2, 3]), channel([1, 2, 3]), taps([1, 10, 100])), channel([10, 320, 32]))
     assert strided([7, 2, 3], [1, 2, 3], [1, 10], stride=2) == ([1, 3], [32, 10])
 
@@ -149,7 +149,7 @@ def test_combining_tensors_with_different_sites(combine):
     assert np.isnan(jax.jit(combine)(a, b).features).all()
 
 
-def test_even_kernels(backend):
+def test_even_kernels():
     assert_equal(subm(column([0, 1]), channel([1, 2]), taps([1, 10])), channel([21, 2]))
     assert strided([0, 1], [1, 2], [1, 10]) == ([-1, 0, 1], [10, 21, 2])
     plan = sj.conv_plan(sj.make_grid(column([3, 4])), 4, stride=4)
@@ -164,7 +164,7 @@ def test_one_tap_keeps_its_geometry():
     assert strided(*case, out_grid=sj.make_grid(column([2, 9, 0]))) == ([2, 9, 0], [6, 0, 2])
 
 
-def test_groups_and_depthwise(backend):
+def test_groups_and_depthwise():
     def run(kernel, groups):
         plan = sj.submanifold_plan(sj.make_grid([[0]]), 1)
         return sj.conv(np.float32([[1, 2, 3, 4]]), np.float32(kernel), plan, groups=groups).tolist()

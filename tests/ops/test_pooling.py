@@ -11,8 +11,6 @@ from sparsejax import nn
 from support.checks import check_pools
 from support.oracle import assert_close, assert_equal, channel, column, normal, random_sites
 
-pytestmark = pytest.mark.usefixtures("strict")
-
 
 def test_every_pool(backend, rng, plans):
     check_pools(rng, plans["strided"], 19)

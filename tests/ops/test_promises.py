@@ -12,8 +12,6 @@ from support.lowering import lower_for_cuda
 from support.operations import GENERATING, MASK, OPERATIONS, SITES, apply
 from support.oracle import assert_close, assert_equal, normal
 
-pytestmark = pytest.mark.usefixtures("strict")
-
 every_operation = pytest.mark.parametrize("name", OPERATIONS)
 
 

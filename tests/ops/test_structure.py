@@ -13,8 +13,6 @@ from sparsejax import nn
 from support import oracle
 from support.oracle import assert_close, assert_equal, channel, column, normal, random_sites
 
-pytestmark = pytest.mark.usefixtures("strict")
-
 
 def line(sites, values=None, **options):
     return sj.sparse_tensor(channel(sites if values is None else values), column(sites), **options)

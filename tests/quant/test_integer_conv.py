@@ -12,8 +12,6 @@ from support import oracle
 from support.checks import UNIT, check_integers
 from support.oracle import assert_equal, column, taps
 
-pytestmark = pytest.mark.usefixtures("strict")
-
 
 @pytest.mark.slow
 @pytest.mark.parametrize(

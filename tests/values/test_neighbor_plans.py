@@ -13,8 +13,6 @@ import sparsejax as sj
 from support import oracle
 from support.oracle import assert_equal, channel
 
-pytestmark = pytest.mark.usefixtures("strict")
-
 
 @pytest.mark.parametrize(
     ("index", "taps", "splits", "message"),

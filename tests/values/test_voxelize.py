@@ -10,8 +10,6 @@ import pytest
 import sparsejax as sj
 from support.oracle import assert_close, assert_equal, channel, column, normal, site_rows
 
-pytestmark = pytest.mark.usefixtures("strict")
-
 
 @pytest.mark.parametrize("reduce", ["mean", "sum", "max"])
 @pytest.mark.parametrize("traced", [False, True])

@@ -7,8 +7,6 @@ import pytest
 import sparsejax as sj
 from support.oracle import assert_close, assert_equal, channel, column, normal
 
-pytestmark = pytest.mark.usefixtures("strict")
-
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
