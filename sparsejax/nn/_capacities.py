@@ -1,25 +1,25 @@
 """Measures, reads and sets the capacities of the layers that generate grids."""
 
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
 
+import numpy as np
 from flax import nnx
 
 from sparsejax._core import arguments
-from sparsejax._core.arguments import Tally
-from sparsejax.nn._module import Model
-from sparsejax.nn._norms import batch_norms
-from sparsejax.nn._watch import named_modules, sample_arguments
+from sparsejax._core.faults import CapacityError
+from sparsejax._core.tracing import is_concrete
+from sparsejax._values.grid import Grid
+from sparsejax._values.neighbor_plan import NeighborPlan
+from sparsejax._values.plan import Plan
+from sparsejax.nn._module import GeneratingModule, Model, named_modules
+from sparsejax.nn._observer import Generated, Observer, sample_arguments, watched_copy
+from sparsejax.nn._plans import edge_counts
+
+_FIRST_TRY = 64
 
 
-class GeneratingModule(nnx.Module):
-    """A layer that generates a grid of `capacity` rows, or a list of that many edges."""
-
-    capacity: Any  # an int or None, and a Tally in the copy that is being fitted
-
-
-def fit_capacities(model: Model, samples: Iterable[Any], *, headroom: float = 1.25) -> Model:
+def fit_capacities(model: Model, samples: Iterable[object], *, headroom: float = 1.25) -> Model:
     """Sets each generating layer's `capacity` to the most rows it needs on `samples`, times `headroom`.
 
     The model runs eagerly, with its norms off their axis. Parameters, statistics and RNGs stay as they were, and
@@ -31,15 +31,13 @@ def fit_capacities(model: Model, samples: Iterable[Any], *, headroom: float = 1.
         headroom: at least 1.
     """
     headroom = arguments.number("headroom", headroom, 1)
-    trial: Any = local_copy(model)
-    tallies = {}
-    for name, layer in _generating_layers(trial).items():
-        layer.capacity = tallies[name] = Tally(layer.capacity)
+    fitter = _Fitter()
+    trial = watched_copy(model, fitter)
     for sample in sample_arguments(samples):
         trial(*sample)
-    for name, layer in _generating_layers(model).items():
-        if (need := tallies[name].most) is not None:
-            layer.capacity = math.ceil(need * headroom)
+    layers = _generating_layers(model)
+    for name, need in fitter.most.items():
+        layers[name].capacity = math.ceil(need * headroom)
     return model
 
 
@@ -62,13 +60,48 @@ def set_capacities(model: Model, capacities: Mapping[str, int | None]) -> Model:
     return model
 
 
-def local_copy(model: Model) -> Model:
-    """A copy to try things on, whose norms pool over no axis."""
-    trial = nnx.clone(arguments.instance("model", model, nnx.Module))
-    for norm in batch_norms(trial):
-        norm.axis_name = None
-    return trial  # type: ignore[return-value]
-
-
 def _generating_layers(model: nnx.Module) -> dict[str, GeneratingModule]:
     return {name: module for name, module in named_modules(model).items() if isinstance(module, GeneratingModule)}
+
+
+class _Fitter(Observer):
+    """Gives each layer room for whatever comes, and keeps in `most` the most that it needed.
+
+    The room is a power of two that only grows, so a few shapes serve all samples and little is compiled.
+    """
+
+    def __init__(self) -> None:
+        self.most: dict[str, int] = {}
+        self._room: dict[str, int] = {}
+
+    def generate(self, name: str, build: Callable[[int | None], Generated], capacity: int | None) -> Generated:
+        while True:
+            room = self._room.get(name, _FIRST_TRY)
+            try:
+                result = build(room)
+            except CapacityError as error:
+                if error.needed is None or error.needed <= room:
+                    raise
+                need = error.needed
+            else:
+                # After an earlier fault an overflow does not raise, so only a row to spare proves that all fit.
+                if (need := _filled(result)) < room:
+                    self.most[name] = max(self.most.get(name, 0), need)
+                    return result
+            self._room[name] = 1 << need.bit_length()
+
+
+def _filled(result: Generated) -> int:
+    """How much of its capacity is used."""
+    if isinstance(result, NeighborPlan):
+        counts = edge_counts(result)
+    elif isinstance(result, Grid):
+        counts = result.count
+    else:
+        counts = (result.out_grid if isinstance(result, Plan) else result.grid).count
+    if not is_concrete(counts):
+        raise ValueError(
+            "fit_capacities cannot fit a layer that runs inside a transformation (jit, vmap, scan, remat); "
+            "fit the model without it, or set capacity= by hand"
+        )
+    return int(np.asarray(counts).sum())

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, Required, TypedDict, Unpack
+from typing import ClassVar, Required, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +17,11 @@ from sparsejax._core.window import Window
 from sparsejax._ops.conv import conv
 from sparsejax._values import geometry
 from sparsejax._values.grid import Grid
-from sparsejax._values.plan import Plan, single_plan, submanifold_plan, window_plan
+from sparsejax._values.plan import Plan, single_plan, submanifold_plan
 from sparsejax._values.tensor import SparseTensor
-from sparsejax.nn._capacities import GeneratingModule
-from sparsejax.nn._module import SparseModule, scoped, tensor_argument
-from sparsejax.nn._plans import find_plan, key_argument, on_grid, on_output
-from sparsejax.nn._watch import plan_ready
+from sparsejax.nn._module import GeneratingModule, SparseModule, scoped, tensor_argument
+from sparsejax.nn._observer import convolve, plan_ready
+from sparsejax.nn._plans import find_plan, generated_plan, key_argument, on_grid, on_output
 
 Initializer = Callable[..., jax.Array]
 
@@ -54,11 +53,18 @@ def _cut(flat: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array
     return flat[: math.prod(shape)].reshape(shape).astype(dtype)
 
 
+class StandIn(nnx.Pytree):
+    """A child of a convolution layer that does its arithmetic for it. The layer still finds the plan."""
+
+    def __call__(self, features: jax.Array, plan: Plan) -> jax.Array:
+        raise NotImplementedError
+
+
 class _Conv(SparseModule):
     """The parameters, `kernel [*kernel_size, in_features // groups, out_features]` and `bias [out_features]`."""
 
     ndim: ClassVar[int]
-    int8: Any = None  # `sparsejax.quant` puts what replaces `_in_floating_point` here
+    int8 = None  # only for programs that ask `layer.int8 is None`; nothing in the library reads it
 
     def __init__(
         self,
@@ -99,7 +105,11 @@ class _Conv(SparseModule):
     def _convolve(self, x: SparseTensor, find: Callable[[], tuple[Plan, SparseTensor]]) -> SparseTensor:
         tensor_argument(x, self.in_features, "in_features")
         plan, x = find()
-        return on_output((self.int8 or self._in_floating_point)(x.features, plan), plan, x)
+        plan_ready(self, plan)
+        return on_output(convolve(self, self._stand_in() or self._in_floating_point, x.features, plan), plan, x)
+
+    def _stand_in(self) -> StandIn | None:
+        return next((child for child in vars(self).values() if isinstance(child, StandIn)), None)
 
     def _in_floating_point(self, features: jax.Array, plan: Plan) -> jax.Array:
         kernel = self.kernel[...]
@@ -119,7 +129,7 @@ class _SubMConv(_Conv):
         kernel_size: Ints = 3,
         *,
         dilation: Ints = 1,
-        padding: Any = None,
+        padding: object = None,
         indice_key: str | None = None,
         **common: Unpack[_Common],
     ) -> None:
@@ -167,10 +177,14 @@ class _SparseConv(_Conv, GeneratingModule):
         window = Window(self.kernel_size, self.stride, self.padding, self.dilation)
 
         def build() -> Plan:
-            return window_plan(x.grid, window, self._transposed, self.output_padding, self.capacity, out_grid)
+            return generated_plan(self, x.grid, window, self._transposed, self.output_padding, out_grid)
 
-        given: dict[str, Any] = {"indice_key": self.indice_key, "plan": plan, "out_grid": out_grid}
-        return self._convolve(x, lambda: find_plan(x, build, window, transposed=self._transposed, **given))
+        def find() -> tuple[Plan, SparseTensor]:
+            return find_plan(
+                x, build, window, indice_key=self.indice_key, plan=plan, out_grid=out_grid, transposed=self._transposed
+            )
+
+        return self._convolve(x, find)
 
 
 class _SparseConvTranspose(_SparseConv):
@@ -235,8 +249,7 @@ class _SparseInverseConv(_Conv):
             plan, name = x.plans[self.indice_key].inverse(), f"the inverse of indice_key={self.indice_key!r}"
         if single_plan(name, plan).kernel_size != self.kernel_size:
             raise ValueError(f"{name} has kernel_size={plan.kernel_size}, but the layer has {self.kernel_size}")
-        plan_ready(plan := on_grid(plan, x.grid, name))
-        return plan
+        return on_grid(plan, x.grid, name)
 
 
 class SubMConv1d(_SubMConv):

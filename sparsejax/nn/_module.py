@@ -1,4 +1,4 @@
-"""The base of the layers, and their container."""
+"""The bases of the layers, their container, and the ways into a model."""
 
 import functools
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import jax
 from flax import linen, nnx
 
+from sparsejax._core import arguments
 from sparsejax._core.tracing import Function
 from sparsejax._values.grid import finish_rows
 from sparsejax._values.tensor import SparseTensor, single_tensor
@@ -18,20 +19,37 @@ class SparseModule(nnx.Module):
     """A module that takes a whole `SparseTensor`. Subclass it so that `Sequential` hands you the tensor."""
 
 
+class GeneratingModule(nnx.Module):
+    """A layer that generates a grid of `capacity` rows, or a list of that many edges."""
+
+    capacity: int | None
+
+
+def named_modules(model: nnx.Module) -> dict[str, nnx.Module]:
+    """Each module once, by dotted path."""
+    modules = nnx.iter_modules(arguments.instance("model", model, nnx.Module))
+    return {".".join(map(str, path)): module for path, module in modules}
+
+
+def change_class(module: nnx.Module, kind: type[nnx.Module]) -> None:
+    """Converts a layer in place, so that every holder of it sees the change."""
+    object.__setattr__(module, "__class__", kind)
+
+
 def scoped(call: Function) -> Function:
     """Runs a layer's `__call__` under its class's name, which profilers show."""
 
     @functools.wraps(call)
-    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def run(self: nnx.Module, *args: object, **kwargs: object) -> object:
         with jax.named_scope(type(self).__name__):
             return call(self, *args, **kwargs)
 
     return cast(Function, run)
 
 
-def tensor_argument(x: Any, channels: int | None = None, argument: str = "") -> SparseTensor:
+def tensor_argument(x: object, channels: int | None = None, argument: str = "") -> SparseTensor:
     """Checks a layer's input, and its channels against the layer's `argument`."""
-    single_tensor("x", x)
+    x = single_tensor("x", x)
     if channels is not None and x.features.shape[1] != channels:
         raise ValueError(f"x has {x.features.shape[1]} channels, but the layer has {argument}={channels}")
     return x
@@ -67,9 +85,9 @@ class Sequential(SparseModule):
         return x
 
 
-def _counts_padding(layer: Any) -> bool:
+def _counts_padding(layer: object) -> bool:
     if isinstance(layer, SparseModule):
         return False
-    inner = [module for _, module in nnx.iter_modules(layer)] if isinstance(layer, nnx.Module) else [layer]
+    inner: list[object] = [*named_modules(layer).values()] if isinstance(layer, nnx.Module) else [layer]
     inner += [value for module in inner if isinstance(module, nnx.bridge.ToNNX) for value in vars(module).values()]
     return any(isinstance(module, nnx.BatchNorm | linen.BatchNorm) for module in inner)

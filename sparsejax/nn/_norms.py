@@ -1,7 +1,7 @@
 """Normalisation layers."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Required, TypedDict, Unpack
 
 import jax.numpy as jnp
 from flax import nnx
@@ -10,8 +10,7 @@ from sparsejax._core import arguments
 from sparsejax._ops.batch_norm import batch_norm, index_groups
 from sparsejax._ops.group_norm import group_count, group_norm
 from sparsejax._values.tensor import SparseTensor
-from sparsejax.nn._module import Model, SparseModule, scoped, tensor_argument
-from sparsejax.nn._watch import change_class, named_modules
+from sparsejax.nn._module import Model, SparseModule, change_class, named_modules, scoped, tensor_argument
 
 
 class BatchNorm(SparseModule):
@@ -75,10 +74,21 @@ class BatchNorm(SparseModule):
             self.use_running_average = use_running_average
 
 
+class _AsBatchNorm(TypedDict, total=False):
+    momentum: float
+    epsilon: float
+    use_scale: bool
+    use_bias: bool
+    use_running_average: bool
+    track_running_stats: bool
+    axis_index_groups: Sequence[Sequence[int]] | None
+    rngs: Required[nnx.Rngs]
+
+
 class SyncBatchNorm(BatchNorm):
     """A `BatchNorm` that pools its statistics over the `shard_map` or `vmap` axis `axis_name`, by active rows."""
 
-    def __init__(self, num_features: int, *, axis_name: Hashable, **as_batch_norm: Any) -> None:
+    def __init__(self, num_features: int, *, axis_name: Hashable, **as_batch_norm: Unpack[_AsBatchNorm]) -> None:
         super().__init__(num_features, axis_name=_named_axis(axis_name), **as_batch_norm)
 
 
@@ -97,11 +107,11 @@ def convert_sync_batchnorm(
     return model
 
 
-def batch_norms(model: nnx.Module) -> list[Any]:
+def batch_norms(model: nnx.Module) -> list[BatchNorm | nnx.BatchNorm]:
     return [module for module in named_modules(model).values() if isinstance(module, BatchNorm | nnx.BatchNorm)]
 
 
-def _named_axis(axis_name: Any) -> Hashable:
+def _named_axis(axis_name: object) -> Hashable:
     axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
     if axis_name is None or not isinstance(axis_name, Hashable):
         raise ValueError(f"axis_name must name an axis of shard_map or vmap; got {axis_name!r}")

@@ -5,12 +5,15 @@ from collections.abc import Callable
 import jax
 
 from sparsejax._core import arguments
+from sparsejax._core.arguments import Ints
 from sparsejax._core.window import Window
 from sparsejax._values import geometry
 from sparsejax._values.grid import Grid, same_sites, single_grid, with_fault
-from sparsejax._values.plan import Plan, single_plan
+from sparsejax._values.neighbor_plan import NeighborPlan
+from sparsejax._values.plan import Plan, single_plan, window_plan
 from sparsejax._values.tensor import SparseTensor
-from sparsejax.nn._watch import plan_ready
+from sparsejax.nn._module import GeneratingModule
+from sparsejax.nn._observer import generate
 
 
 def key_argument(indice_key: str | None) -> str | None:
@@ -35,10 +38,8 @@ def find_plan(
         raise ValueError("pass plan= or out_grid=, not both: a plan has its own out_grid")
 
     def checked(candidate: Plan, name: str) -> Plan:
-        if (candidate._window, candidate.transposed) != (
-            window,
-            transposed,
-        ) or submanifold > candidate.submanifold:
+        same_edges = candidate._window == window and candidate.transposed == transposed
+        if not same_edges or (submanifold and not candidate.submanifold):
             raise ValueError(
                 f"{name} has {geometry.describe(candidate._window)}, transposed={candidate.transposed}, "
                 f"submanifold={candidate.submanifold}, but the layer has {geometry.describe(window)}, "
@@ -53,9 +54,24 @@ def find_plan(
     else:
         plan = checked(single_plan("plan", plan), "plan")
         plan = plan if reusable is None else _inherit(plan, reusable.out_grid)
-    plan_ready(plan)
     # Keeping the checked plan spares later layers on this grid the same check.
     return plan, x if indice_key is None or plan is kept else x.with_plans({indice_key: plan})
+
+
+def generated_plan(
+    layer: GeneratingModule, grid: Grid, window: Window, transposed: bool, output_padding: Ints, out_grid: Grid | None
+) -> Plan:
+    """A plan onto `out_grid`, or else onto the sites that `grid` reaches, in the layer's capacity."""
+
+    def build(capacity: int | None) -> Plan:
+        return window_plan(grid, window, transposed, output_padding, capacity, out_grid)
+
+    return generate(layer, build) if out_grid is None else build(layer.capacity)
+
+
+def edge_counts(plan: Plan | NeighborPlan) -> jax.Array:
+    """int32 `[taps]`: the edges through each tap."""
+    return plan._counts if isinstance(plan, NeighborPlan) else plan._pairs.counts
 
 
 def on_output(features: jax.Array, plan: Plan, x: SparseTensor) -> SparseTensor:

@@ -18,10 +18,9 @@ from sparsejax._ops.neighbor_conv import neighbor_conv
 from sparsejax._values.make_grid import MOST_AXES
 from sparsejax._values.neighbor_plan import NeighborPlan
 from sparsejax._values.point_plan import default_offset, point_plan, point_window
-from sparsejax.nn._capacities import GeneratingModule
 from sparsejax.nn._conv import uniform
-from sparsejax.nn._module import scoped
-from sparsejax.nn._watch import plan_ready
+from sparsejax.nn._module import GeneratingModule, scoped
+from sparsejax.nn._observer import generate, plan_ready
 
 
 class _PointConv(GeneratingModule):
@@ -65,15 +64,20 @@ class _PointConv(GeneratingModule):
 
     def make_plan(self, in_positions: ArrayLike, out_positions: ArrayLike, voxel_size: ArrayLike) -> NeighborPlan:
         """The layer's edges from `[N, D]` to `[M, D]`. Layers of one geometry can share it, and `check` reads it."""
-        return point_plan(
-            arguments.reals("in_positions", in_positions, ("N", len(self.kernel_size))),
-            out_positions,
-            voxel_size,
-            self.kernel_size,
-            offset=self.offset,
-            transposed=self.transposed,
-            capacity=self.capacity,
-        )
+        in_positions = arguments.reals("in_positions", in_positions, ("N", len(self.kernel_size)))
+
+        def build(capacity: int | None) -> NeighborPlan:
+            return point_plan(
+                in_positions,
+                out_positions,
+                voxel_size,
+                self.kernel_size,
+                offset=self.offset,
+                transposed=self.transposed,
+                capacity=capacity,
+            )
+
+        return generate(self, build)
 
     @scoped
     def __call__(
@@ -102,7 +106,7 @@ class _PointConv(GeneratingModule):
         wanted = len(in_positions), len(out_positions), math.prod(self.kernel_size)
         if (got := (plan.num_inputs, plan.num_outputs, plan.kernel_volume)) != wanted:
             raise ValueError(f"plan must have (inputs, outputs, taps) = {wanted}; got {got}")
-        plan_ready(plan)
+        plan_ready(self, plan)
 
         out = neighbor_conv(
             features,

@@ -1,7 +1,7 @@
 """Pooling and upsampling layers."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Sequence, Sized
+from typing import TypedDict, Unpack, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,16 +17,24 @@ from sparsejax._values.grid import Grid
 from sparsejax._values.plan import Plan, window_plan
 from sparsejax._values.resample import factor_window, refine
 from sparsejax._values.tensor import SparseTensor
-from sparsejax.nn._capacities import GeneratingModule
-from sparsejax.nn._module import SparseModule, scoped, tensor_argument
-from sparsejax.nn._plans import find_plan, key_argument, on_output
+from sparsejax.nn._module import GeneratingModule, SparseModule, scoped, tensor_argument
+from sparsejax.nn._observer import generate, plan_ready
+from sparsejax.nn._plans import find_plan, generated_plan, key_argument, on_output
 
 
-def _any_axes(name: str, value: Any, least: int) -> Ints:
+def _any_axes(name: str, value: Ints, least: int) -> Ints:
     """An int or a tuple of them: the layer learns the number of axes from its input."""
     if isinstance(value, Sequence) or np.ndim(value):
-        return arguments.per_axis(name, value, len(value), least)
+        return arguments.per_axis(name, value, len(cast(Sized, value)), least)
     return arguments.integer(name, value, least)
+
+
+class _AsMaxPool(TypedDict, total=False):
+    stride: Ints | None
+    padding: Ints
+    dilation: Ints
+    capacity: int | None
+    indice_key: str | None
 
 
 class _Pool(SparseModule, GeneratingModule):
@@ -54,9 +62,10 @@ class _Pool(SparseModule, GeneratingModule):
         window = geometry.make_window(grid.ndim, self.kernel_size, self.stride, self.padding, self.dilation)
 
         def build() -> Plan:
-            return window_plan(grid, window, False, 0, self.capacity, out_grid)
+            return generated_plan(self, grid, window, False, 0, out_grid)
 
         plan, x = find_plan(x, build, window, indice_key=self.indice_key, plan=plan, out_grid=out_grid)
+        plan_ready(self, plan)
         return on_output(self._reduce(x.features, plan), plan, x)
 
     def _reduce(self, features: jax.Array, plan: Plan) -> jax.Array:
@@ -76,7 +85,7 @@ class MaxPool(_Pool):
 class AvgPool(_Pool):
     """`sparsejax.avg_pool`, with the other arguments of `MaxPool`."""
 
-    def __init__(self, kernel_size: Ints, *, count_inactive: bool = False, **as_max_pool: Any) -> None:
+    def __init__(self, kernel_size: Ints, *, count_inactive: bool = False, **as_max_pool: Unpack[_AsMaxPool]) -> None:
         super().__init__(kernel_size, **as_max_pool)
         self.count_inactive = bool(count_inactive)
 
@@ -106,11 +115,15 @@ class UpsamplingNearest(SparseModule, GeneratingModule):
             mask = arguments.booleans("mask", mask, (grid.capacity,))
             features = jnp.where(mask[:, None], features, 0)
 
+        def children(capacity: int | None) -> Grid:
+            return refine(grid, window.stride, mask=mask, capacity=capacity)
+
         def build() -> Plan:
-            fine = refine(grid, window.stride, mask=mask, capacity=self.capacity) if out_grid is None else out_grid
+            fine = generate(self, children) if out_grid is None else out_grid
             return window_plan(grid, window, True, 0, None, fine)
 
         plan, x = find_plan(x, build, window, indice_key=None, plan=plan, out_grid=out_grid, transposed=True)
+        plan_ready(self, plan)
         return on_output(sum_pool(features, plan), plan, x)
 
 

@@ -1,10 +1,8 @@
 """Where a model's time and capacity go."""
 
 import dataclasses
-import functools
 import time
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,10 +10,11 @@ from flax import nnx
 
 from sparsejax._core.tracing import is_concrete
 from sparsejax._values.neighbor_plan import NeighborPlan
+from sparsejax._values.plan import Plan
 from sparsejax._values.tensor import SparseTensor
-from sparsejax.nn._capacities import local_copy
-from sparsejax.nn._module import SparseModule
-from sparsejax.nn._watch import named_modules, plan_listener, sample_arguments, watch
+from sparsejax.nn._module import SparseModule, named_modules
+from sparsejax.nn._observer import Call, Observer, sample_arguments, watched_copy
+from sparsejax.nn._plans import edge_counts
 
 _RUNS = 4  # the first one compiles
 
@@ -56,75 +55,66 @@ class Profile(list[LayerProfile]):
         return "\n".join("  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for name, *rest in lines)
 
 
-def profile(model: nnx.Module, sample: Any) -> Profile:
+def profile(model: nnx.Module, sample: object) -> Profile:
     """A record for each call of a module that holds no other, on a tensor or a tuple of the model's arguments.
 
     A copy of the model runs eagerly, with its norms off their axis. Times are the least of a few runs, without
     compilation. Under `jit` the whole is faster than their sum, since XLA fuses and drops work.
     """
-    trial: Any = local_copy(model)
+    profiler = _Profiler()
+    trial = watched_copy(model, profiler)
     (arguments,) = sample_arguments([sample])
-    profiler = _Profiler(arguments)
-    for name, module in named_modules(trial).items():
-        if callable(module) and len(named_modules(module)) == 1:
-            watch(module, functools.partial(profiler.measure, name or type(module).__name__, module))
+    profiler.latest = arguments[0] if arguments else None
     trial(*arguments)
     return profiler.records
 
 
-class _Profiler:
-    def __init__(self, arguments: tuple[Any, ...]) -> None:
+class _Profiler(Observer):
+    def __init__(self) -> None:
         self.records = Profile()
-        self._latest = arguments[0] if arguments else None
+        self.latest: object = None  # the tensor whose features a plain module, such as `nnx.Linear`, is given
+        self._plan: Plan | NeighborPlan | None = None
+        self._planned_at = 0.0
 
-    def measure(self, name: str, module: nnx.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        given = jax.block_until_ready([*args, *kwargs.values()])
+    def follows(self, module: nnx.Module) -> bool:
+        return len(named_modules(module)) == 1
+
+    def call(self, name: str, call: Call) -> object:
+        name = name or type(call.module).__name__
+        given = jax.block_until_ready([*call.args, *call.kwargs.values()])
         times = []
         for _ in range(_RUNS):
-            *seconds, plan, result = _timed(name, functools.partial(call, *args, **kwargs))
+            result, seconds = self._timed(name, call.run)
             times.append(seconds)
         plan_time, kernel_time = np.min(times[1:], axis=0).tolist()
 
         if given and isinstance(given[0], SparseTensor):
-            self._latest = given[0]
+            self.latest = given[0]
         rows_in = self._rows(given[:1] and given[0])[0]
-        if isinstance(module, SparseModule):
-            self._latest = result
-        self.records.append(LayerProfile(name, rows_in, *self._rows(result), _pairs(plan), plan_time, kernel_time))
+        if isinstance(call.module, SparseModule):
+            self.latest = result
+        pairs = 0 if self._plan is None else int(np.asarray(edge_counts(self._plan)).sum(dtype=np.int64))
+        self.records.append(LayerProfile(name, rows_in, *self._rows(result), pairs, plan_time, kernel_time))
         return result
 
-    def _rows(self, value: Any) -> tuple[int, int]:
+    def plan_ready(self, name: str, plan: Plan | NeighborPlan) -> None:
+        self._plan = jax.block_until_ready(plan)
+        self._planned_at = time.perf_counter()
+
+    def _timed(self, name: str, run: Callable[[], object]) -> tuple[object, tuple[float, float]]:
+        """The result, and the seconds before and after the plan was ready."""
+        self._plan = None
+        self._planned_at = start = time.perf_counter()
+        result = jax.block_until_ready(run())
+        end = time.perf_counter()
+        if not is_concrete(result):
+            raise ValueError(f"profile cannot time {name}, which runs inside a transformation (jit, vmap, scan, remat)")
+        return result, (self._planned_at - start, end - self._planned_at)
+
+    def _rows(self, value: object) -> tuple[int, int]:
         """Active rows and all rows. An array as long as the latest tensor is taken to lie on its grid."""
         if isinstance(value, SparseTensor):
             return int(value.grid.count), value.grid.capacity
         rows = next((len(leaf) for leaf in jax.tree.leaves(value) if np.ndim(leaf)), 0)
-        on_grid = isinstance(self._latest, SparseTensor) and self._latest.grid.capacity == rows
-        return self._rows(self._latest) if on_grid else (rows, rows)
-
-
-def _timed(name: str, call: Callable[[], Any]) -> tuple[float, float, Any, Any]:
-    start = planned = time.perf_counter()
-    plan = None
-
-    def note(found: Any) -> None:
-        nonlocal plan, planned
-        plan = jax.block_until_ready(found)
-        planned = time.perf_counter()
-
-    token = plan_listener.set(note)
-    try:
-        result = jax.block_until_ready(call())
-    finally:
-        plan_listener.reset(token)
-    end = time.perf_counter()
-    if not is_concrete(result):
-        raise ValueError(f"profile cannot time {name}, which runs inside a transformation (jit, vmap, scan, remat)")
-    return planned - start, end - planned, plan, result
-
-
-def _pairs(plan: Any) -> int:
-    if plan is None:
-        return 0
-    return int(
-        np.sum(np.asarray(plan._counts if isinstance(plan, NeighborPlan) else plan._pairs.counts), dtype=np.int64)
-    )
+        on_grid = isinstance(self.latest, SparseTensor) and self.latest.grid.capacity == rows
+        return self._rows(self.latest) if on_grid else (rows, rows)

@@ -1,20 +1,23 @@
 """What stands in for a convolution's arithmetic, and for the norm that was folded into it."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
 
 from sparsejax._core import arguments
+from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.dtypes import promoted
 from sparsejax._core.epilogue import Epilogue
 from sparsejax._values.plan import Plan
 from sparsejax._values.tensor import SparseTensor
-from sparsejax.nn._module import SparseModule
-from sparsejax.nn._watch import change_class
+from sparsejax.nn import BatchNorm
+from sparsejax.nn._conv import StandIn, _Conv
+from sparsejax.nn._module import SparseModule, change_class
 from sparsejax.quant._conv import conv_bias_activation
 
 _LIMIT = 127
@@ -25,10 +28,10 @@ _LEAST_SHARE = 1 / 64
 class Weights(NamedTuple):
     """A layer computes `conv(round(features / in_scale), kernel) * out_scale + bias`."""
 
-    kernel: Any  # int8 [*window, I // groups, O]
-    in_scale: Any  # float32 [I]
-    out_scale: Any  # float32 [O]
-    bias: Any  # float32 [O]
+    kernel: jax.Array | np.ndarray  # int8 [*window, I // groups, O]
+    in_scale: jax.Array | np.ndarray  # float32 [I]
+    out_scale: jax.Array | np.ndarray  # float32 [O]
+    bias: jax.Array | np.ndarray  # float32 [O]
 
 
 def quantize_weights(kernel: np.ndarray, bias: np.ndarray, largest: np.ndarray, groups: int) -> Weights:
@@ -51,12 +54,24 @@ def _or_one(values: np.ndarray) -> np.ndarray:
     return np.where(values > 0, values, 1)
 
 
-class Int8(nnx.Pytree):
+class Int8(StandIn):
     """Takes and returns floats, so that sums, joins and activations between layers run as they did."""
 
-    def __init__(self, weights: Weights, layer: Any) -> None:
-        self.kernel, self.in_scale, self.out_scale, self.bias = (nnx.Variable(jnp.asarray(each)) for each in weights)
-        self.groups, self.dtype, self.param_dtype = layer.groups, layer.dtype, layer.param_dtype
+    def __init__(
+        self,
+        kernel: ArrayLike,
+        in_scale: ArrayLike,
+        out_scale: ArrayLike,
+        bias: ArrayLike,
+        *,
+        groups: int = 1,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+    ) -> None:
+        self.kernel, self.in_scale, self.out_scale, self.bias = (
+            nnx.Variable(jnp.asarray(each)) for each in (kernel, in_scale, out_scale, bias)
+        )
+        self.groups, self.dtype, self.param_dtype = groups, dtype, param_dtype
 
     def __call__(self, features: jax.Array, plan: Plan) -> jax.Array:
         features = arguments.floats("features", features)
@@ -66,7 +81,7 @@ class Int8(nnx.Pytree):
 
 @functools.partial(jax.jit, static_argnames=("groups", "dtype", "param_dtype"))
 def _convolve(
-    features: jax.Array, weights: Weights, plan: Plan, groups: int, dtype: Any, param_dtype: Any
+    features: jax.Array, weights: Weights, plan: Plan, groups: int, dtype: DTypeLike | None, param_dtype: DTypeLike
 ) -> jax.Array:
     dtype = promoted(features[:0], jnp.zeros(0, param_dtype))[0].dtype if dtype is None else dtype
     values = jnp.where(plan.in_grid.mask[:, None], features.astype(jnp.float32), 0)
@@ -77,13 +92,14 @@ def _convolve(
     sums = conv_bias_activation(
         codes, weights.kernel, None, plan, in_scale=1, kernel_scale=1, out_scale=None, groups=groups
     )
-    epilogue = Epilogue(plan.out_grid._fault, scale, weights.bias, dtype=dtype)
+    epilogue = Epilogue(plan.out_grid._fault, scale, jnp.asarray(weights.bias), dtype=dtype)
     return epilogue.finish(sums.astype(jnp.float32), plan.out_grid.mask)
 
 
-def install(layer: Any, weights: Weights) -> None:
-    layer.int8 = nnx.data(Int8(weights, layer))
-    layer.kernel = layer.bias = nnx.data(None)
+def install(layer: _Conv, weights: Weights) -> None:
+    """Replaces the layer's parameters by a stand-in, whose attribute gives the saved state its keys `int8.*`."""
+    stand_in = Int8(*weights, groups=layer.groups, dtype=layer.dtype, param_dtype=layer.param_dtype)
+    _set_children(layer, int8=stand_in, kernel=None, bias=None)
 
 
 class FoldedNorm(SparseModule):
@@ -95,8 +111,12 @@ class FoldedNorm(SparseModule):
         return x
 
 
-def retire(norm: Any) -> None:
-    for name in ("scale", "bias", "mean", "var"):
-        setattr(norm, name, nnx.data(None))
+def retire(norm: BatchNorm) -> None:
+    """Makes the norm a `FoldedNorm`, in place."""
+    _set_children(norm, scale=None, bias=None, mean=None, var=None, folded=nnx.Variable(jnp.ones((), bool)))
     change_class(norm, FoldedNorm)
-    norm.folded = nnx.Variable(jnp.ones((), bool))
+
+
+def _set_children(module: nnx.Module, **children: object) -> None:
+    for name, child in children.items():
+        setattr(module, name, nnx.data(child))

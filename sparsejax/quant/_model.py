@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +15,15 @@ from flax import nnx
 from sparsejax._core import arguments
 from sparsejax._core.publish import publish
 from sparsejax.nn._conv import _Conv
-from sparsejax.nn._module import Model
-from sparsejax.nn._watch import named_modules, sample_arguments
-from sparsejax.quant._calibrate import Calibration
+from sparsejax.nn._module import Model, named_modules
+from sparsejax.nn._observer import sample_arguments
+from sparsejax.quant._calibrate import input_ranges
 from sparsejax.quant._conv import MOST_PRODUCTS
+from sparsejax.quant._folds import can_fold, safe_folds
 from sparsejax.quant._layers import Weights, install, quantize_weights, retire
 
 
-def quantize(model: Model, samples: Iterable[Any], *, skip: Iterable[str] = ()) -> Model:
+def quantize(model: Model, samples: Iterable[object], *, skip: Iterable[str] = ()) -> Model:
     """A copy of a trained model, in evaluation mode, whose convolutions run in int8.
 
     It takes and returns the same things. Each `BatchNorm` that is the only user of a convolution's result is folded
@@ -37,12 +38,13 @@ def quantize(model: Model, samples: Iterable[Any], *, skip: Iterable[str] = ()) 
     result = _evaluating_copy(model)
     modules = named_modules(result)
     skipped = _skipped(modules, skip)
-    wanted = [name for name, module in modules.items() if name not in skipped and _can_quantize(module)]
-    calibration = Calibration(result, wanted, list(sample_arguments(samples)))
-    for name, largest in calibration.largest.items():
-        layer, norm = modules[name], None
-        if name in calibration.folds and calibration.folds[name] not in skipped:
-            norm = modules[calibration.folds[name]]
+    wanted = {name: module for name, module in modules.items() if name not in skipped and _can_quantize(module)}
+    norms = {name: module for name, module in modules.items() if name not in skipped and can_fold(module)}
+    calls = list(sample_arguments(samples))
+    ranges = input_ranges(result, wanted, calls)
+    folds = {conv: norms[norm] for conv, norm in safe_folds(result, ranges, norms, calls).items()}
+    for name, largest in ranges.items():
+        layer, norm = wanted[name], folds.get(name)
         kernel, bias = _folded(layer, norm)
         if not (np.isfinite(kernel).all() and np.isfinite(bias).all()):
             raise ValueError(f"model must have finite parameters and statistics, but those of {name!r} are not")
@@ -64,7 +66,7 @@ def float_layers(model: nnx.Module) -> list[str]:
     ]
 
 
-def restore(model: Model, state: Mapping[Any, Any]) -> Model:
+def restore(model: Model, state: Mapping[Any, object]) -> Model:
     """The int8 model that was saved as `state`, with no need for samples.
 
     Args:
@@ -85,7 +87,7 @@ def restore(model: Model, state: Mapping[Any, Any]) -> Model:
     if set(leaves) != set(saved):
         missing, unknown = sorted(set(leaves) - set(saved)), sorted(set(saved) - set(leaves))
         raise ValueError(f"state does not fit the model: missing {missing}, unknown {unknown}")
-    values: dict[Any, Any] = {}
+    values = {}
     for name, (path, leaf) in leaves.items():
         old, new = jax.tree.leaves(leaf)[0], arguments.array(f"state[{name!r}]", saved[name], leaf.shape)
         if new.dtype != old.dtype:
@@ -95,7 +97,7 @@ def restore(model: Model, state: Mapping[Any, Any]) -> Model:
     return result
 
 
-def _flattened(state: Mapping[Any, Any]) -> dict[str, Any]:
+def _flattened(state: Mapping[Any, object]) -> dict[str, object]:
     return {
         ".".join(map(str, path)): value.get_value() if isinstance(value, nnx.Variable) else value
         for path, value in nnx.traversals.flatten_mapping(state).items()
@@ -103,12 +105,13 @@ def _flattened(state: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def _evaluating_copy(model: Model) -> Model:
-    result: Any = nnx.clone(arguments.instance("model", model, nnx.Module))
+    arguments.instance("model", model, nnx.Module)
+    result = nnx.clone(model)
     result.eval()
     return result
 
 
-def _skipped(modules: dict[str, Any], skip: Iterable[str]) -> set[str]:
+def _skipped(modules: dict[str, nnx.Module], skip: Iterable[str]) -> set[str]:
     if isinstance(skip, str) or not isinstance(skip, Iterable):
         raise TypeError(f"skip must be a sequence of dotted paths; got {skip!r}")
     inside = set()
@@ -119,12 +122,16 @@ def _skipped(modules: dict[str, Any], skip: Iterable[str]) -> set[str]:
     return {name for name, module in modules.items() if id(module) in inside}
 
 
-def _can_quantize(module: Any) -> bool:
-    return isinstance(module, _Conv) and module.int8 is None and math.prod(module.kernel.shape[:-1]) <= MOST_PRODUCTS
+def _can_quantize(module: nnx.Module) -> TypeGuard[_Conv]:
+    if not isinstance(module, _Conv) or module._stand_in() is not None:
+        return False
+    return math.prod(module.kernel.shape[:-1]) <= MOST_PRODUCTS
 
 
-def _folded(layer: Any, norm: Any) -> tuple[np.ndarray, np.ndarray]:
-    def read(variable: Any, absent: float = 0) -> np.ndarray:
+def _folded(layer: _Conv, norm: nn.BatchNorm | None) -> tuple[np.ndarray, np.ndarray]:
+    """The float64 kernel and bias that do the work of the layer and then of the norm."""
+
+    def read(variable: nnx.Variable | None, absent: float = 0) -> np.ndarray:
         return (
             np.full(layer.out_features, absent, np.float64)
             if variable is None

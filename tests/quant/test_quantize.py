@@ -1,5 +1,7 @@
 """Whole models in int8, against their float selves."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +13,7 @@ import sparsejax as sj
 from sparsejax import models, nn, quant
 from support.oracle import assert_close, assert_equal, normal, random_sites
 
-pytestmark = pytest.mark.filterwarnings("error:quantize left")
+pytestmark = pytest.mark.filterwarnings("error:quantize")
 forward = nnx.jit(lambda model, x: model(x))
 
 
@@ -97,6 +99,56 @@ def test_only_safe_folds_are_made_and_the_rest_is_reported(rng, x):
     assert quant.float_layers(small) == ["convs.5", "head.layers.0", "norms.1", "norms.2", "norms.3"]
     assert_near(small(x), model(x))
     assert len(quant.float_layers(quant.quantize(model, [x], skip=["norms", "head", "convs.1", "convs.5"]))) == 7
+
+
+class Pair(nn.SparseModule):
+    """A convolution and a norm, which `use(self, result of the convolution, *arguments)` joins."""
+
+    def __init__(self, use):
+        rngs = nnx.Rngs(0)
+        self.conv, self.norm, self.use = nn.SubMConv2d(2, 2, rngs=rngs), nn.BatchNorm(2, rngs=rngs), use
+        self.prune, self.grow = nn.Prune(), nn.UpsamplingNearest(2)
+
+    def __call__(self, x, *arguments):
+        return self.use(self, self.conv(x), *arguments)
+
+
+USES = {
+    "by keyword": (True, lambda model, y: {"out": model.norm(x=y, use_running_average=True), "note": "text"}),
+    "before sites that follow features": (
+        True,
+        lambda model, y: model.grow(model.prune(z := model.norm(y), z.features[:, 0] > -np.inf)),
+    ),
+    "with the batch's statistics": (False, lambda model, y: model.norm(y, False)),
+    "also returned": (False, lambda model, y: (model.norm(y), y)),
+    "also kept": (False, lambda model, y: (setattr(model, "raw", nnx.Intermediate(y.features)), model.norm(y))),
+    "also compared": (False, lambda model, y: (model.norm(y), y.features > 1e9)),
+    "under a flag": (False, lambda model, y: jnp.where(jnp.zeros((), bool), y.features, model.norm(y).features)),
+    "and on other input": (False, lambda model, y: model.norm(model.norm(y))),
+    "and inside jit": (False, lambda model, y: nnx.jit(lambda norm, z: norm(z))(model.norm, model.norm(y))),
+}
+
+
+@pytest.mark.parametrize(("folded", "use"), USES.values(), ids=USES)
+def test_a_fold_follows_the_dataflow(x, folded, use):
+    with contextlib.nullcontext() if folded else pytest.warns(UserWarning, match="norm .BatchNorm"):
+        small = quant.quantize(Pair(use), [x])
+    assert quant.float_layers(small) == ([] if folded else ["norm"])
+
+
+def test_a_branch_that_one_sample_takes_prevents_a_fold(rng, x):
+    model = trained(Pair(lambda model, y, raw: y if raw else model.norm(y)), rng)
+    with pytest.warns(UserWarning, match="norm .BatchNorm"):
+        small = quant.quantize(model, [(x, False), (x, True)])
+    assert_near(small(x, True), model(x, True))
+    assert_near(small(x, False), model(x, False))
+
+
+def test_a_model_that_cannot_be_traced_keeps_its_norms(rng, x):
+    model = trained(Pair(lambda model, y: y if np.isnan(np.asarray(y.features)).any() else model.norm(y)), rng)
+    with pytest.warns(UserWarning, match="norm .BatchNorm"), pytest.warns(UserWarning, match="cannot trace the model"):
+        small = quant.quantize(model, [x])
+    assert_near(small(x), model(x))
 
 
 def test_a_weak_channel_keeps_its_precision(x):

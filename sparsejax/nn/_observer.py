@@ -1,0 +1,158 @@
+"""The one way to watch a model run, which serves fitting, profiling and calibration.
+
+A tool subclasses `Observer` and calls `watched_copy(model, observer)`. Layers report through `generate`,
+`plan_ready` and `convolve`, which in any other model just do the work.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Self, TypeVar, cast
+
+import jax
+from flax import nnx
+
+from sparsejax._core import arguments
+from sparsejax._core.faults import check
+from sparsejax._values.grid import Grid
+from sparsejax._values.neighbor_plan import NeighborPlan
+from sparsejax._values.plan import Plan
+from sparsejax._values.tensor import SparseTensor
+from sparsejax.nn._module import GeneratingModule, SparseModule, named_modules
+from sparsejax.nn._norms import batch_norms
+
+Arguments = tuple[object, ...]
+Arithmetic = Callable[[jax.Array, Plan], jax.Array]
+Generated = TypeVar("Generated", bound=Grid | Plan | NeighborPlan | SparseTensor)
+
+
+class Call(NamedTuple):
+    """A call of a module that has yet to run."""
+
+    module: Callable[..., object]
+    args: Arguments
+    kwargs: Mapping[str, object]
+
+    def run(self) -> object:
+        return self.module(*self.args, **self.kwargs)
+
+
+class Observer:
+    """Stands between a model's layers and their work. Each hook gets the layer's dotted path, and here just works."""
+
+    def follows(self, module: nnx.Module) -> bool:
+        """Whether this callable module's calls are to go through `call`."""
+        return False
+
+    def call(self, name: str, call: Call) -> object:
+        """The result of a module that is followed."""
+        return call.run()
+
+    def generate(self, name: str, build: Callable[[int | None], Generated], capacity: int | None) -> Generated:
+        """The sites or edges that a layer generates. `build` takes any capacity; the layer's own is `capacity`."""
+        return build(capacity)
+
+    def plan_ready(self, name: str, plan: Plan | NeighborPlan) -> None:
+        """A layer has its plan, and is about to run it."""
+
+    def convolve(self, name: str, arithmetic: Arithmetic, features: jax.Array, plan: Plan) -> jax.Array:
+        """The features that a lattice convolution gives."""
+        return arithmetic(features, plan)
+
+
+_Watch = tuple[Observer, str]  # and the path by which it knows a module
+
+
+def generate(layer: GeneratingModule, build: Callable[[int | None], Generated]) -> Generated:
+    observer, name = _watching(layer)
+    return observer.generate(name, build, layer.capacity)
+
+
+def plan_ready(layer: nnx.Module, plan: Plan | NeighborPlan) -> None:
+    observer, name = _watching(layer)
+    observer.plan_ready(name, plan)
+
+
+def convolve(layer: nnx.Module, arithmetic: Arithmetic, features: jax.Array, plan: Plan) -> jax.Array:
+    observer, name = _watching(layer)
+    return observer.convolve(name, arithmetic, features, plan)
+
+
+def _watching(layer: nnx.Module) -> _Watch:
+    return vars(layer).get("_watch") or (Observer(), "")
+
+
+def watched_copy(model: nnx.Module, observer: Observer) -> Callable[..., object]:
+    """A copy of the model that reports to `observer`, and whose norms pool over no axis.
+
+    The observer is a static attribute of the layers. So it follows them into `jit` and the other transformations,
+    where no trace that was cached for another observer, or for none, can hide them.
+    """
+    copy = nnx.clone(arguments.instance("model", model, nnx.Module))
+    for norm in batch_norms(copy):
+        norm.axis_name = None
+    followed = {}
+    for name, module in named_modules(copy).items():
+        if isinstance(module, SparseModule | GeneratingModule):
+            vars(module)["_watch"] = observer, name
+        if callable(module) and observer.follows(module):
+            followed[id(module)] = _Followed(module, type(module), (observer, name))
+    return cast(Callable[..., object], _replaced(copy, followed))
+
+
+@jax.tree_util.register_pytree_node_class
+class _Followed:
+    """Takes the place of a module of any class and passes for it, but hands its calls to an observer."""
+
+    def __init__(self, module: nnx.Module, kind: type, watch: _Watch) -> None:
+        vars(self).update(_module=module, _kind=kind, _watch=watch)
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        observer, name = self._watch
+        return observer.call(name, Call(self._module, args, kwargs))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._module, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """What `isinstance` sees. It is kept apart, since transformations put other things in the module's place."""
+        return self._kind
+
+    def tree_flatten(self) -> tuple[tuple[nnx.Module], tuple[type, _Watch]]:
+        return (self._module,), (self._kind, self._watch)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[type, _Watch], children: tuple[nnx.Module]) -> Self:
+        return cls(children[0], *static)
+
+
+def _replaced(model: nnx.Module, replacements: Mapping[int, object]) -> object:
+    """The model with these modules, given by `id`, replaced wherever they are held. It is changed in place."""
+
+    def is_node(value: object) -> bool:
+        return isinstance(value, nnx.Pytree | nnx.Variable)
+
+    holders = [node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Pytree)]
+    for attributes in map(vars, holders):
+        for key, value in attributes.items():
+            held, structure = jax.tree.flatten(value, is_node)
+            if any(id(each) in replacements for each in held):
+                attributes[key] = jax.tree.unflatten(structure, [replacements.get(id(each), each) for each in held])
+    return replacements.get(id(model), model)
+
+
+def sample_arguments(samples: Iterable[object]) -> Iterator[Arguments]:
+    """The model's arguments for each of at least one sample."""
+    if isinstance(samples, SparseTensor) or not isinstance(samples, Iterable):
+        raise TypeError(
+            f"samples must be a sequence of tensors or of tuples of arguments; got {type(samples).__name__}"
+        )
+    empty = True
+    for sample in samples:
+        check(sample)
+        empty = False
+        yield sample if isinstance(sample, tuple) else (sample,)
+    if empty:
+        raise ValueError("samples must hold at least one sample; got none")
