@@ -1,7 +1,7 @@
 """Other libraries' checkpoints, and ONNX. `import_kernel` needs only JAX; the others need the extra `flax`."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from sparsejax._core.publish import publish as _publish
 from sparsejax.interop._layouts import import_kernel
@@ -17,7 +17,7 @@ _MODULES = {"load_state_dict": "_state_dict", "to_onnx": "_onnx"}
 _publish(__name__, import_kernel)
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name in _MODULES:
         return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,8 +1,9 @@
 """Whole networks, built from `sparsejax.nn`."""
 
 from sparsejax._core.publish import publish as _publish
-from sparsejax.models._unet import UNet
+from sparsejax.models._blocks import ConvNorm, ResidualBlock
+from sparsejax.models._residual_unet import UNet
 
-__all__ = ["UNet"]
+__all__ = ["ConvNorm", "ResidualBlock", "UNet"]
 
 _publish(__name__, *(globals()[name] for name in __all__))

@@ -29,7 +29,7 @@ from sparsejax.nn._module import Sequential, SparseModule
 from sparsejax.nn._norms import BatchNorm, GroupNorm, SyncBatchNorm, convert_sync_batchnorm
 from sparsejax.nn._points import PointConv, PointConvTranspose
 from sparsejax.nn._pool import AvgPool, GlobalPool, MaxPool, UpsamplingNearest
-from sparsejax.nn._profile import LayerProfile, profile
+from sparsejax.nn._profile import LayerProfile, Profile, profile
 from sparsejax.nn._structure import Prune, UnionAdd
 
 __all__ = [
@@ -41,6 +41,7 @@ __all__ = [
     "MaxPool",
     "PointConv",
     "PointConvTranspose",
+    "Profile",
     "Prune",
     "Sequential",
     "SparseConv1d",

@@ -6,16 +6,18 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.typing import DTypeLike
+
+from sparsejax import nn  # isort: skip  (first, since it explains a missing Flax)
+from flax import nnx
 
 from sparsejax._core import arguments
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.dtypes import promoted
 from sparsejax._core.epilogue import Epilogue
+from sparsejax._core.publish import publish
 from sparsejax._values.plan import Plan
 from sparsejax._values.tensor import SparseTensor
-from sparsejax.nn import BatchNorm
 from sparsejax.nn._conv import StandIn, _Conv
 from sparsejax.nn._module import SparseModule, change_class
 from sparsejax.quant._conv import conv_bias_activation
@@ -111,7 +113,7 @@ class FoldedNorm(SparseModule):
         return x
 
 
-def retire(norm: BatchNorm) -> None:
+def retire(norm: nn.BatchNorm) -> None:
     """Makes the norm a `FoldedNorm`, in place."""
     _set_children(norm, scale=None, bias=None, mean=None, var=None, folded=nnx.Variable(jnp.ones((), bool)))
     change_class(norm, FoldedNorm)
@@ -120,3 +122,6 @@ def retire(norm: BatchNorm) -> None:
 def _set_children(module: nnx.Module, **children: object) -> None:
     for name, child in children.items():
         setattr(module, name, nnx.data(child))
+
+
+publish("sparsejax.quant", FoldedNorm, Int8)

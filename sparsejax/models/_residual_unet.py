@@ -1,7 +1,6 @@
 """A residual U-Net for segmentation."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 from jax.typing import DTypeLike
@@ -11,35 +10,9 @@ from flax import nnx
 
 from sparsejax._core import arguments
 from sparsejax._values.tensor import SparseTensor, concat
+from sparsejax.models._blocks import ConvNorm, ResidualBlock, relu
 
 _MOMENTUM = 0.9  # sparse networks often train for hundreds of steps, too few for Flax's 0.99 to settle
-
-
-class _Unit(nn.SparseModule):
-    """A convolution and its norm."""
-
-    def __init__(self, kind: str, ndim: int, inputs: int, outputs: int, size: int, **options: Any) -> None:
-        self.conv = getattr(nn, f"{kind}{ndim}d")(inputs, outputs, size, use_bias=False, **options)
-        self.norm = nn.BatchNorm(outputs, momentum=_MOMENTUM, rngs=options["rngs"])
-
-    def __call__(self, x: SparseTensor) -> SparseTensor:
-        return self.norm(self.conv(x))
-
-
-def _relu(x: SparseTensor) -> SparseTensor:
-    return x.with_features(jax.nn.relu(x.features))
-
-
-class _Block(nn.SparseModule):
-    """Two submanifold convolutions around a shortcut."""
-
-    def __init__(self, ndim: int, level: int, inputs: int, outputs: int, **options: Any) -> None:
-        self.first = _Unit("SubMConv", ndim, inputs, outputs, 3, indice_key=f"level{level}", **options)
-        self.second = _Unit("SubMConv", ndim, outputs, outputs, 3, indice_key=f"level{level}", **options)
-        self.shortcut = nnx.data(None if inputs == outputs else _Unit("SubMConv", ndim, inputs, outputs, 1, **options))
-
-    def __call__(self, x: SparseTensor) -> SparseTensor:
-        return _relu(self.second(_relu(self.first(x))) + (x if self.shortcut is None else self.shortcut(x)))
 
 
 class UNet(nn.SparseModule):
@@ -75,36 +48,47 @@ class UNet(nn.SparseModule):
         blocks = arguments.integer("blocks", blocks, 1)
         ndim = arguments.integer("ndim", ndim, 1, 4)
         num_classes = arguments.integer("num_classes", num_classes, 1)
-        options: dict[str, Any] = {"dtype": dtype, "rngs": rngs}
 
-        def stage(level: int, inputs: int) -> nn.Sequential:
+        def convolution(kind: str, inputs: int, outputs: int, size: int, **options: object) -> nn.SparseModule:
+            return getattr(nn, f"{kind}{ndim}d")(inputs, outputs, size, dtype=dtype, rngs=rngs, **options)
+
+        def unit(kind: str, inputs: int, outputs: int, size: int, **options: object) -> ConvNorm:
+            conv = convolution(kind, inputs, outputs, size, use_bias=False, **options)
+            return ConvNorm(conv, nn.BatchNorm(outputs, momentum=_MOMENTUM, rngs=rngs))
+
+        def block(level: int, inputs: int) -> ResidualBlock:
             width = widths[level]
-            return nn.Sequential(
-                *(_Block(ndim, level, width if i else inputs, width, **options) for i in range(blocks))
+            return ResidualBlock(
+                unit("SubMConv", inputs, width, 3, indice_key=f"level{level}"),
+                unit("SubMConv", width, width, 3, indice_key=f"level{level}"),
+                None if inputs == width else unit("SubMConv", inputs, width, 1),
             )
 
-        def link(kind: str, level: int, inputs: int, outputs: int, **geometry: int) -> _Unit:
-            return _Unit(kind, ndim, inputs, outputs, 2, indice_key=f"down{level}", **geometry, **options)
+        def stage(level: int, inputs: int) -> nn.Sequential:
+            return nn.Sequential(*(block(level, widths[level] if i else inputs) for i in range(blocks)))
+
+        def link(kind: str, level: int, inputs: int, outputs: int, **geometry: int) -> ConvNorm:
+            return unit(kind, inputs, outputs, 2, indice_key=f"down{level}", **geometry)
 
         upper = range(len(widths) - 1)
-        self.stem = _Unit("SubMConv", ndim, in_features, widths[0], 3, indice_key="level0", **options)
+        self.stem = unit("SubMConv", in_features, widths[0], 3, indice_key="level0")
         self.encoders = nnx.List(stage(level, width) for level, width in enumerate(widths))
         self.downs = nnx.List(link("SparseConv", i, widths[i], widths[i + 1], stride=2) for i in upper)
         self.ups = nnx.List(link("SparseInverseConv", i, widths[i + 1], widths[i]) for i in upper)
         self.decoders = nnx.List(stage(i, 2 * widths[i]) for i in upper)
-        self.head = getattr(nn, f"SubMConv{ndim}d")(widths[0], num_classes, 1, **options)
+        self.head = convolution("SubMConv", widths[0], num_classes, 1)
 
     def __call__(self, x: SparseTensor) -> SparseTensor:
         """The logits, on the sites and rows of `x` and with its `plans`."""
         given = arguments.instance("x", x, SparseTensor)
         with jax.named_scope(type(self).__name__):
             # The model's own keys stay inside it.
-            x = self.encoders[0](_relu(self.stem(SparseTensor(x.features, x.grid))))
+            x = self.encoders[0](relu(self.stem(SparseTensor(x.features, x.grid))))
             skips = []
             for down, encoder in zip(self.downs, self.encoders[1:], strict=True):
                 skips.append(x)
-                x = encoder(_relu(down(x)))
+                x = encoder(relu(down(x)))
             for up, decoder, skip in reversed(list(zip(self.ups, self.decoders, skips, strict=True))):
-                x = decoder(concat([_relu(up(x)), skip]))
+                x = decoder(concat([relu(up(x)), skip]))
             x = self.head(x)
         return SparseTensor(x.features, x.grid, given.plans)
