@@ -1,5 +1,7 @@
 """The integer convolutions, against NumPy and worked examples."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -67,6 +69,22 @@ def test_any_scales_give_the_same_codes_everywhere(backend, rng, activation):
     assert_equal(jax.jit(run)(*scales), expected)
     exact = oracle.requantize(oracle.integer_conv(codes, kernel, plan), scales[0] * scales[1], scales[2], activation)
     assert abs(np.asarray(expected) - exact).max() <= 1
+
+
+def test_traced_scales_use_true_division():
+    """Each factor is exactly one half. Times the rounded 1 / 41, 1 / 47 or 1 / 55 it is less, and a tie goes down."""
+    plan = sj.submanifold_plan(sj.make_grid(column(range(4))), 1)
+    codes, kernel = column([1, 5, -1, -5], np.int8), np.ones((1, 1, 8), np.int8)
+
+    def run(kernel_scale, out_scale):
+        scales = {"in_scale": 1, "kernel_scale": kernel_scale, "out_scale": out_scale}
+        return conv_bias_activation(codes, kernel, None, plan, **scales)
+
+    traced, expected = jax.jit(run), np.tile(column([1, 3, -1, -3]), 8)
+    for scale in np.float32([41, 47, 55]):
+        assert scale / 2 * (1 / scale) < 0.5
+        assert_equal(traced(np.full(8, scale / 2), scale), expected)
+    assert_equal(jax.jit(functools.partial(run, out_scale=41))(np.full(8, 20.5, "f")), expected)
 
 
 def test_empty_grids_vmap_and_a_traced_bias():

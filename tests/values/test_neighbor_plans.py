@@ -73,6 +73,15 @@ def test_more_candidates_than_a_tile(rng, name):
     assert sorted(listed(plan).tolist()) == sorted(oracle.point_edges(points, points, 0.25, (3, 3), 0).tolist())
 
 
+@pytest.mark.parametrize("name", [None, "xla"])
+def test_tap_borders_use_true_division(name):
+    """The second point is one voxel away, where its tap begins. Times the rounded 1 / 41 it falls short."""
+    points, centres = channel([0, 41]), channel([0])
+    with sj.default_backend(name):
+        plan = jax.jit(lambda *positions: sj.point_plan(*positions, 41, 2, offset=-1, capacity=2))(points, centres)
+    assert listed(plan).tolist() == [[0, 0, 0], [1, 0, 1]]
+
+
 @pytest.mark.parametrize(("distance", "expected"), [(1.52, [2, 2]), (1.54, [1, 1])])
 def test_float_positions_at_the_windows_edge(distance, expected):
     points = np.array([[0, 0, 0], [distance, 0, 0]])
