@@ -7,13 +7,22 @@ import pytest
 import sparsejax as sj
 from support.oracle import assert_close, assert_equal, channel, column, normal
 
+# Part of jit's cache key, so each test has traces of its own and leaves the others' alone.
+own_traces = jax.make_user_context()
+
 
 @pytest.fixture
-def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *operands, cpu, default: default(*operands))
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
+def as_on_a_gpu(monkeypatch, request):
+    taken = []
+
+    def take_default(*operands, cpu, default):
+        taken.append(default)
+        return default(*operands)
+
+    monkeypatch.setattr(jax.lax, "platform_dependent", take_default)
+    with own_traces(request.node.name):
+        yield
+    assert taken
 
 
 def test_gather_gradient_without_scatter_adds(as_on_a_gpu, rng):
