@@ -10,6 +10,8 @@ from sparsejax import interop, models, nn, quant
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# Results, errors and a base class, which the reference describes beside what makes them.
+NEVER_CALLED = {"Plan", "NeighborPlan", "BackendStatus", "LayerProfile", "CapacityError", "GridError", "SparseModule"}
 
 
 def code_of(page):
@@ -34,6 +36,11 @@ def test_links_lead_somewhere():
 
 
 def test_the_reference_covers_every_public_name():
+    """A name needs an entry of its own, in the first column of a table. A mention elsewhere is not enough."""
     reference = (ROOT / "docs/reference.md").read_text()
-    for name in sj.__all__ + nn.__all__ + models.__all__ + quant.__all__ + interop.__all__:
-        assert re.sub(r"[1-4]d$", "{1..4}d", name) in reference
+    first_column = "\n".join(re.findall(r"^\|([^|]*)\|", reference, re.MULTILINE))
+    entries, mentions = (set(re.findall(r"`(?:\w+\.)?([\w{}.]+)[`(]", text)) for text in (first_column, reference))
+    public = sj.__all__ + nn.__all__ + models.__all__ + quant.__all__ + interop.__all__
+    names = {re.sub(r"[1-4]d$", "{1..4}d", name) for name in public}
+    assert sorted(names - NEVER_CALLED - entries) == []
+    assert sorted(NEVER_CALLED - mentions) == []
