@@ -1,7 +1,6 @@
 """How other libraries lay out a convolution's weight."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,8 @@ import numpy as np
 from sparsejax._core import arguments
 from sparsejax._core.arguments import ArrayLike, Ints
 from sparsejax._values.make_grid import MOST_AXES
+
+Weight = jax.Array | np.ndarray
 
 # A weight's axes, for a convolution and for a transposed one: `k` is the window, and `r` the window in reverse order.
 LAYOUTS: dict[str, dict[str | None, tuple[str, str]]] = {
@@ -34,13 +35,17 @@ def import_kernel(
     """Another library's weight as a kernel `[*window, I // groups, O]` of the same dtype.
 
     Args:
-        weight: an array or a torch tensor.
+        weight: an array or a torch tensor, such as spconv's `[O, *window, I]` or MegEngine's `[O, I, h, w]`.
         source: `"spconv"`, `"fvdb"`, `"open3d"` or `"megengine"`. A five-axis MegEngine weight is grouped.
         layout: for spconv `"KRSC"` (the default), `"RSKC"` or `"RSCK"`; for fVDB `"0.3"`, `"0.4"` or `"0.6"`.
         transposed: whether the layer is a transposed convolution.
         stride, submanifold: the layer's. spconv reshapes a one-tap `"KRSC"` weight where it should transpose it,
             if the stride is 1 or the layer is submanifold.
         flip: reverses each window axis, as for MegEngine's `conv_mode="convolution"`.
+
+    Example:
+        >>> interop.import_kernel(np.ones((8, 3, 3, 3, 2), np.float32), "spconv").shape
+        (3, 3, 3, 2, 8)
     """
     layout = checked_layout(source, layout)
     return jnp.asarray(to_kernel(host_array("weight", weight), source, layout, transposed, stride, submanifold, flip))
@@ -58,7 +63,7 @@ def checked_layout(source: str, layout: str | None) -> str | None:
     return None
 
 
-def host_array(name: str, value: Any) -> Any:
+def host_array(name: str, value: ArrayLike) -> Weight:
     """Takes torch's tensors too, without importing it."""
     if hasattr(value, "detach") and hasattr(value, "cpu"):
         value = value.detach().cpu()
@@ -68,8 +73,14 @@ def host_array(name: str, value: Any) -> Any:
 
 
 def to_kernel(
-    weight: Any, source: str, layout: str | None, transposed: bool, stride: Ints, submanifold: bool, flip: bool = False
-) -> Any:
+    weight: Weight,
+    source: str,
+    layout: str | None,
+    transposed: bool,
+    stride: Ints,
+    submanifold: bool,
+    flip: bool = False,
+) -> Weight:
     axes = LAYOUTS[source][layout][bool(transposed)]
     if source == "fvdb" and weight.ndim == 2:  # its one-tap weight is a linear layer's
         return weight.T[None, None, None]
@@ -89,7 +100,7 @@ def to_kernel(
     return kernel[(slice(None, None, -1),) * len(window)] if flip else kernel
 
 
-def _arranged(weight: Any, axes: str) -> Any:
+def _arranged(weight: Weight, axes: str) -> Weight:
     names = [name for letter in axes for name in [letter] * (weight.ndim - 2 if letter in "kr" else 1)]
     window = [axis for axis, name in enumerate(names) if name in "kr"]
     return weight.transpose(*(window[::-1] if "r" in axes else window), names.index("I"), names.index("O"))

@@ -1,10 +1,12 @@
 """Writes a point layer as ONNX."""
 
 import importlib.util
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from sparsejax import __version__, nn
 from sparsejax._core import arguments
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
     import onnx
 
 _OPSET, _IR_VERSION = 18, 8
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[Callable[[jax.Array], jax.Array], str] = {
     jax.nn.relu: "Relu",
     jax.nn.leaky_relu: "LeakyRelu",
     jax.nn.elu: "Elu",
@@ -28,7 +30,9 @@ _ACTIVATIONS = {
 }
 
 
-def to_onnx(layer: Any, voxel_size: ArrayLike, *, target: str = "openvino") -> "onnx.ModelProto":
+def to_onnx(
+    layer: nn.PointConv | nn.PointConvTranspose, voxel_size: ArrayLike, *, target: str = "openvino"
+) -> "onnx.ModelProto":
     """A `PointConv` or `PointConvTranspose` as the node `SparseConv` or `SparseConvTranspose`, among standard ones.
 
     The graph takes float32 `features [N, I]`, `in_positions [N, 3]` and `out_positions [M, 3]`, for any `N` and `M`,
@@ -36,9 +40,14 @@ def to_onnx(layer: Any, voxel_size: ArrayLike, *, target: str = "openvino") -> "
 
     Args:
         layer: three-dimensional, without `normalize`.
-        voxel_size: a number, or one for each axis.
+        voxel_size: the size of a tap's cell, which is fixed in the graph: a number, or `[3]`.
         target: whose reading of the node to write for, `"openvino"` or `"open3d"`. They give a transposed node's
             offset opposite signs, and Open3D's kernels are cubic.
+
+    Example:
+        >>> exported = interop.to_onnx(nn.PointConv(2, 8, rngs=nnx.Rngs(0)), voxel_size=0.1)
+        >>> [each.name for each in exported.graph.input]
+        ['features', 'in_positions', 'out_positions']
     """
     if importlib.util.find_spec("onnx") is None:
         raise ModuleNotFoundError("to_onnx needs ONNX: install sparsejax with its extra `onnx`", name="onnx")
@@ -66,11 +75,15 @@ def to_onnx(layer: Any, voxel_size: ArrayLike, *, target: str = "openvino") -> "
     if layer.activation is not None:
         out = add(_ACTIVATIONS[layer.activation], out)
     add("Where", real_outputs, out, constant(0), name="output")
-    shapes = {"features": ["N", layer.in_features], "in_positions": ["N", 3], "out_positions": ["M", 3]}
+    shapes: dict[str, list[int | str]] = {
+        "features": ["N", layer.in_features],
+        "in_positions": ["N", 3],
+        "out_positions": ["M", 3],
+    }
     return graph.model(type(layer).__name__, shapes, {"output": ["M", layer.out_features]})
 
 
-def _check_expressible(layer: Any, target: str) -> None:
+def _check_expressible(layer: object, target: str) -> None:
     if not isinstance(layer, nn.PointConv | nn.PointConvTranspose):
         raise TypeError(f"layer must be a PointConv or a PointConvTranspose; got {type(layer).__name__}")
     if layer.normalize:
@@ -89,20 +102,20 @@ def _check_expressible(layer: Any, target: str) -> None:
 class _Graph:
     def __init__(self) -> None:
         self._onnx = importlib.import_module("onnx")
-        self._nodes: list[Any] = []
-        self._constants: list[Any] = []
+        self._nodes: list[onnx.NodeProto] = []
+        self._constants: list[onnx.TensorProto] = []
 
-    def add(self, operator: str, *inputs: str, name: str = "", **attributes: Any) -> str:
+    def add(self, operator: str, *inputs: str, name: str = "", **attributes: int) -> str:
         name = name or f"{operator}_{len(self._nodes)}"
         self._nodes.append(self._onnx.helper.make_node(operator, inputs, [name], name, **attributes))
         return name
 
-    def constant(self, value: Any, dtype: Any = np.float32, name: str = "") -> str:
+    def constant(self, value: ArrayLike, dtype: DTypeLike = np.float32, name: str = "") -> str:
         name = name or f"constant_{len(self._constants)}"
         self._constants.append(self._onnx.numpy_helper.from_array(np.asarray(value, dtype), name))
         return name
 
-    def model(self, name: str, *ends: dict[str, list[Any]]) -> Any:
+    def model(self, name: str, *ends: dict[str, list[int | str]]) -> "onnx.ModelProto":
         helper = self._onnx.helper
         inputs, outputs = (
             [helper.make_tensor_value_info(key, self._onnx.TensorProto.FLOAT, shape) for key, shape in end.items()]

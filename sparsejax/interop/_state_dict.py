@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,9 @@ from sparsejax import nn  # isort: skip  (first, since it explains a missing Fla
 from flax import nnx
 
 from sparsejax._core import arguments
+from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.publish import publish
-from sparsejax.interop._layouts import LAYOUTS, checked_layout, host_array, to_kernel
+from sparsejax.interop._layouts import LAYOUTS, Weight, checked_layout, host_array, to_kernel
 from sparsejax.nn._conv import _Conv, _SparseConvTranspose, _SparseInverseConv, _SubMConv
 from sparsejax.nn._module import Model
 from sparsejax.nn._points import _PointConv
@@ -27,13 +28,13 @@ _NORM_NAMES = {"scale": "weight", "mean": "running_mean", "var": "running_var"}
 class _Slot(NamedTuple):
     """A variable, and the module that has it under `attribute`."""
 
-    module: Any
+    module: object
     attribute: str
     variable: nnx.Variable
 
 
 def load_state_dict(
-    model: Model, state: Mapping[str, Any], *, source: str, layout: str | None = None, rename: Rename = None
+    model: Model, state: Mapping[str, ArrayLike], *, source: str, layout: str | None = None, rename: Rename = None
 ) -> Model:
     """Fills the model's parameters and statistics from another library's state, in place, and returns the model.
 
@@ -41,11 +42,18 @@ def load_state_dict(
         model: its attributes give the dotted names, and a `Sequential`'s layers count from 0.
         state: NumPy arrays or torch tensors. `weight`, `running_mean` and `running_var` load into `kernel` or `scale`,
             `mean` and `var`, and `num_batches_tracked` is ignored.
-        source, layout: as in `import_kernel`.
+        source: the library that wrote it: `"spconv"`, `"fvdb"`, `"open3d"` or `"megengine"`.
+        layout: for spconv `"KRSC"` (the default), `"RSKC"` or `"RSCK"`; for fVDB `"0.3"`, `"0.4"` or `"0.6"`.
         rename: a mapping or a function from a name in `state` to the model's, or to `None` to skip it.
 
     Raises:
         ValueError: an entry is missing, unused or misshapen. The model is then unchanged.
+
+    Example:
+        >>> model = nn.Sequential(nn.SubMConv1d(1, 8, use_bias=False, rngs=nnx.Rngs(0)))
+        >>> model = interop.load_state_dict(model, {"0.weight": np.ones((8, 3, 1))}, source="spconv")
+        >>> print(model.layers[0].kernel[:, 0, 0])
+        [1. 1. 1.]
     """
     layout = checked_layout(source, layout)
     entries = _renamed(state, rename)
@@ -77,13 +85,13 @@ def load_state_dict(
     return model
 
 
-def _renamed(state: Any, rename: Any) -> dict[str, tuple[str, Any]]:
+def _renamed(state: Mapping[str, ArrayLike], rename: Rename) -> dict[str, tuple[str, ArrayLike]]:
     """By the model's name: what to call each entry in a message, and its value."""
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a mapping from names to arrays; got {type(state).__name__}")
     if not (rename is None or isinstance(rename, Mapping) or callable(rename)):
         raise TypeError(f"rename must be a mapping or a function; got {type(rename).__name__}")
-    entries: dict[str, tuple[str, Any]] = {}
+    entries: dict[str, tuple[str, ArrayLike]] = {}
     for old, value in state.items():
         arguments.instance("a name in state", old, str)
         new = old if rename is None else rename.get(old, old) if isinstance(rename, Mapping) else rename(old)
@@ -97,7 +105,7 @@ def _renamed(state: Any, rename: Any) -> dict[str, tuple[str, Any]]:
     return entries
 
 
-def _slots(node: Any, prefix: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, _Slot]]:
+def _slots(node: object, prefix: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, _Slot]]:
     """Every name that a state may use. As in torch, a shared module has several."""
     for key, child in _children(node):
         if not isinstance(child, nnx.Variable):
@@ -108,7 +116,7 @@ def _slots(node: Any, prefix: str, above: tuple[int, ...] = ()) -> Iterator[tupl
                 yield prefix + name, _Slot(node, str(key), child)
 
 
-def _children(node: Any) -> Iterator[tuple[Any, Any]]:
+def _children(node: object) -> Iterator[tuple[object, object]]:
     if isinstance(node, nn.Sequential | nnx.Sequential):
         yield from enumerate(node.layers)
         yield from ((key, child) for key, child in vars(node).items() if key != "layers")
@@ -118,7 +126,7 @@ def _children(node: Any) -> Iterator[tuple[Any, Any]]:
         yield from node.items() if isinstance(node, dict) else enumerate(node)
 
 
-def _state_names(module: Any, attribute: str) -> tuple[str, ...]:
+def _state_names(module: object, attribute: str) -> tuple[str, ...]:
     if attribute == "kernel" and isinstance(module, _Conv | _PointConv):
         return "weight", "kernel"  # the second is Open3D's
     if attribute in ("kernel", "embedding") and isinstance(module, nnx.Linear | nnx.Conv | nnx.Embed):
@@ -126,11 +134,12 @@ def _state_names(module: Any, attribute: str) -> tuple[str, ...]:
     return (_NORM_NAMES.get(attribute, attribute) if isinstance(module, _NORMS) else attribute,)
 
 
-def _converted(label: str, value: Any, slot: _Slot, source: str, layout: str | None) -> jax.Array:
+def _converted(label: str, value: Weight, slot: _Slot, source: str, layout: str | None) -> jax.Array:
     module, old = slot.module, slot.variable.get_value()
     if not _converts(value.dtype, old.dtype):
         raise TypeError(f"{label} is {value.dtype}, but the model has {old.dtype} there")
-    new, hint = value, ""
+    new: Weight | None = value
+    hint = ""
     if slot.attribute == "kernel" and isinstance(module, _Conv | _PointConv):
         fitting = _fitting_kernels(value, module)
         new = fitting.get((source, layout))
@@ -157,7 +166,7 @@ def _converts(given: np.dtype, wanted: np.dtype) -> bool:
     return given.itemsize > 1 and given.kind != "c"
 
 
-def _fitting_kernels(weight: Any, layer: Any) -> dict[tuple[str, str | None], Any]:
+def _fitting_kernels(weight: Weight, layer: _Conv | _PointConv) -> dict[tuple[str, str | None], Weight]:
     transposed = isinstance(layer, _SparseConvTranspose | _SparseInverseConv | nn.PointConvTranspose)
     geometry = transposed, getattr(layer, "stride", 1), isinstance(layer, _SubMConv)
     kernels = {}
@@ -168,7 +177,7 @@ def _fitting_kernels(weight: Any, layer: Any) -> dict[tuple[str, str | None], An
     return {origin: kernel for origin, kernel in kernels.items() if kernel.shape == layer.kernel.shape}
 
 
-def _check_offset(label: str, offset: Any, layer: _PointConv) -> None:
+def _check_offset(label: str, offset: Weight, layer: _PointConv) -> None:
     """The offset is geometry, which a saved parameter tree would not keep, so it is compared and not loaded."""
     if offset.shape != (len(layer.offset),) or not np.allclose(offset, layer.offset, rtol=1e-6, atol=0):
         raise ValueError(
