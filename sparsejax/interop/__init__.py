@@ -1,4 +1,7 @@
-"""Other libraries' checkpoints, and ONNX. `import_kernel` needs only JAX; the others need the extra `flax`."""
+"""Other libraries' checkpoints, and ONNX. `import_kernel` needs only JAX; the others need the extra `flax`.
+
+The examples assume `import numpy as np`, `from flax import nnx` and `from sparsejax import interop, nn`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING

@@ -1,4 +1,8 @@
-"""Whole networks, built from `sparsejax.nn`."""
+"""Whole networks, built from `sparsejax.nn`.
+
+The examples assume `import numpy as np`, `import sparsejax as sj`, `from flax import nnx` and
+`from sparsejax import models`.
+"""
 
 from sparsejax._core.publish import publish as _publish
 from sparsejax.models._blocks import ConvNorm, ResidualBlock

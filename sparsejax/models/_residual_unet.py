@@ -29,6 +29,13 @@ class UNet(nn.SparseModule):
         blocks: residual blocks in each level and direction.
         ndim: spatial axes, 1 to 4.
         dtype: the dtype to compute in. Parameters are float32.
+        rngs: the `nnx.Rngs` that initialise the parameters.
+
+    Example:
+        >>> x = sj.sparse_tensor(np.float32([[1], [3], [8]]), [[0], [1], [4]])
+        >>> model = models.UNet(1, 5, widths=(8, 8), blocks=1, ndim=1, rngs=nnx.Rngs(0))
+        >>> model(x).features.shape
+        (3, 5)
     """
 
     def __init__(
@@ -79,7 +86,11 @@ class UNet(nn.SparseModule):
         self.head = convolution("SubMConv", widths[0], num_classes, 1)
 
     def __call__(self, x: SparseTensor) -> SparseTensor:
-        """The logits, on the sites and rows of `x` and with its `plans`."""
+        """The logits `[capacity, num_classes]`, on the sites and rows of `x` and with its `plans`.
+
+        Args:
+            x: has features `[capacity, in_features]`, and `ndim` spatial axes.
+        """
         given = arguments.instance("x", x, SparseTensor)
         with jax.named_scope(type(self).__name__):
             # The model's own keys stay inside it.

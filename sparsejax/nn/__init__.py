@@ -1,4 +1,8 @@
-"""Flax NNX layers. In Linen, wrap them with `flax.nnx.bridge.ToLinen`."""
+"""Flax NNX layers. In Linen, wrap them with `flax.nnx.bridge.ToLinen`.
+
+The examples assume `import numpy as np`, `import sparsejax as sj`, `from flax import nnx` and
+`from sparsejax import nn`.
+"""
 
 import importlib.util
 

@@ -22,13 +22,22 @@ _FIRST_TRY = 64
 def fit_capacities(model: Model, samples: Iterable[object], *, headroom: float = 1.25) -> Model:
     """Sets each generating layer's `capacity` to the most rows it needs on `samples`, times `headroom`.
 
-    The model runs eagerly, with its norms off their axis. Parameters, statistics and RNGs stay as they were, and
-    so does the capacity of a layer that generates nothing on these samples, or of a `Prune` called with `score`.
+    The model runs eagerly, and its norms pool over no device axis. Parameters, statistics and RNGs stay as they were.
+    So does the capacity of a layer that generates nothing on these samples, or of a `Prune` called with `score`.
 
     Args:
         model: changed in place, and returned.
-        samples: tensors, or tuples of the model's arguments.
-        headroom: at least 1.
+        samples: tensors, or tuples of the model's arguments. They should include the largest that will come.
+        headroom: the factor of room to spare, at least 1.
+
+    Raises:
+        ValueError: a layer generates sites inside `jit` or another transformation, where they cannot be counted.
+
+    Example:
+        >>> x = sj.sparse_tensor(np.float32([[1], [3], [8]]), [[0], [1], [4]])
+        >>> model = nn.Sequential(nn.MaxPool(2), nn.UpsamplingNearest(2))
+        >>> nn.get_capacities(nn.fit_capacities(model, [x], headroom=1.5))
+        {'layers.0': 3, 'layers.1': 6}
     """
     headroom = arguments.number("headroom", headroom, 1)
     fitter = _Fitter()
@@ -42,12 +51,25 @@ def fit_capacities(model: Model, samples: Iterable[object], *, headroom: float =
 
 
 def get_capacities(model: nnx.Module) -> dict[str, int | None]:
-    """Each generating layer's capacity, by dotted path. They are not in `nnx.state`, so save this beside it."""
+    """Each generating layer's capacity, by dotted path. They are not in `nnx.state`, so save this beside it.
+
+    Args:
+        model: any NNX module.
+    """
     return {name: layer.capacity for name, layer in _generating_layers(model).items()}
 
 
 def set_capacities(model: Model, capacities: Mapping[str, int | None]) -> Model:
-    """Restores what `get_capacities` gave, in place, and returns the model. Every layer needs an entry."""
+    """Restores what `get_capacities` gave, in place, and returns the model.
+
+    Args:
+        model: any NNX module.
+        capacities: an int or `None` for every generating layer, by dotted path.
+
+    Example:
+        >>> nn.set_capacities(nn.Sequential(nn.MaxPool(2)), {"layers.0": 100}).layers[0].capacity
+        100
+    """
     layers = _generating_layers(model)
     if not isinstance(capacities, Mapping):
         raise TypeError(f"capacities must be a mapping; got {type(capacities).__name__}")

@@ -19,6 +19,7 @@ from sparsejax._values import geometry
 from sparsejax._values.grid import Grid
 from sparsejax._values.plan import Plan, single_plan, submanifold_plan
 from sparsejax._values.tensor import SparseTensor
+from sparsejax.nn._conv_docs import INVERSE, ORDINARY, SUBMANIFOLD, TRANSPOSED, documented
 from sparsejax.nn._module import GeneratingModule, SparseModule, scoped, tensor_argument
 from sparsejax.nn._observer import convolve, plan_ready
 from sparsejax.nn._plans import find_plan, generated_plan, key_argument, on_grid, on_output
@@ -137,7 +138,12 @@ class _SubMConv(_Conv):
         _, self.stride, self.padding, self.dilation = geometry.submanifold_window(self.ndim, kernel_size, dilation)
 
     def __call__(self, x: SparseTensor, *, plan: Plan | None = None) -> SparseTensor:
-        """`[capacity, in_features]` to `[capacity, out_features]`, on `plan` if one is given."""
+        """Features `[capacity, out_features]` on the grid of `x`, with its kept plans.
+
+        Args:
+            x: has features `[capacity, in_features]`.
+            plan: a submanifold plan of the layer's window on the sites of `x`, to run in place of building one.
+        """
 
         def build() -> Plan:
             return submanifold_plan(x.grid, self.kernel_size, dilation=self.dilation)
@@ -173,7 +179,13 @@ class _SparseConv(_Conv, GeneratingModule):
         self.capacity = arguments.optional_capacity(capacity)
 
     def __call__(self, x: SparseTensor, *, plan: Plan | None = None, out_grid: Grid | None = None) -> SparseTensor:
-        """`[rows in, in_features]` to `[rows out, out_features]`, on `plan` or onto `out_grid` if one is given."""
+        """Features `[rows out, out_features]` on the output sites, with the kept plans of `x`.
+
+        Args:
+            x: has features `[rows in, in_features]`.
+            plan: a plan of the layer's geometry from the sites of `x`, to run in place of building one.
+            out_grid: the output's sites and rows, in place of those that the layer would generate. Not with `plan`.
+        """
         window = Window(self.kernel_size, self.stride, self.padding, self.dilation)
 
         def build() -> Plan:
@@ -235,7 +247,13 @@ class _SparseInverseConv(_Conv):
         super().__init__(in_features, out_features, kernel_size, indice_key, **common)
 
     def __call__(self, x: SparseTensor, *, plan: Plan | None = None) -> SparseTensor:
-        """`[rows in, in_features]` to `[rows out, out_features]`. A given `plan` runs as it is: pass an inverse."""
+        """Features `[rows out, out_features]` on the paired layer's input grid, with the kept plans of `x`.
+
+        Args:
+            x: has features `[rows in, in_features]`, on the paired layer's output grid.
+            plan: a plan from the sites of `x`, in place of the one under `indice_key`. It is run as it is, so
+                pass `plan.inverse()`.
+        """
         return self._convolve(x, lambda: (self._inverse_plan(x, plan), x))
 
     def _inverse_plan(self, x: SparseTensor, plan: Plan | None) -> Plan:
@@ -252,96 +270,112 @@ class _SparseInverseConv(_Conv):
         return on_grid(plan, x.grid, name)
 
 
+@documented(SUBMANIFOLD)
 class SubMConv1d(_SubMConv):
     """A submanifold convolution, in one dimension."""
 
     ndim = 1
 
 
+@documented(SUBMANIFOLD)
 class SubMConv2d(_SubMConv):
     """A submanifold convolution, in two dimensions."""
 
     ndim = 2
 
 
+@documented(SUBMANIFOLD)
 class SubMConv3d(_SubMConv):
     """A submanifold convolution, in three dimensions."""
 
     ndim = 3
 
 
+@documented(SUBMANIFOLD)
 class SubMConv4d(_SubMConv):
     """A submanifold convolution, in four dimensions."""
 
     ndim = 4
 
 
+@documented(ORDINARY)
 class SparseConv1d(_SparseConv):
     """A convolution onto every site that it reaches, in one dimension."""
 
     ndim = 1
 
 
+@documented(ORDINARY)
 class SparseConv2d(_SparseConv):
     """A convolution onto every site that it reaches, in two dimensions."""
 
     ndim = 2
 
 
+@documented(ORDINARY)
 class SparseConv3d(_SparseConv):
     """A convolution onto every site that it reaches, in three dimensions."""
 
     ndim = 3
 
 
+@documented(ORDINARY)
 class SparseConv4d(_SparseConv):
     """A convolution onto every site that it reaches, in four dimensions."""
 
     ndim = 4
 
 
+@documented(TRANSPOSED)
 class SparseConvTranspose1d(_SparseConvTranspose):
     """A transposed convolution onto every site that it reaches, in one dimension."""
 
     ndim = 1
 
 
+@documented(TRANSPOSED)
 class SparseConvTranspose2d(_SparseConvTranspose):
     """A transposed convolution onto every site that it reaches, in two dimensions."""
 
     ndim = 2
 
 
+@documented(TRANSPOSED)
 class SparseConvTranspose3d(_SparseConvTranspose):
     """A transposed convolution onto every site that it reaches, in three dimensions."""
 
     ndim = 3
 
 
+@documented(TRANSPOSED)
 class SparseConvTranspose4d(_SparseConvTranspose):
     """A transposed convolution onto every site that it reaches, in four dimensions."""
 
     ndim = 4
 
 
+@documented(INVERSE)
 class SparseInverseConv1d(_SparseInverseConv):
     """The inverse of the layer with the same `indice_key`, in one dimension."""
 
     ndim = 1
 
 
+@documented(INVERSE)
 class SparseInverseConv2d(_SparseInverseConv):
     """The inverse of the layer with the same `indice_key`, in two dimensions."""
 
     ndim = 2
 
 
+@documented(INVERSE)
 class SparseInverseConv3d(_SparseInverseConv):
     """The inverse of the layer with the same `indice_key`, in three dimensions."""
 
     ndim = 3
 
 
+@documented(INVERSE)
 class SparseInverseConv4d(_SparseInverseConv):
     """The inverse of the layer with the same `indice_key`, in four dimensions."""
 

@@ -56,11 +56,19 @@ def tensor_argument(x: object, channels: int | None = None, argument: str = "") 
 
 
 class Sequential(SparseModule):
-    """Runs layers in turn. A `SparseModule` gets the tensor.
+    """Runs layers in turn.
 
-    Any other callable (`nnx.relu`, `nnx.Linear`, `nnx.Dropout`) gets the features `[capacity, C]`, with the
-    padding zeroed before and after it, so it must treat each row alone. After a layer that returns an array, such
-    as `GlobalPool`, it gets that array.
+    Args:
+        *layers: modules or functions. A `SparseModule` gets the tensor. Anything else (`nnx.relu`, `nnx.Linear`,
+            `nnx.Dropout`) gets the features `[capacity, C]`, with the padding zeroed before and after it, so it
+            must treat each row alone. After a layer that returns an array, such as `GlobalPool`, it gets that array.
+
+    Example:
+        >>> x = sj.sparse_tensor(np.float32([[1], [3], [8]]), [[0], [1], [4]])
+        >>> rngs = nnx.Rngs(0)
+        >>> model = nn.Sequential(nn.SubMConv1d(1, 8, rngs=rngs), nn.BatchNorm(8, rngs=rngs), nnx.relu)
+        >>> model(x).features.shape
+        (3, 8)
     """
 
     def __init__(self, *layers: Callable[..., Any]) -> None:
@@ -76,6 +84,11 @@ class Sequential(SparseModule):
 
     @scoped
     def __call__(self, x: SparseTensor) -> Any:
+        """What the last layer gives: a `SparseTensor`, or an array if some layer made one.
+
+        Args:
+            x: has features `[capacity, C]`, with the channels that the first layer takes.
+        """
         for position, layer in enumerate(self.layers):
             if isinstance(layer, SparseModule) or (position and not isinstance(x, SparseTensor)):
                 x = layer(x)

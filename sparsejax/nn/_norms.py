@@ -16,9 +16,23 @@ from sparsejax.nn._module import Model, SparseModule, change_class, named_module
 class BatchNorm(SparseModule):
     """Batch normalisation over active rows: see `sparsejax.batch_norm`. `model.eval()` switches the mode.
 
-    The parameters are `scale` and `bias`, and the running statistics `mean` and `var`, each `[num_features]`.
-    With `track_running_stats=False` there are no statistics, and the batch's are always used. Under `vmap` or
-    `shard_map`, a training layer needs `axis_name`.
+    The parameters are `scale` and `bias`, and the running statistics `mean` and `var`, each float32 `[num_features]`.
+
+    Args:
+        num_features: the channels.
+        momentum: the share of the old value in the new running statistics, as in Flax. It is 1 minus torch's.
+        epsilon: added to the variance.
+        use_scale, use_bias: whether the layer has those parameters.
+        use_running_average: whether it starts in evaluation mode, which normalises with the running statistics.
+        track_running_stats: if false there are no running statistics, and the batch's are always used.
+        axis_name: a `vmap` or `shard_map` axis to pool the statistics over. A layer that trains under one needs it.
+        axis_index_groups: a partition of that axis's indices, into groups that each pool alone.
+        rngs: required as in Flax, though nothing here is random.
+
+    Example:
+        >>> x = sj.sparse_tensor(np.float32([[1], [3]]), [[0], [1]], capacity=3)
+        >>> print(nn.BatchNorm(1, epsilon=0, rngs=nnx.Rngs(0))(x).features[:, 0])  # the last row is padding
+        [-1.  1.  0.]
     """
 
     def __init__(
@@ -50,7 +64,12 @@ class BatchNorm(SparseModule):
 
     @scoped
     def __call__(self, x: SparseTensor, use_running_average: bool | None = None) -> SparseTensor:
-        """Normalises `[capacity, num_features]`. `use_running_average` overrides the layer's mode."""
+        """The normalised features `[capacity, num_features]`. In training it also updates the running statistics.
+
+        Args:
+            x: has features `[capacity, num_features]`.
+            use_running_average: overrides the layer's mode for this call.
+        """
         running = None if self.mean is None or self.var is None else (self.mean[...], self.var[...])
         frozen = self.use_running_average if use_running_average is None else use_running_average
         x, running = batch_norm(
@@ -69,7 +88,11 @@ class BatchNorm(SparseModule):
         return x
 
     def set_view(self, use_running_average: bool | None = None) -> None:
-        """Lets `nnx.view` switch the mode."""
+        """Lets `nnx.view` switch the mode.
+
+        Args:
+            use_running_average: true for evaluation, false for training, or `None` to leave the mode as it is.
+        """
         if use_running_average is not None:
             self.use_running_average = use_running_average
 
@@ -86,7 +109,21 @@ class _AsBatchNorm(TypedDict, total=False):
 
 
 class SyncBatchNorm(BatchNorm):
-    """A `BatchNorm` that pools its statistics over the `shard_map` or `vmap` axis `axis_name`, by active rows."""
+    """A `BatchNorm` that pools its statistics over devices or mapped samples, each counting by its active rows.
+
+    The parameters are `scale` and `bias`, and the running statistics `mean` and `var`, each float32 `[num_features]`.
+
+    Args:
+        num_features: the channels.
+        axis_name: the `shard_map` or `vmap` axis to pool over.
+        axis_index_groups: a partition of that axis's indices, into groups that each pool alone.
+        momentum: the share of the old value in the new running statistics, as in Flax. It is 1 minus torch's.
+        epsilon: added to the variance.
+        use_scale, use_bias: whether the layer has those parameters.
+        use_running_average: whether it starts in evaluation mode, which normalises with the running statistics.
+        track_running_stats: if false there are no running statistics, and the batch's are always used.
+        rngs: required as in Flax, though nothing here is random.
+    """
 
     def __init__(self, num_features: int, *, axis_name: Hashable, **as_batch_norm: Unpack[_AsBatchNorm]) -> None:
         super().__init__(num_features, axis_name=_named_axis(axis_name), **as_batch_norm)
@@ -98,6 +135,16 @@ def convert_sync_batchnorm(
     """Makes every `BatchNorm` a `SyncBatchNorm`, in place, and returns the model. Its state is unchanged.
 
     Subclasses and Flax's own `BatchNorm` keep their class, and pool over the axis too.
+
+    Args:
+        model: any NNX module.
+        axis_name: the `shard_map` or `vmap` axis to pool the statistics over.
+        axis_index_groups: a partition of that axis's indices, into groups that each pool alone.
+
+    Example:
+        >>> model = nn.convert_sync_batchnorm(nn.Sequential(nn.BatchNorm(8, rngs=nnx.Rngs(0))), "devices")
+        >>> type(model.layers[0]).__name__
+        'SyncBatchNorm'
     """
     axis_name, groups = _named_axis(axis_name), index_groups(axis_index_groups)
     for norm in batch_norms(model):
@@ -119,7 +166,17 @@ def _named_axis(axis_name: object) -> Hashable:
 
 
 class GroupNorm(SparseModule):
-    """`sparsejax.group_norm`, for each sample, with the parameters `scale` and `bias`, each `[num_features]`."""
+    """Normalises each sample's active rows, in groups of channels: see `sparsejax.group_norm`.
+
+    The parameters are `scale` and `bias`, each float32 `[num_features]`. Training and evaluation are the same.
+
+    Args:
+        num_features: the channels.
+        num_groups: how many runs of consecutive channels are normalised apart. It divides `num_features`.
+        epsilon: added to the variance.
+        use_scale, use_bias: whether the layer has those parameters.
+        rngs: required as in Flax, though nothing here is random.
+    """
 
     def __init__(
         self,
@@ -139,7 +196,11 @@ class GroupNorm(SparseModule):
 
     @scoped
     def __call__(self, x: SparseTensor) -> SparseTensor:
-        """Normalises `[capacity, num_features]`."""
+        """The normalised features `[capacity, num_features]`, on the same grid.
+
+        Args:
+            x: has features `[capacity, num_features]`.
+        """
         return group_norm(
             tensor_argument(x, self.num_features, "num_features"),
             self.num_groups,

@@ -63,7 +63,12 @@ class _PointConv(GeneratingModule):
         self.bias = nnx.data(nnx.Param(initialise(rngs.params(), shape[-1:], jnp.float32)) if use_bias else None)
 
     def make_plan(self, in_positions: ArrayLike, out_positions: ArrayLike, voxel_size: ArrayLike) -> NeighborPlan:
-        """The layer's edges from `[N, D]` to `[M, D]`. Layers of one geometry can share it, and `check` reads it."""
+        """The layer's edges. Layers of one geometry can share them, and `sparsejax.check` raises their overflow.
+
+        Args:
+            in_positions, out_positions: `[N, D]` and `[M, D]`. Those that are not finite are padding.
+            voxel_size: the size of a tap's cell: a number, or `[D]`.
+        """
         in_positions = arguments.reals("in_positions", in_positions, ("N", len(self.kernel_size)))
 
         def build(capacity: int | None) -> NeighborPlan:
@@ -90,10 +95,14 @@ class _PointConv(GeneratingModule):
         importance: ArrayLike | None = None,
         plan: NeighborPlan | None = None,
     ) -> jax.Array:
-        """`features [N, in_features]` at `in_positions [N, D]` to `[M, out_features]` at `out_positions [M, D]`.
+        """Features `[M, out_features]`, with zeros for padding. They are NaN if traced edges exceed `capacity`.
 
-        Positions that are not finite are padding. `importance` is `[N]`, or `[M]` in the transpose. A `plan` from
-        `make_plan` saves the search. The result is NaN if traced positions have more edges than `capacity`.
+        Args:
+            features: `[N, in_features]`.
+            in_positions, out_positions: `[N, D]` and `[M, D]`. Those that are not finite are padding.
+            voxel_size: the size of a tap's cell: a number, or `[D]`.
+            importance: a factor for each input, `[N]`, or in the transpose for each output, `[M]`.
+            plan: from `make_plan` on these positions, which saves the search.
         """
         in_positions = arguments.reals("in_positions", in_positions, ("N", len(self.kernel_size)))
         out_positions = arguments.reals("out_positions", out_positions, ("M", len(self.kernel_size)))
@@ -123,16 +132,48 @@ class _PointConv(GeneratingModule):
 
 
 class PointConv(_PointConv):
-    """A convolution between two sets of points: see `sparsejax.point_plan`. An int `kernel_size` means three axes.
+    """A convolution between two sets of points, with a window around each output: see `sparsejax.point_plan`.
 
-    `capacity` counts edges. `normalize` divides by each output's number of edges. The bias and then `activation`
-    apply to every output, also to one without edges.
+    The parameters are `kernel [*kernel_size, in_features, out_features]` and `bias [out_features]`.
+
+    Args:
+        in_features: the input's channels.
+        out_features: the output's channels.
+        kernel_size: the window's size in voxels, one for each of the `D` axes. An int means three axes.
+        offset: shifts the window, in voxels: a number or `[D]`. By default 0 for an odd size and -0.5 for an even one.
+        normalize: divides each output by its number of edges.
+        use_bias: whether to add `bias` to every output, also to one without edges.
+        activation: a function of the features `[M, out_features]`, applied after the bias.
+        capacity: the number of edges. By default, exactly those needed. Where the positions are traced it must be
+            given, or be set by `fit_capacities`.
+        rngs: the `nnx.Rngs` that initialise the parameters.
+
+    Example:
+        >>> points = np.float32([[0, 0, 0], [0.1, 0, 0], [5, 5, 5]])
+        >>> layer = nn.PointConv(2, 8, rngs=nnx.Rngs(0))
+        >>> layer(np.ones((3, 2), np.float32), points, points[:2], voxel_size=0.1).shape
+        (2, 8)
     """
 
     transposed = False
 
 
 class PointConvTranspose(_PointConv):
-    """The transpose of `PointConv`. `normalize` divides by each input's number of edges."""
+    """The transpose of `PointConv`, with a window around each input: see `sparsejax.point_plan`.
+
+    The parameters are `kernel [*kernel_size, in_features, out_features]` and `bias [out_features]`.
+
+    Args:
+        in_features: the input's channels.
+        out_features: the output's channels.
+        kernel_size: the window's size in voxels, one for each of the `D` axes. An int means three axes.
+        offset: shifts the window, in voxels: a number or `[D]`. By default 0 for an odd size and -0.5 for an even one.
+        normalize: divides each input by its number of edges.
+        use_bias: whether to add `bias` to every output, also to one without edges.
+        activation: a function of the features `[M, out_features]`, applied after the bias.
+        capacity: the number of edges. By default, exactly those needed. Where the positions are traced it must be
+            given, or be set by `fit_capacities`.
+        rngs: the `nnx.Rngs` that initialise the parameters.
+    """
 
     transposed = True

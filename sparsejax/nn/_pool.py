@@ -57,7 +57,13 @@ class _Pool(SparseModule, GeneratingModule):
 
     @scoped
     def __call__(self, x: SparseTensor, *, plan: Plan | None = None, out_grid: Grid | None = None) -> SparseTensor:
-        """`[rows in, C]` to `[rows out, C]`, on `plan` or onto `out_grid` if one is given."""
+        """Features `[rows out, C]` on the output sites, with the kept plans of `x`.
+
+        Args:
+            x: has features `[rows in, C]`.
+            plan: a plan of the layer's geometry from the sites of `x`, to run in place of building one.
+            out_grid: the output's sites and rows, in place of those that the layer would generate. Not with `plan`.
+        """
         grid = tensor_argument(x).grid
         window = geometry.make_window(grid.ndim, self.kernel_size, self.stride, self.padding, self.dilation)
 
@@ -73,9 +79,21 @@ class _Pool(SparseModule, GeneratingModule):
 
 
 class MaxPool(_Pool):
-    """`sparsejax.max_pool` on the sites of a convolution with this geometry. `stride` defaults to `kernel_size`.
+    """The maximum of each window's active inputs, on the sites that a convolution of this geometry generates.
 
-    An inverse convolution with the same `indice_key` restores the input's sites.
+    Args:
+        kernel_size: the window's size. This and the next three are each an int, or one for each axis.
+        stride: the step between windows, by default `kernel_size`.
+        padding: the cells that the window reaches before coordinate 0, and past the end of a `spatial_shape`.
+        dilation: the step between taps.
+        capacity: the output's rows, padding included. By default, exactly those needed. Where the sites are traced
+            and may outnumber the input's rows, it must be given, or be set by `fit_capacities`.
+        indice_key: a name under which the plan is kept, so that an inverse convolution can restore the input's sites.
+
+    Example:
+        >>> x = sj.sparse_tensor(np.float32([[1], [3], [8]]), [[0], [1], [4]])
+        >>> print(nn.MaxPool(2)(x).features[:, 0])
+        [3. 8.]
     """
 
     def _reduce(self, features: jax.Array, plan: Plan) -> jax.Array:
@@ -83,7 +101,23 @@ class MaxPool(_Pool):
 
 
 class AvgPool(_Pool):
-    """`sparsejax.avg_pool`, with the other arguments of `MaxPool`."""
+    """The mean of each window's active inputs, on the sites that a convolution of this geometry generates.
+
+    Args:
+        kernel_size: the window's size. This and the next three are each an int, or one for each axis.
+        stride: the step between windows, by default `kernel_size`.
+        padding: the cells that the window reaches before coordinate 0, and past the end of a `spatial_shape`.
+        dilation: the step between taps.
+        capacity: the output's rows, padding included. By default, exactly those needed. Where the sites are traced
+            and may outnumber the input's rows, it must be given, or be set by `fit_capacities`.
+        indice_key: a name under which the plan is kept, so that an inverse convolution can restore the input's sites.
+        count_inactive: divides by the number of taps instead, as a dense pool would.
+
+    Example:
+        >>> x = sj.sparse_tensor(np.float32([[1], [3], [8]]), [[0], [1], [4]])
+        >>> print(nn.AvgPool(2)(x).features[:, 0])
+        [2. 8.]
+    """
 
     def __init__(self, kernel_size: Ints, *, count_inactive: bool = False, **as_max_pool: Unpack[_AsMaxPool]) -> None:
         super().__init__(kernel_size, **as_max_pool)
@@ -94,7 +128,18 @@ class AvgPool(_Pool):
 
 
 class UpsamplingNearest(SparseModule, GeneratingModule):
-    """Gives each fine site the features of `site // scale_factor`, or zeros if that parent is absent."""
+    """Gives each fine site the features of its parent, `site // scale_factor`, or zeros if that is absent.
+
+    Args:
+        scale_factor: an int, or one for each axis.
+        capacity: the output's rows, padding included. By default, exactly those needed. Where the sites are traced
+            it must be given, or be set by `fit_capacities`.
+
+    Example:
+        >>> x = sj.sparse_tensor(np.float32([[1], [3], [8]]), [[0], [1], [4]])
+        >>> print(nn.UpsamplingNearest(2)(x).features[:, 0])
+        [1. 1. 3. 3. 8. 8.]
+    """
 
     def __init__(self, scale_factor: Ints, *, capacity: int | None = None) -> None:
         self.scale_factor = _any_axes("scale_factor", scale_factor, 1)
@@ -104,9 +149,13 @@ class UpsamplingNearest(SparseModule, GeneratingModule):
     def __call__(
         self, x: SparseTensor, *, mask: ArrayLike | None = None, plan: Plan | None = None, out_grid: Grid | None = None
     ) -> SparseTensor:
-        """`[rows in, C]` to `[rows out, C]`, on every child, or on `plan` or `out_grid` if one is given.
+        """Features `[rows out, C]`, by default on every child of every site.
 
-        A parent whose entry in `mask [rows in]` is false counts as absent.
+        Args:
+            x: has features `[rows in, C]`.
+            mask: bool `[rows in]`. A parent whose entry is false counts as absent.
+            plan: a transposed plan from the sites of `x`, whose size and stride are `scale_factor`.
+            out_grid: the output's sites and rows, in place of the children. Not with `plan`.
         """
         grid = tensor_argument(x).grid
         window = factor_window("scale_factor", self.scale_factor, grid.ndim)
@@ -128,12 +177,25 @@ class UpsamplingNearest(SparseModule, GeneratingModule):
 
 
 class GlobalPool(SparseModule):
-    """The `"mean"`, `"sum"` or `"max"` of each sample: see `sparsejax.global_pool`."""
+    """Reduces each sample's active rows to one: see `sparsejax.global_pool`.
+
+    Args:
+        reduce: `"mean"`, `"sum"` or `"max"`.
+
+    Example:
+        >>> x = sj.sparse_tensor(np.float32([[1], [3], [8]]), [[0], [1], [4]])
+        >>> print(nn.GlobalPool("sum")(x))
+        [[12.]]
+    """
 
     def __init__(self, reduce: str = "mean") -> None:
         self.reduce = arguments.choice("reduce", reduce, REDUCTIONS)
 
     @scoped
     def __call__(self, x: SparseTensor) -> jax.Array:
-        """`[capacity, C]` to the array `[batch_size, C]`."""
+        """The array `[batch_size, C]`, with zeros for a sample that has no active row.
+
+        Args:
+            x: has features `[capacity, C]`.
+        """
         return global_pool(x, self.reduce)

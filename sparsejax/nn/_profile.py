@@ -41,7 +41,7 @@ class LayerProfile:
 
 
 class Profile(list[LayerProfile]):
-    """The records in order of execution, which print as a table."""
+    """What `profile` gives: a list of `LayerProfile`s in order of execution, which prints as a table."""
 
     def __repr__(self) -> str:
         def times(plan: float, kernel: float) -> list[str]:
@@ -56,10 +56,22 @@ class Profile(list[LayerProfile]):
 
 
 def profile(model: nnx.Module, sample: object) -> Profile:
-    """A record for each call of a module that holds no other, on a tensor or a tuple of the model's arguments.
+    """Times and counts each call of a module that holds no other module.
 
-    A copy of the model runs eagerly, with its norms off their axis. Times are the least of a few runs, without
-    compilation. Under `jit` the whole is faster than their sum, since XLA fuses and drops work.
+    A copy of the model runs eagerly, and its norms pool over no device axis. Times are the least of a few runs,
+    without compilation. Under `jit` the whole is faster than their sum, since XLA fuses and drops work.
+
+    Args:
+        model: is left as it was.
+        sample: a tensor, or a tuple of the model's arguments.
+
+    Returns:
+        A `LayerProfile` for each call, in a list that prints as a table.
+
+    Example:
+        >>> x = sj.sparse_tensor(np.float32([[1], [3], [8]]), [[0], [1], [4]])
+        >>> [(each.name, each.rows_in, each.rows_out) for each in nn.profile(nn.Sequential(nn.MaxPool(2)), x)]
+        [('layers.0', 3, 2)]
     """
     profiler = _Profiler()
     trial = watched_copy(model, profiler)

@@ -9,26 +9,51 @@ from sparsejax.nn._observer import generate
 
 
 class Prune(SparseModule, GeneratingModule):
-    """`sparsejax.prune`, with a capacity that `fit_capacities` sets unless the layer is called with `score`."""
+    """Drops rows: `sparsejax.prune`, with a capacity that `fit_capacities` sets unless it is called with `score`.
+
+    Args:
+        capacity: the output's rows, padding included. By default the number of kept rows, or the input's rows if
+            that number is traced.
+
+    Example:
+        >>> x = sj.sparse_tensor(np.float32([[1], [3], [8]]), [[0], [1], [4]])
+        >>> print(nn.Prune()(x, x.features[:, 0] > 2).features[:, 0])
+        [3. 8.]
+    """
 
     def __init__(self, *, capacity: int | None = None) -> None:
         self.capacity = arguments.optional_capacity(capacity)
 
     @scoped
     def __call__(self, x: SparseTensor, keep: ArrayLike, score: ArrayLike | None = None) -> SparseTensor:
-        """`[rows, C]` to `[capacity, C]`, by `keep [rows]` and `score [rows]`."""
+        """Features `[capacity, C]` on the kept sites, sorted by sample and coordinates, without `plans`.
+
+        Args:
+            x: has features `[rows, C]`.
+            keep: bool `[rows]`.
+            score: `[rows]`. With it, only the `capacity` highest of the kept rows stay, so nothing overflows.
+        """
         if score is not None:  # the capacity then chooses how many rows stay, so there is no need to measure
             return prune(x, keep, score=score, capacity=self.capacity)
         return generate(self, lambda capacity: prune(x, keep, capacity=capacity))
 
 
 class UnionAdd(SparseModule, GeneratingModule):
-    """`sparsejax.union_add`, with a capacity that `fit_capacities` sets."""
+    """Adds tensors that have different sites: `sparsejax.union_add`, with a capacity that `fit_capacities` sets.
+
+    Args:
+        capacity: the output's rows, padding included. By default the number of sites, or the rows of both inputs
+            if that number is traced.
+    """
 
     def __init__(self, *, capacity: int | None = None) -> None:
         self.capacity = arguments.optional_capacity(capacity)
 
     @scoped
     def __call__(self, a: SparseTensor, b: SparseTensor) -> SparseTensor:
-        """`[rows of a, C]` and `[rows of b, C]` to `[capacity, C]`."""
+        """Features `[capacity, C]` on all the sites of either, sorted by sample and coordinates, without `plans`.
+
+        Args:
+            a, b: have features `[rows of a, C]` and `[rows of b, C]`, and the same `ndim` and `batch_size`.
+        """
         return generate(self, lambda capacity: union_add(a, b, capacity=capacity))

@@ -1,4 +1,8 @@
-"""int8 inference. The two convolutions need only JAX; the functions on models need the extra `flax`."""
+"""int8 inference. The two convolutions need only JAX; the functions on models need the extra `flax`.
+
+The examples assume `import numpy as np`, `import sparsejax as sj`, `from flax import nnx` and
+`from sparsejax import nn, quant`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING

@@ -57,7 +57,20 @@ def _or_one(values: np.ndarray) -> np.ndarray:
 
 
 class Int8(StandIn):
-    """Takes and returns floats, so that sums, joins and activations between layers run as they did."""
+    """What `quantize` gives a convolution layer, as its child `int8`, in place of `kernel` and `bias`.
+
+    It computes `conv(round(features / in_scale), kernel) * out_scale + bias`. It takes and returns floats, so that
+    sums, joins and activations between layers run as they did.
+
+    Args:
+        kernel: int8 `[*kernel_size, I // groups, O]`.
+        in_scale: float32 `[I]`, the value of one step of each input channel's code.
+        out_scale: float32 `[O]`, the value of one step of each output channel's sum.
+        bias: float32 `[O]`.
+        groups: the layer's.
+        dtype: the result's. By default, what the features and `param_dtype` promote to.
+        param_dtype: that of the parameters that it replaces.
+    """
 
     def __init__(
         self,
@@ -76,6 +89,12 @@ class Int8(StandIn):
         self.groups, self.dtype, self.param_dtype = groups, dtype, param_dtype
 
     def __call__(self, features: jax.Array, plan: Plan) -> jax.Array:
+        """`[plan.out_grid.capacity, O]`. Active rows are NaN after a fault, or if an active input is not finite.
+
+        Args:
+            features: floats `[plan.in_grid.capacity, I]`. They saturate at `127 * in_scale`.
+            plan: the layer's.
+        """
         features = arguments.floats("features", features)
         weights = Weights(self.kernel[...], self.in_scale[...], self.out_scale[...], self.bias[...])
         return _convolve(features, weights, plan, self.groups, self.dtype, self.param_dtype)
@@ -105,11 +124,21 @@ def install(layer: _Conv, weights: Weights) -> None:
 
 
 class FoldedNorm(SparseModule):
-    """A `BatchNorm` whose work the convolution before it now does."""
+    """What `quantize` makes of a `BatchNorm` whose work the convolution before it now does.
 
-    folded: nnx.Variable  # so that a saved state says so
+    Attributes:
+        folded: bool `[]`, always true. It is there so that a saved state tells `restore` of the fold.
+    """
+
+    folded: nnx.Variable
 
     def __call__(self, x: SparseTensor, use_running_average: bool | None = None) -> SparseTensor:
+        """`x` itself.
+
+        Args:
+            x: has features `[capacity, C]`.
+            use_running_average: ignored. It lets callers of the norm stay as they are.
+        """
         return x
 
 

@@ -26,14 +26,24 @@ from sparsejax.quant._layers import Weights, install, quantize_weights, retire
 def quantize(model: Model, samples: Iterable[object], *, skip: Iterable[str] = ()) -> Model:
     """A copy of a trained model, in evaluation mode, whose convolutions run in int8.
 
-    It takes and returns the same things. Each `BatchNorm` that is the only user of a convolution's result is folded
-    into it. A warning names any layer left in floating point that is not in `skip`; `float_layers` lists them all.
+    It takes and returns the same things. A warning names any layer left in floating point that is not in `skip`, and
+    `float_layers` lists them all.
+
+    Each `BatchNorm` that is the only reader of a convolution's result is folded into it. That is found by tracing the
+    model on the samples, so they must take every Python branch that it will take later.
 
     Args:
         model: is left as it was.
         samples: typical tensors, or tuples of the model's arguments. The model runs on them eagerly, and each
             layer's input saturates a little beyond what they give it.
         skip: dotted paths of modules to leave in floating point, with all that they hold.
+
+    Example:
+        >>> x = sj.sparse_tensor(np.float32([[1], [3], [8]]), [[0], [1], [4]])
+        >>> model = nn.Sequential(nn.SubMConv1d(1, 8, rngs=nnx.Rngs(0)), nn.BatchNorm(8, rngs=nnx.Rngs(0)))
+        >>> small = quant.quantize(model, [x])
+        >>> print(small(x).features.dtype, small.layers[0].int8.kernel.dtype, quant.float_layers(small))
+        float32 int8 []
     """
     result = _evaluating_copy(model)
     modules = named_modules(result)
@@ -58,7 +68,11 @@ def quantize(model: Model, samples: Iterable[object], *, skip: Iterable[str] = (
 
 
 def float_layers(model: nnx.Module) -> list[str]:
-    """The dotted paths of the modules that have parameters or statistics of their own in floating point."""
+    """The dotted paths of the modules that have parameters or statistics of their own in floating point.
+
+    Args:
+        model: any NNX module, such as one from `quantize`.
+    """
     return [
         name
         for name, module in named_modules(model).items()
@@ -72,6 +86,13 @@ def restore(model: Model, state: Mapping[Any, object]) -> Model:
     Args:
         model: a float model of the same architecture and capacities, trained or not. It is left as it was.
         state: `nnx.state` of what `quantize` returned, or the nested dict that `nnx.to_pure_dict` makes of it.
+
+    Example:
+        >>> x = sj.sparse_tensor(np.float32([[1], [3], [8]]), [[0], [1], [4]])
+        >>> model = nn.Sequential(nn.SubMConv1d(1, 8, rngs=nnx.Rngs(0)), nn.BatchNorm(8, rngs=nnx.Rngs(0)))
+        >>> saved = nnx.to_pure_dict(nnx.state(quant.quantize(model, [x])))
+        >>> quant.float_layers(quant.restore(model, saved))
+        []
     """
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a mapping; got {type(state).__name__}")
