@@ -4,10 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import sparsejax as sj
-from sparsejax import nn
 from support.oracle import assert_equal, channel, column, taps
 
 LIMIT = 2**30
@@ -107,18 +105,13 @@ def test_a_faulty_grid_keeps_a_row_when_every_site_vanishes():
     assert np.isnan(sj.conv(channel([1, 2]), taps([1, 1, 1]), plan).sum())
 
 
-def test_a_fault_spoils_tensors_and_norms(overflowed):
+def test_a_fault_spoils_tensors():
     x = jax.jit(lambda c: sj.sparse_tensor(channel([1, 2]), c, spatial_shape=(4,)))(column([1, 7]))
     assert np.isnan(x.features).all()
     x = x.with_features(channel([1, 2]))
     assert np.isnan(x.to_dense()).all() and np.isnan(x.gather([0])).all()
     with pytest.raises(sj.GridError):
         sj.uncollate(x)
-    for frozen in (False, True):
-        norm = nn.BatchNorm(1, use_running_average=frozen, rngs=nnx.Rngs(0))
-        gradients = nnx.grad(lambda norm, f: norm(x.with_features(f)).features.sum(), argnums=(0, 1))(norm, x.features)
-        assert all(np.isnan(leaf).all() for leaf in [norm(x).features, *jax.tree.leaves(gradients)])
-        assert (norm.mean[...].tolist(), norm.var[...].tolist()) == ([0], [1])
 
 
 def test_vmap_keeps_each_samples_fault_to_itself():

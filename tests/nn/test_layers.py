@@ -112,6 +112,16 @@ def test_batch_norm_modes(rng):
     assert_close(bare(x).features[:5000], (values - values.mean(0)) / np.sqrt(values.var(0) + 1e-5))
 
 
+def test_a_fault_spoils_a_batch_norm_but_not_its_statistics():
+    grid = jax.jit(lambda coords: sj.make_grid(coords, spatial_shape=(4,)))(column([1, 7]))
+    x = sj.SparseTensor(channel([1, 2]), grid)
+    for frozen in (False, True):
+        norm = nn.BatchNorm(1, use_running_average=frozen, rngs=nnx.Rngs(0))
+        gradients = nnx.grad(lambda norm, f: norm(x.with_features(f)).features.sum(), argnums=(0, 1))(norm, x.features)
+        assert all(np.isnan(leaf).all() for leaf in [norm(x).features, *jax.tree.leaves(gradients)])
+        assert (norm.mean[...].tolist(), norm.var[...].tolist()) == ([0], [1])
+
+
 def test_batch_norm_pools_over_an_axis_by_active_rows():
     features, mask = np.float32([[1, 3, 8], [5, 0, 0], [2, 4, 0]])[..., None], np.float32([[3], [1], [2]]) > range(3)
     start = jnp.zeros(1), jnp.ones(1)
@@ -124,6 +134,14 @@ def test_batch_norm_pools_over_an_axis_by_active_rows():
     assert_close([mean[0], var[0]], [23 / 6, np.var([1, 3, 8, 5, 2, 4], ddof=1)])
     mean, _ = jax.vmap(lambda f, m: run(f, m, [[0, 1], [2]]), axis_name="i")(features, mask)
     assert_close(mean[:, 0], [17 / 4, 17 / 4, 3])
+
+
+@pytest.mark.parametrize("groups", [1, 2, 4])
+def test_group_norm(rng, groups):
+    x = cloud(rng, channels=4)
+    grouped = np.asarray(x.features, np.float64).reshape(20, groups, -1)
+    unit = (grouped - grouped.mean((0, 2), keepdims=True)) / np.sqrt(grouped.var((0, 2), keepdims=True) + 1e-5)
+    assert_close(nn.GroupNorm(4, groups, rngs=nnx.Rngs(0))(x).features, unit.reshape(20, 4))
 
 
 def test_sequential_keeps_padding_from_plain_layers():

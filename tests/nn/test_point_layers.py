@@ -8,7 +8,7 @@ from flax import nnx
 
 import sparsejax as sj
 from sparsejax import nn
-from support.oracle import assert_close, assert_equal, normal
+from support.oracle import assert_close, assert_equal, channel, normal
 
 
 @pytest.mark.parametrize(("inputs", "outputs", "capacity"), [(0, 0, None), (0, 3, 5), (3, 0, 5), (3, 3, None)])
@@ -50,3 +50,16 @@ def test_padded_clouds_under_vmap(rng, kind):
     for both, wanted in zip(jax.jit(jax.vmap(passes))(features, points, importance), alone, strict=True):
         assert_close(both[1, :7], wanted)
         assert not both[1, 7:].any()
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("offset", lambda plan: nn.PointConv(1, 1, offset=(0, 0), rngs=nnx.Rngs(0))),
+        ("activation", lambda plan: nn.PointConv(1, 1, activation="relu", rngs=nnx.Rngs(0))),
+        ("plan", lambda plan: nn.PointConv(1, 1, rngs=nnx.Rngs(0))(channel([1]), *np.zeros((2, 1, 3)), 1, plan=plan)),
+    ],
+)
+def test_bad_arguments_are_named(name, call):
+    with pytest.raises((TypeError, ValueError), match=name):
+        call(sj.neighbor_plan([0], [0], [0, 1], num_inputs=1, kernel_volume=1))

@@ -6,10 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import sparsejax as sj
-from sparsejax import nn
 from support.checks import by_definition, check_lists, random_lists
 from support.oracle import assert_close, assert_equal, channel, normal
 
@@ -56,9 +54,6 @@ def test_second_derivatives(backend, rng):
         ("in_importance", lambda plan: sj.neighbor_kernel_grad(channel([1]), channel([1]), plan, in_importance=[1, 2])),
         ("out_positions", lambda plan: sj.point_plan(np.zeros((1, 3)), np.zeros((1, 2)), 1, 3)),
         ("voxel_size", lambda plan: sj.point_plan(np.zeros((1, 3)), np.zeros((1, 3)), -1, 3)),
-        ("offset", lambda plan: nn.PointConv(1, 1, offset=(0, 0), rngs=nnx.Rngs(0))),
-        ("activation", lambda plan: nn.PointConv(1, 1, activation="relu", rngs=nnx.Rngs(0))),
-        ("plan", lambda plan: nn.PointConv(1, 1, rngs=nnx.Rngs(0))(channel([1]), *np.zeros((2, 1, 3)), 1, plan=plan)),
     ],
 )
 def test_bad_arguments_are_named(name, call):

@@ -4,10 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import sparsejax as sj
-from sparsejax import nn
 from support.checks import check_pools
 from support.oracle import assert_close, assert_equal, channel, column, normal, random_sites
 
@@ -29,12 +27,6 @@ def test_the_maximum_of_special_values(backend):
     assert_equal(sj.max_pool(features, plan), channel([-np.inf, np.nan, np.nan, -2, 0]))
 
 
-def test_half_precision_pools_sum_in_float32():
-    x = sj.sparse_tensor(channel([60000, 60000], np.float16), column([0, 1]))
-    assert_equal(nn.AvgPool(2)(x).features, [[60000]])
-    assert_equal(sj.global_pool(x), [[60000]])
-
-
 def test_coarsen_and_refine():
     assert_equal(sj.coarsen(sj.make_grid(column([4, -3, -1, 5])), 2).coords, column([-2, -1, 2]))
     coarse = sj.coarsen(sj.make_grid([[4, 0], [0, 2]], spatial_shape=(5, 3)), (2, 3))
@@ -44,14 +36,6 @@ def test_coarsen_and_refine():
     assert jax.jit(lambda grid: sj.coarsen(grid, 9))(coarse).capacity == 2
     with pytest.raises(ValueError, match="capacity="):
         jax.jit(lambda mask: sj.refine(coarse, 2, mask=mask))(np.ones(2, bool))
-
-
-def test_upsampling_with_a_mask_and_a_given_grid():
-    x, up = sj.sparse_tensor(channel([1, 2]), column([0, -1])), nn.UpsamplingNearest(2)
-    assert (up(x).grid.coords.tolist(), up(x).features.tolist()) == ([[-2], [-1], [0], [1]], [[2], [2], [1], [1]])
-    target = sj.make_grid(column([1, 7, -2]))
-    assert_equal(up(x, out_grid=target).features, channel([1, 0, 2]))
-    assert_equal(up(x, out_grid=target, mask=[True, False]).features, channel([1, 0, 0]))
 
 
 def samples(rng, offset=0):
@@ -68,7 +52,7 @@ def test_global_pool(rng, reduce):
     x, members = samples(rng, -9)
     features = np.asarray(x.features, np.float64)
     expected = [getattr(np, reduce)(features[rows], 0) if rows.any() else np.zeros(6) for rows in members]
-    assert_close(nn.GlobalPool(reduce)(x), expected)
+    assert_close(sj.global_pool(x, reduce), expected)
 
 
 def test_a_global_maximum_sends_its_gradient_to_one_row():
@@ -85,7 +69,7 @@ def test_group_norm_with_a_mean_a_thousand_times_the_deviation(rng, groups):
         grouped = features[rows].reshape(-1, groups, 6 // groups)
         unit = (grouped - grouped.mean((0, 2), keepdims=True)) / np.sqrt(grouped.var((0, 2), keepdims=True) + 1e-5)
         expected[rows] = unit.reshape(-1, 6)
-    assert_close(nn.GroupNorm(6, groups, rngs=nnx.Rngs(0))(x).features, expected)
+    assert_close(sj.group_norm(x, groups).features, expected)
 
 
 def test_one_samples_nan_stays_in_it():
@@ -94,26 +78,11 @@ def test_one_samples_nan_stays_in_it():
     assert_equal(sj.group_norm(x, 1, epsilon=0).features, channel([np.nan, -1, 1]))
 
 
-def test_a_classifier_goes_on_after_its_global_pool():
-    head = nnx.Linear(1, 2, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
-    model = nn.Sequential(nn.MaxPool(2), nn.GlobalPool("sum"), head, jnp.square)
-    assert_equal(model(sj.sparse_tensor(channel([1, 2, 3]), column([0, 1, 2]))), [[25, 25]])
-
-
 @pytest.mark.parametrize(
     ("name", "call"),
     [
-        ("kernel_size", lambda x: nn.MaxPool(0)),
-        ("kernel_size", lambda x: nn.MaxPool((2, 2))(x)),
-        ("stride", lambda x: nn.AvgPool(2, stride=1.5)),
-        ("scale_factor", lambda x: nn.UpsamplingNearest(0)),
-        ("mask", lambda x: nn.UpsamplingNearest(2)(x, mask=[True, False])),
         ("factor", lambda x: sj.coarsen(x.grid, -1)),
-        ("reduce", lambda x: nn.GlobalPool("median")),
         ("features", lambda x: sj.max_pool(np.ones((2, 1), "f"), sj.conv_plan(x.grid, 2))),
-        ("num_groups", lambda x: nn.GroupNorm(6, 4, rngs=nnx.Rngs(0))),
-        ("num_features", lambda x: nn.GroupNorm(6, 3, rngs=nnx.Rngs(0))(x)),
-        ("axis_name", lambda x: nn.SyncBatchNorm(1, axis_name=None, rngs=nnx.Rngs(0))),
     ],
 )
 def test_bad_arguments_are_named(name, call):

@@ -1,0 +1,37 @@
+"""Bad input to a layer gets an error that names the argument."""
+
+import pytest
+from flax import nnx
+
+import sparsejax as sj
+from sparsejax import models, nn
+from support.oracle import channel, column
+
+FEATURES = channel([1, 2])
+
+CALLS = [
+    ("momentum", lambda x, plan: nn.BatchNorm(1, momentum=2, rngs=nnx.Rngs(0))),
+    ("num_features", lambda x, plan: nn.BatchNorm(2, rngs=nnx.Rngs(0))(x)),
+    ("in_features", lambda x, plan: nn.SubMConv1d(2, 2, rngs=nnx.Rngs(0))(x)),
+    ("x has 1 spatial", lambda x, plan: nn.SubMConv2d(1, 1, rngs=nnx.Rngs(0))(x)),
+    ("x must be a SparseTensor", lambda x, plan: nn.SubMConv1d(1, 1, rngs=nnx.Rngs(0))(FEATURES)),
+    ("groups", lambda x, plan: nn.SubMConv1d(4, 6, groups=4, rngs=nnx.Rngs(0))),
+    ("dtype", lambda x, plan: nn.SubMConv1d(1, 1, dtype=int, rngs=nnx.Rngs(0))),
+    ("indice_key", lambda x, plan: nn.SparseInverseConv1d(1, 1, 3, indice_key="a", rngs=nnx.Rngs(0))(x)),
+    ("plan has", lambda x, plan: nn.SparseConv1d(1, 1, stride=2, rngs=nnx.Rngs(0))(x, plan=plan)),
+    ("out_grid", lambda x, plan: nn.SparseConv1d(1, 1, rngs=nnx.Rngs(0))(x, plan=plan, out_grid=x.grid)),
+    ("BatchNorm", lambda x, plan: nn.Sequential(nnx.BatchNorm(1, rngs=nnx.Rngs(0)))),
+    ("BatchNorm", lambda x, plan: nn.Sequential(nnx.Sequential(nnx.BatchNorm(1, rngs=nnx.Rngs(0))))),
+    ("headroom", lambda x, plan: nn.fit_capacities(nn.Sequential(), [x], headroom=0.5)),
+    ("samples", lambda x, plan: nn.fit_capacities(nn.Sequential(), x)),
+    ("samples", lambda x, plan: nn.fit_capacities(nn.Sequential(), [])),
+    ("capacities", lambda x, plan: nn.set_capacities(nn.Sequential(), {"a": 1})),
+    ("widths", lambda x, plan: models.UNet(1, 1, widths=(), rngs=nnx.Rngs(0))),
+]
+
+
+@pytest.mark.parametrize(("name", "call"), CALLS)
+def test_the_error_names_the_argument(name, call):
+    x = sj.sparse_tensor(FEATURES, column([0, 1]))
+    with pytest.raises((TypeError, ValueError), match=name):
+        call(x, sj.submanifold_plan(x.grid, 3))
