@@ -1,3 +1,5 @@
+import sys
+
 import jax
 import numpy as np
 import pytest
@@ -19,6 +21,23 @@ settings.load_profile("seeded")
 # `native` is never left out for being missing: a failed build must fail the suite.
 ON_GPU = [name for name in ("pallas", "triton") if name in sj.available_backends()]
 BACKENDS = ["reference", "xla", "pallas-interpret", *(ON_GPU or ["native"])]
+
+
+class SkipOnImportOfFlax:
+    """An import hook. The skip reaches pytest from whichever module or test asked for Flax."""
+
+    def find_spec(self, name, path, target=None):
+        if name == "flax":
+            pytest.skip("needs Flax", allow_module_level=True)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--without-flax", action="store_true", help="skip what imports Flax, for a JAX too new for it")
+
+
+def pytest_configure(config):
+    if config.getoption("--without-flax"):
+        sys.meta_path.insert(0, SkipOnImportOfFlax())
 
 
 def pytest_collection_modifyitems(items):
