@@ -23,21 +23,24 @@ ON_GPU = [name for name in ("pallas", "triton") if name in sj.available_backends
 BACKENDS = ["reference", "xla", "pallas-interpret", *(ON_GPU or ["native"])]
 
 
-class SkipOnImportOfFlax:
-    """An import hook. The skip reaches pytest from whichever module or test asked for Flax."""
+class SkipOnImport:
+    """An import hook. The skip reaches pytest from whichever module or test asked for one of the names."""
+
+    def __init__(self, names):
+        self.names = names
 
     def find_spec(self, name, path, target=None):
-        if name == "flax":
-            pytest.skip("needs Flax", allow_module_level=True)
+        if name in self.names:
+            pytest.skip(f"needs {name}", allow_module_level=True)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--without-flax", action="store_true", help="skip what imports Flax, for a JAX too new for it")
+    parser.addoption("--without", action="append", metavar="MODULE", help="skip the tests that import this module")
 
 
 def pytest_configure(config):
-    if config.getoption("--without-flax"):
-        sys.meta_path.insert(0, SkipOnImportOfFlax())
+    if names := config.getoption("--without"):
+        sys.meta_path.insert(0, SkipOnImport(names))
 
 
 def pytest_collection_modifyitems(items):
