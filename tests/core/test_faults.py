@@ -1,7 +1,6 @@
 """Faults raise when concrete, and otherwise are recorded, spread and spoil every result."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -64,22 +63,25 @@ def test_the_limits_themselves_are_no_fault(name, corners):
     assert grid.lookup(corners).tolist() == [0, 1]
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def overflowed():
     """Site 9 is lost, so no edge reaches its row on the way back."""
     return jax.jit(lambda c: sj.conv_plan(sj.make_grid(c, capacity=4), 2, stride=2, capacity=2))(column([0, 4, 9]))
 
 
-def test_a_fault_spoils_results_and_gradients(backend, overflowed):
-    for plan in (overflowed, overflowed.inverse()):
-        sources, targets = np.asarray(plan.in_grid.mask), np.asarray(plan.out_grid.mask)
-        arguments = np.ones((len(sources), 1), "f"), taps([1, 10]), np.ones(1, "f")
-        out, pullback = jax.vjp(lambda x, k, b, plan=plan: sj.conv(x, k, plan, bias=b), *arguments)
-        d_features, d_kernel, d_bias = pullback(jnp.ones_like(out))
-        assert_equal(out[:, 0], np.where(targets, np.nan, 0))
-        assert_equal(d_features[:, 0], np.where(sources, np.nan, 0))
-        kernel_grad = sj.conv_kernel_grad(arguments[0], np.ones((len(targets), 1), "f"), plan)
-        assert np.isnan(d_kernel).all() and np.isnan(d_bias).all() and np.isnan(kernel_grad).all()
+@pytest.mark.parametrize("inverse", [False, True])
+def test_a_fault_spoils_results_and_gradients(backend, overflowed, inverse):
+    @jax.jit
+    def run(plan, features, cotangent):
+        out, pullback = jax.vjp(lambda x, k, b: sj.conv(x, k, plan, bias=b), features, taps([1, 10]), np.ones(1, "f"))
+        return out, *pullback(cotangent), sj.conv_kernel_grad(features, cotangent, plan)
+
+    plan = overflowed.inverse() if inverse else overflowed
+    sources, targets = column(plan.in_grid.mask), column(plan.out_grid.mask)
+    out, d_features, *others = run(plan, np.ones(sources.shape, "f"), np.ones(targets.shape, "f"))
+    assert_equal(out, np.where(targets, np.nan, 0))
+    assert_equal(d_features, np.where(sources, np.nan, 0))
+    assert all(np.isnan(each).all() for each in others)
 
 
 def test_a_recorded_fault_passes_on_without_raising(overflowed):

@@ -35,10 +35,23 @@ def test_float64(backend, rng, plans):
         check_against_oracle(rng, plans["strided"], 3, 9, dtype=np.float64)
 
 
+@pytest.fixture(scope="module")
+def large_plan():
+    grid = sj.make_grid(random_sites(np.random.default_rng(1), 9000, (150, 150))[0], capacity=9100)
+    return sj.submanifold_plan(grid, (2, 3))
+
+
 @pytest.mark.slow
-def test_many_tiles_and_blocks(backend, rng):
-    grid = sj.make_grid(random_sites(rng, 9000, (150, 150))[0], capacity=9100)
-    check_against_oracle(rng, sj.submanifold_plan(grid, (2, 3)), 4, 4)
+def test_many_tiles_and_blocks(backend, rng, large_plan):
+    check_against_oracle(rng, large_plan, 4, 4)
+
+
+@pytest.mark.slow
+def test_a_large_plan_built_without_the_native_kernels(large_plan):
+    given = large_plan.in_grid
+    with sj.default_backend("xla"):
+        portable = sj.submanifold_plan(sj.make_grid(given.coords, mask=given.mask), (2, 3))
+    check_against_oracle(np.random.default_rng(0), portable, 4, 4)
 
 
 @pytest.mark.slow

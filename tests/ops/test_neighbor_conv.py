@@ -23,25 +23,41 @@ def test_each_backend(backend, rng, inputs, outputs, dtype):
     check_lists(rng, "output", inputs, outputs, jnp.dtype(dtype))
 
 
-def test_an_output_with_thousands_of_edges_on_one_tap(backend):
-    plan = sj.neighbor_plan(np.arange(5000) % 2, np.zeros(5000, int), [0, 1, 5000], num_inputs=2, kernel_volume=1)
-    out, pullback = jax.vjp(lambda x: sj.neighbor_conv(x, np.ones((1, 1, 1), "f"), plan), channel([1, 2]))
+@pytest.fixture(scope="module")
+def crowded_plan():
+    return sj.neighbor_plan(np.arange(5000) % 2, np.zeros(5000, int), [0, 1, 5000], num_inputs=2, kernel_volume=1)
+
+
+def test_an_output_with_thousands_of_edges_on_one_tap(backend, crowded_plan):
+    @jax.jit
+    def run(features, plan):
+        out, pullback = jax.vjp(lambda x: sj.neighbor_conv(x, np.ones((1, 1, 1), "f"), plan), features)
+        return out, *pullback(channel([3, 1]))
+
+    out, gradient = run(channel([1, 2]), crowded_plan)
     assert_equal(out, channel([1, 7499]))
-    assert_equal(pullback(channel([3, 1]))[0], channel([2502, 2500]))
+    assert_equal(gradient, channel([2502, 2500]))
 
 
-@pytest.mark.slow
-def test_second_derivatives(backend, rng):
+def curvature(convolve, arrays):
+    gradient = jax.grad(lambda arrays: jnp.sin(convolve(*arrays)).sum())
+    return jax.jit(jax.grad(lambda arrays: sum((g * g).sum() for g in jax.tree.leaves(gradient(arrays)))))(arrays)
+
+
+@pytest.fixture(scope="module")
+def curved():
+    """A plan, the arguments of a convolution on it, and their curvature by definition."""
+    rng = np.random.default_rng(0)
     lists = random_lists(rng)
     plan = sj.neighbor_plan(*lists, num_inputs=23, kernel_volume=5)
     arrays = normal(rng, 23, 2), normal(rng, 5, 2, 3), {"edge_importance": normal(rng, plan.capacity)}
+    return plan, arrays, curvature(functools.partial(by_definition, lists, None), arrays)
 
-    def curvature(convolve):
-        gradient = jax.grad(lambda arrays: jnp.sin(convolve(*arrays)).sum())
-        return jax.jit(jax.grad(lambda arrays: sum((g * g).sum() for g in jax.tree.leaves(gradient(arrays)))))(arrays)
 
-    ours = curvature(lambda x, k, given: sj.neighbor_conv(x, k, plan, **given))
-    jax.tree.map(assert_close, ours, curvature(functools.partial(by_definition, lists, None)))
+@pytest.mark.slow
+def test_second_derivatives(backend, curved):
+    plan, arrays, expected = curved
+    jax.tree.map(assert_close, curvature(lambda x, k, given: sj.neighbor_conv(x, k, plan, **given), arrays), expected)
 
 
 @pytest.mark.parametrize(

@@ -105,16 +105,35 @@ def test_row_order():
     assert strided([7, 2, 3], [1, 2, 3], [1, 10], stride=2) == ([1, 3], [32, 10])
 
 
+def distinct_results(run, *arguments):
+    return len({b"".join(np.asarray(each).tobytes() for each in jax.tree.leaves(run(*arguments))) for _ in range(20)})
+
+
+CUBE = np.argwhere(np.ones((16, 16, 16)))
+
+
+@jax.jit
+def halving_plan(coords):
+    return sj.conv_plan(sj.make_grid(coords), 3, stride=2, padding=1, capacity=729)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [None, "xla"])
+def test_plans_never_change(name):
+    with sj.default_backend(name):
+        assert distinct_results(halving_plan, CUBE) == 1
+
+
 @pytest.mark.slow
 def test_results_never_change(backend, rng):
     @jax.jit
-    def run(coords, features, kernel):
-        plan = sj.conv_plan(sj.make_grid(coords), 3, stride=2, padding=1, capacity=729)
+    def run(plan, features, kernel):
         out, pullback = jax.vjp(lambda x, k: sj.conv(x, k, plan), features, kernel)
-        return plan.out_grid.coords, out, *pullback(out)
+        return out, *pullback(out)
 
-    arguments = np.argwhere(np.ones((16, 16, 16))), normal(rng, 4096, 32), normal(rng, 3, 3, 3, 32, 32)
-    assert len({b"".join(np.asarray(each).tobytes() for each in run(*arguments)) for _ in range(20)}) == 1
+    with sj.default_backend(None):
+        plan = halving_plan(CUBE)
+    assert distinct_results(run, plan, normal(rng, 4096, 32), normal(rng, 3, 3, 3, 32, 32)) == 1
 
 
 @pytest.mark.parametrize("combine", [lambda a, b: a + b, lambda a, b: sj.concat([a, b])])
@@ -151,18 +170,27 @@ def test_groups_and_depthwise():
         run([[[1, 2, 3]]], 3)
 
 
+@pytest.fixture(scope="module")
+def two_neighbours():
+    return sj.submanifold_plan(sj.make_grid(column([0, 1])), 3)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
-def test_odd_channel_counts(backend, dtype):
+def test_odd_channel_counts(backend, two_neighbours, dtype):
     for inputs, outputs in [(1, 1), (5, 7), (19, 3), (129, 257)]:
-        out = subm(column([0, 1]), np.ones((2, inputs), dtype), np.ones((3, inputs, outputs), dtype))
+        out = sj.conv(np.ones((2, inputs), dtype), np.ones((3, inputs, outputs), dtype), two_neighbours)
         assert_equal(out, np.full((2, outputs), 2 * inputs))
 
 
-def test_half_precision_sums_in_float32(backend):
-    plan = sj.conv_plan(sj.make_grid(column([0, 1, 2]), spatial_shape=(3,)), 3)
+@pytest.fixture(scope="module")
+def three_into_one():
+    return sj.conv_plan(sj.make_grid(column([0, 1, 2]), spatial_shape=(3,)), 3)
+
+
+def test_half_precision_sums_in_float32(backend, three_into_one):
     for values, dtype, total in [([60000, 60000, -60000], jnp.float16, 60000), ([1, 256, 1], jnp.bfloat16, 258)]:
-        assert_equal(sj.conv(channel(values, dtype), taps([1, 1, 1], dtype), plan), [[total]])
+        assert_equal(sj.conv(channel(values, dtype), taps([1, 1, 1], dtype), three_into_one), [[total]])
 
 
 def test_batch_norm_with_an_empty_device():

@@ -20,11 +20,15 @@ def test_other_plans_and_dtypes(backend, rng, plans, kind, dtype):
     check_pools(rng, plans[kind], 3, dtype, ["max", "mean"])
 
 
-def test_the_maximum_of_special_values(backend):
-    grid = sj.make_grid(column(range(8)))
-    plan = sj.conv_plan(grid, 2, stride=2, out_grid=sj.make_grid(column(range(5))))
+@pytest.fixture(scope="module")
+def in_twos():
+    """Eight sites into five, of which the last has no edge."""
+    return sj.conv_plan(sj.make_grid(column(range(8))), 2, stride=2, out_grid=sj.make_grid(column(range(5))))
+
+
+def test_the_maximum_of_special_values(backend, in_twos):
     features = channel([-np.inf, -np.inf, 1, np.nan, np.nan, 1, -2, -3])
-    assert_equal(sj.max_pool(features, plan), channel([-np.inf, np.nan, np.nan, -2, 0]))
+    assert_equal(sj.max_pool(features, in_twos), channel([-np.inf, np.nan, np.nan, -2, 0]))
 
 
 def test_coarsen_and_refine():

@@ -51,12 +51,11 @@ def test_interpolate_values_and_gradients(rng):
     def ours(features, points):
         return sj.interpolate(x.with_features(features), points, size, origin=origin, batch=owners)
 
-    cotangent = normal(rng, 50, 2)
-    results = [
-        (out, *pullback(cotangent)) for out, pullback in (jax.vjp(f, x.features, points) for f in (ours, by_tents))
-    ]
-    for result, wanted in zip(*results, strict=True):
-        assert_close(result, wanted)
+    @jax.jit
+    def run(features, points, cotangent):
+        return [(out, *back(cotangent)) for out, back in (jax.vjp(f, features, points) for f in (ours, by_tents))]
+
+    jax.tree.map(assert_close, *run(x.features, points, normal(rng, 50, 2)))
 
 
 def test_interpolate_at_survey_coordinates_and_bad_points():

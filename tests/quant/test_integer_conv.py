@@ -35,15 +35,21 @@ def test_each_backend(backend, plans, kind, inputs, outputs, groups, activation,
     holds()
 
 
+@functools.cache
+def line_plan(rows, kernel_size):
+    with sj.default_backend(None):
+        return sj.submanifold_plan(sj.make_grid(column(range(rows))), kernel_size)
+
+
 def test_sums_beyond_2_to_the_24(backend, rng):
-    plan = sj.submanifold_plan(sj.make_grid(column(range(4))), 3)
+    plan = line_plan(4, 3)
     for fill in (-128, 127):
         assert check_integers(rng, plan, 1101, 2, fill=fill).min() > 2**25
 
 
 def test_rounding_and_saturation(backend):
     def run(codes, weight, **scales):
-        plan = sj.submanifold_plan(sj.make_grid(column(range(len(codes)))), 1)
+        plan = line_plan(len(codes), 1)
         return conv_bias_activation(column(codes, np.int8), taps([weight], np.int8), None, plan, **UNIT | scales)[:, 0]
 
     assert_equal(run([1, 5, -1, -5], 1, in_scale=0.5, out_scale=1), [1, 3, -1, -3])
@@ -55,7 +61,7 @@ def test_rounding_and_saturation(backend):
 
 @pytest.mark.parametrize("activation", ["relu", "h_swish"])
 def test_any_scales_give_the_same_codes_everywhere(backend, rng, activation):
-    plan = sj.submanifold_plan(sj.make_grid(column(range(256))), 1)
+    plan = line_plan(256, 1)
     codes, kernel = column(range(-128, 128), np.int8), rng.integers(-128, 128, (1, 1, 128), np.int8)
     scales = np.float32(0.01), (rng.integers(1, 9, 128) / 70).astype("f"), np.float32(0.1 / 7)
 
@@ -73,7 +79,7 @@ def test_any_scales_give_the_same_codes_everywhere(backend, rng, activation):
 
 def test_traced_scales_use_true_division():
     """Each factor is exactly one half. Times the rounded 1 / 41, 1 / 47 or 1 / 55 it is less, and a tie goes down."""
-    plan = sj.submanifold_plan(sj.make_grid(column(range(4))), 1)
+    plan = line_plan(4, 1)
     codes, kernel = column([1, 5, -1, -5], np.int8), np.ones((1, 1, 8), np.int8)
 
     def run(kernel_scale, out_scale):

@@ -129,9 +129,17 @@ def by_definition(lists, normalize, features, kernel, importances):
     return jnp.zeros((len(splits) - 1, kernel.shape[-1])).at[owners].add(products)
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def passes_by_definition(lists, normalize, importances, features, kernel, cotangent):
+    define = functools.partial(by_definition, tuple(map(np.array, lists)), normalize)
+    out, pullback = jax.vjp(define, features, kernel, importances)
+    return out, *pullback(cotangent)
+
+
 def check_lists(rng, normalize, inputs, outputs, dtype=np.float32, **sizes):
     lists = random_lists(rng, **sizes)
-    plan = sj.neighbor_plan(*lists, num_inputs=23, kernel_volume=5)
+    with sj.default_backend(None):
+        plan = sj.neighbor_plan(*lists, num_inputs=23, kernel_volume=5)
     lengths = {"edge_importance": plan.capacity, "in_importance": 23, "out_importance": plan.num_outputs}
     lengths |= {"normalize": 23} if normalize == "given" else {}
     importances = {name: rng.uniform(0.5, 2, length).astype("f") for name, length in lengths.items()}
@@ -140,19 +148,16 @@ def check_lists(rng, normalize, inputs, outputs, dtype=np.float32, **sizes):
     features, kernel = normal(rng, 23, inputs, dtype=dtype), normal(rng, 5, inputs, outputs, dtype=dtype)
     features[-1], cotangent = np.nan, normal(rng, plan.num_outputs, outputs, dtype=dtype)
 
-    def passes(function, *arrays):
-        out, pullback = jax.vjp(function, *arrays)
-        return out, *pullback(cotangent.astype(out.dtype))
-
     @jax.jit
     def run(plan, features, kernel, importances):
-        results = passes(
+        out, pullback = jax.vjp(
             lambda x, k, given: sj.neighbor_conv(x, k, plan, **given, **side), features, kernel, importances
         )
-        return *results, sj.neighbor_kernel_grad(features, cotangent, plan, **importances, **side)
+        return out, *pullback(cotangent), sj.neighbor_kernel_grad(features, cotangent, plan, **importances, **side)
 
-    define = functools.partial(by_definition, lists, side.get("normalize"))
-    expected = jax.jit(functools.partial(passes, define))(features.astype("f"), kernel.astype("f"), importances)
+    frozen, wide = tuple(map(tuple, lists)), (each.astype("f") for each in (features, kernel, cotangent))
+    with sj.default_backend(None):  # one program serves every backend's test
+        expected = passes_by_definition(frozen, side.get("normalize"), importances, *wide)
     results = run(plan, features, kernel, importances)
     assert results[0].dtype == results[-1].dtype == dtype
     jax.tree.map(assert_close, results, (*expected, expected[2]))
