@@ -1,5 +1,6 @@
 """The segmentation example and its readers, on generated files."""
 
+import os
 import subprocess
 import sys
 
@@ -113,7 +114,9 @@ def test_an_old_las_format_is_widened_for_large_codes(tmp_path, small):
 
 
 def run_example(*argv):
-    return subprocess.check_output([sys.executable, segment.__file__, *argv], text=True)
+    """With XLA's optimisations, as a user runs it."""
+    environment = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+    return subprocess.check_output([sys.executable, segment.__file__, *argv], env=environment, text=True)
 
 
 @pytest.mark.slow

@@ -8,12 +8,13 @@ import jaxlib
 
 
 def compile_quickly():
-    """Call before JAX first computes. Subprocesses inherit the flags, but still optimise."""
+    """Call before JAX first computes. Subprocesses inherit the settings."""
     flags = ["--xla_cpu_parallel_codegen_split_count=1"]
     # XLA's older emitters compile three times as fast. A jaxlib that has dropped them aborts on the flag.
     if jaxlib.__version__.startswith("0.10."):
         flags.append("--xla_cpu_use_fusion_emitters=false")
     os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     jax.config.update("jax_disable_most_optimizations", True)
     # Tracing makes millions of objects that the caches keep alive, so most collections find nothing.
     gc.set_threshold(100_000, 20, 100)
