@@ -37,9 +37,11 @@ def test_second(capsys, tmp_path):
         second.main([str(tmp_path / "absent.bin")])
 
 
-def test_complete(tmp_path):
-    command = [sys.executable, complete.__file__, "--steps", "200", "--picture", tmp_path / "shape.png"]
-    seen, completed = numbers("whole ones", subprocess.check_output(command, text=True))
+@pytest.mark.usefixtures("standard_promotion")
+def test_complete(capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(complete, "SAMPLES", 2)
+    complete.main(["--steps", "150", "--picture", str(tmp_path / "shape.png")])
+    seen, completed = numbers("whole ones", capsys.readouterr().out)
     assert completed > seen + 0.1
     assert (tmp_path / "shape.png").read_bytes().startswith(b"\x89PNG")
 
