@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 PYTEST_ARGS ?=
+INSTALL_ENV ?=
 EXTRAS = examples,test
 BIN = $(VENV)/bin
 NATIVE := $(wildcard sparsejax/backends/native/csrc/*/*)
@@ -49,7 +50,7 @@ bench:
 
 $(VENV)/installed: pyproject.toml setup.py $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -q -e '.[$(EXTRAS)]' $(ALSO)
+	$(INSTALL_ENV) $(BIN)/python -m pip install -q -e '.[$(EXTRAS)]' $(ALSO)
 	touch $@
 
 $(VENV)/linters: $(VENV)/installed
