@@ -11,7 +11,8 @@ from sparsejax import interop, models, nn, quant
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Results, errors and a base class, which the reference describes beside what makes them.
-NEVER_CALLED = {"Plan", "NeighborPlan", "BackendStatus", "LayerProfile", "CapacityError", "GridError", "SparseModule"}
+NEVER_CALLED = {"Plan", "NeighborPlan", "BackendStatus", "Profile", "LayerProfile", "Int8", "FoldedNorm"}
+NEVER_CALLED |= {"CapacityError", "GridError", "SparseModule"}
 
 
 def code_of(page):
