@@ -50,10 +50,18 @@ def sites_of(grid):
 
 
 def derivatives(function, x, k):
-    """The value, the gradients of a non-linear loss, and the gradients of those gradients' norm."""
-    gradient = jax.grad(lambda x, k: jnp.sin(function(x, k)).sum(), (0, 1))
-    second = jax.grad(lambda x, k: sum(jnp.square(each).sum() for each in gradient(x, k)), (0, 1))
-    return function(x, k), *gradient(x, k), *second(x, k)
+    """The value, the gradients of a non-linear loss, and the gradients of those gradients' norm. It traces once."""
+
+    def loss(x, k):
+        value = function(x, k)
+        return jnp.sin(value).sum(), value
+
+    def norm(x, k):
+        gradients, value = jax.grad(loss, (0, 1), has_aux=True)(x, k)
+        return sum(jnp.square(each).sum() for each in gradients), (value, *gradients)
+
+    second, lower = jax.grad(norm, (0, 1), has_aux=True)(x, k)
+    return *lower, *second
 
 
 @pytest.mark.parametrize("kind", ["submanifold", "strided", "transposed", "inverse"])
