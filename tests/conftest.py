@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import jax
@@ -46,6 +47,12 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     """The longest tests start first, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: item.path.parent.name != "end_to_end")
+
+
+def pytest_runtest_setup():
+    """What earlier tests left alive is mostly JAX's caches. Frozen, it costs later collections nothing."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=BACKENDS)
