@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels import pallas_conv, pallas_pool
 from pallas_kernels import tiles as tilings
+from pallas_kernels.pallas import conv as pallas_conv
+from pallas_kernels.pallas import pool as pallas_pool
 from pallas_kernels.schedule import Runs, Schedule, make_schedule, retiled
 from sparsejax._core.dtypes import accumulator_dtype
 from sparsejax._core.edges import Edges, pair_rows, pair_taps
@@ -139,7 +140,7 @@ def _capability() -> int:
 def _kernel(name: str, options: Options, **extras: Any) -> Any:
     """Triton has the two floating kernels of a lattice plan. Whatever needs `extras` runs in Pallas."""
     if options.backend == "triton" and not extras:
-        from pallas_kernels import triton_conv
+        from pallas_kernels.triton import conv as triton_conv
 
         return functools.partial(getattr(triton_conv, name), precision=options.precision, capability=_capability())
     interpret = options.backend == "pallas-interpret"

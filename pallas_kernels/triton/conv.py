@@ -1,4 +1,4 @@
-"""Launches the Triton kernels through jax-triton. `pallas_conv` has the same functions, and describes them."""
+"""Launches the Triton kernels through jax-triton. `pallas.conv` has the same functions, and describes them."""
 
 from typing import Any
 
@@ -6,9 +6,9 @@ import jax
 import jax_triton
 from jax import lax
 
-from pallas_kernels import triton_programs
 from pallas_kernels.schedule import Schedule
 from pallas_kernels.tiles import Tiling
+from pallas_kernels.triton import programs
 
 
 def gather_matmul(
@@ -26,7 +26,7 @@ def gather_matmul(
     (taps, lanes), rows = schedule.sources.shape, out.shape[0] // tiling.splits
     return jax_triton.triton_call(
         *(features, weights, bias, *schedule, active),
-        kernel=triton_programs.sparsejax_gather_matmul,
+        kernel=programs.sparsejax_gather_matmul,
         grid=(-(-rows // tiling.rows), tiling.groups * tiling.output_blocks, tiling.splits),
         LANES=lanes,
         TARGET_ROWS=rows,
@@ -49,7 +49,7 @@ def pair_products(
 ) -> jax.Array:
     return jax_triton.triton_call(
         *(features, cotangent, sources, targets, counts),
-        kernel=triton_programs.sparsejax_pair_products,
+        kernel=programs.sparsejax_pair_products,
         grid=(tiling.groups * tiling.input_blocks * tiling.output_blocks, len(counts), tiling.splits),
         PAIRS=len(sources) // len(counts),
         TARGET_ROWS=len(cotangent),

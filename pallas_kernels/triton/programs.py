@@ -1,4 +1,4 @@
-"""The two kernels in Triton. `pallas_conv` describes their arguments."""
+"""The two kernels in Triton. `pallas.conv` describes their arguments."""
 
 import triton
 import triton.language as tl

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels import pallas_blocks as blocks
+from pallas_kernels.pallas import blocks
 from pallas_kernels.schedule import Schedule
 from pallas_kernels.tiles import Tiling
 

@@ -1,4 +1,4 @@
-"""The kernels that multiply, in Pallas. `triton_conv` has the first two, for floats on a lattice plan."""
+"""The kernels that multiply, in Pallas. `triton.conv` has the first two, for floats on a lattice plan."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels import pallas_blocks as blocks
+from pallas_kernels.pallas import blocks
 from pallas_kernels.schedule import Runs, Schedule
 from pallas_kernels.tiles import Tiling
 

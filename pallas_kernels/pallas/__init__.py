@@ -1,0 +1,1 @@
+"""The kernels in Pallas, which needs nothing but JAX."""

@@ -1,0 +1,1 @@
+"""The two busiest kernels in Triton, which needs the extra `triton`."""
