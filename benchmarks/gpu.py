@@ -23,8 +23,7 @@ from benchmarks.measure import take_turns
 from benchmarks.workloads import build_plan, gradients, layer, normal, pair_count, verify
 from pallas_kernels.schedule import TILE_ROWS
 from sparsejax import models, nn
-from sparsejax._values.plan import plan_edges
-from sparsejax.backends import _gpu
+from sparsejax.backends.gpu._schedule import schedule
 
 Call = Callable[[], Any]
 Row = tuple[str, dict[str, Callable[[], Call]]]  # a case, and how to set each side of it up
@@ -36,8 +35,8 @@ SWEEP = [
 
 def wasted_work(coords: np.ndarray) -> float:
     """Multiply-adds issued for each useful one."""
-    edges = plan_edges(build_plan(coords))
-    return int(jax.jit(_gpu.schedule)(edges).tile_tap_counts.sum()) * TILE_ROWS / int(edges.counts.sum())
+    edges = build_plan(coords)._edges
+    return int(schedule(edges).tile_tap_counts.sum()) * TILE_ROWS / int(edges.tap_starts[-1])
 
 
 def run_suite(backends: list[str], toy: bool) -> None:

@@ -27,7 +27,14 @@ from sparsejax._values.plan import Plan, capacity_bound, conv_plan, conv_transpo
 from sparsejax._values.point_plan import point_plan
 from sparsejax._values.resample import coarsen, refine
 from sparsejax._values.tensor import SparseTensor, concat, sparse_tensor
-from sparsejax.backends import BackendStatus, available_backends, backend_status, default_backend, gpu_tiles
+from sparsejax.backends import (
+    BackendStatus,
+    available_backends,
+    backend_status,
+    default_backend,
+    forward_mode,
+    gpu_tiles,
+)
 
 __version__ = "0.1.0"
 
@@ -53,6 +60,7 @@ __all__ = [
     "conv_plan",
     "conv_transpose_plan",
     "default_backend",
+    "forward_mode",
     "from_dense",
     "global_pool",
     "gpu_tiles",

@@ -6,29 +6,75 @@ for them. Those in `KEPT` still exist; if you move one, list it in `_GONE` inste
 
 import pkgutil
 import sys
+from collections.abc import Callable
 from types import ModuleType
+from typing import Self, TypeVar
+
+import jax
 
 import sparsejax
+from sparsejax._core.pytree import STATE_UPGRADES, State
+from sparsejax._values.grid import Grid
+from sparsejax._values.neighbor_plan import NeighborPlan, sorted_plan
+from sparsejax._values.plan import Plan, linked_plan
+from sparsejax.backends._settings import Settings
 
+T = TypeVar("T")
 _GONE = (
     *("_conv", "_convert", "_faults", "_grid", "_group_norm", "_interpolate", "_make_grid", "_neighbor_conv"),
     *("_neighbor_plan", "_norms", "_plan", "_point_plan", "_pool", "_resample", "_samples", "_structure", "_tensor"),
-    *("_voxelize", "backends._window", "models._unet"),
+    *("_voxelize", "backends._gpu_options", "backends._select", "backends._window", "models._unet", "quant._conv"),
 )
 KEPT = (
-    *("backends._gpu_options", "backends._select", "interop._layouts", "interop._onnx", "interop._state_dict"),
+    *("interop._layouts", "interop._onnx", "interop._state_dict"),
     *("nn._capacities", "nn._conv", "nn._module", "nn._norms", "nn._points", "nn._pool", "nn._profile"),
-    *("nn._structure", "quant._conv", "quant._layers", "quant._model"),
+    *("nn._structure", "quant._layers", "quant._model"),
 )
-# Where the names are that `sparsejax` itself does not export. They are imported when asked for, as some need Flax.
+# Where the names are that are not `sparsejax`'s own. They are imported when asked for, as some need Flax.
 _ELSEWHERE = {
     "Index": "sparsejax._values.grid:Index",
-    "Pairs": "sparsejax._values.plan:Pairs",
+    "Pairs": f"{__name__}:_OldPairs",
+    "conv_bias_activation": "sparsejax.quant:conv_bias_activation",
+    "batch_conv_bias_activation": "sparsejax.quant:batch_conv_bias_activation",
     "Window": "sparsejax._core.window:Window",
     "UNet": "sparsejax.models:UNet",
     "_Block": "sparsejax.models:ResidualBlock",
     "_Unit": "sparsejax.models:ConvNorm",
 }
+
+
+class _OldPairs:
+    """An old plan's pairs, which had another layout. They are found again from its grids."""
+
+    def __new__(cls, *arrays: object) -> Self:
+        return super().__new__(cls)
+
+
+def _upgraded_plan(state: State) -> State:
+    def relinked(in_grid: Grid, out_grid: Grid | None) -> Plan:
+        return linked_plan(in_grid, out_grid, state["_window"], state["transposed"], Settings(None))
+
+    if "_edges" in state:
+        return state
+    grids = state["in_grid"], state["_out_grid"]
+    return state | {"_edges": _for_each_stacked(relinked, state["in_grid"].mask)(*grids)._edges}
+
+
+def _upgraded_neighbor_plan(state: State) -> State:
+    def resorted(index: jax.Array, taps: jax.Array, splits: jax.Array, fault: jax.Array) -> NeighborPlan:
+        return sorted_plan(index, taps, splits, fault, state["num_inputs"], state["kernel_volume"], Settings(None))
+
+    if "_edges" in state:
+        return state
+    lists = (state[name] for name in ("index", "kernel_index", "row_splits", "_fault"))
+    return vars(_for_each_stacked(resorted, state["index"])(*lists))
+
+
+def _for_each_stacked(function: Callable[..., T], vector: jax.Array) -> Callable[..., T]:
+    """Maps over as many axes as `vector` has beyond its own."""
+    for _ in range(vector.ndim - 1):
+        function = jax.vmap(function)
+    return function
 
 
 class _GoneModule(ModuleType):
@@ -41,5 +87,6 @@ class _GoneModule(ModuleType):
 
 
 def install() -> None:
+    STATE_UPGRADES.update({Plan: _upgraded_plan, NeighborPlan: _upgraded_neighbor_plan})
     for name in _GONE:
         sys.modules.setdefault(f"sparsejax.{name}", _GoneModule(f"sparsejax.{name}"))

@@ -19,14 +19,14 @@ def gather_matmul(
     bias: jax.Array,
     schedule: Schedule,
     active: jax.Array,
+    runs: Runs | None,
+    factors: tuple[jax.Array, ...],
     *,
     out: jax.ShapeDtypeStruct,
     tiling: Tiling,
     precision: Any,
     interpret: bool = False,
-    runs: Runs | None = None,
     finish: Callable[..., jax.Array] = jnp.add,
-    factors: tuple[jax.Array, ...] = (),
 ) -> jax.Array:
     """A masked implicit GEMM that writes each row of `out [splits * M, O]` once.
 
@@ -88,21 +88,21 @@ def pair_products(
     cotangent: jax.Array,
     sources: jax.Array,
     targets: jax.Array,
+    starts: jax.Array,
     counts: jax.Array,
+    weights: jax.Array | None,
     *,
     out: jax.ShapeDtypeStruct,
     tiling: Tiling,
     precision: Any,
     interpret: bool = False,
-    starts: jax.Array | None = None,
-    weights: jax.Array | None = None,
 ) -> jax.Array:
     """Each tap's sum of outer products over its pairs, as `out [splits * taps * I // groups, O]`.
 
-    `features` is `[N, I]` and `cotangent` `[M, O]`. `sources` and `targets` are `[taps * P]` rows, and the first
-    `counts[tap]` of each tap's are pairs. In a neighbour list they begin at `starts[tap]`, and have `weights`.
+    `features` is `[N, I]` and `cotangent` `[M, O]`. `sources` and `targets` are the `[P]` pairs' rows. A tap has
+    `counts[tap]` of them, from `starts[tap]` on. Those of a neighbour list have `weights [P]`.
     """
-    t, taps, capacity = tiling, len(counts), len(sources) // (len(counts) if starts is None else 1)
+    t, taps = tiling, len(counts)
     height = 1 if t.depthwise else t.inputs
 
     def program(
@@ -120,8 +120,7 @@ def pair_products(
         channels = (
             columns if t.depthwise else blocks.span(input_block, t.inputs, t.group_inputs, group * t.group_inputs)
         )
-        count = jnp.minimum(counts_ref[tap], capacity)
-        start = tap * capacity if starts is None else starts_ref[tap]
+        start, count = starts_ref[tap], counts_ref[tap]
 
         def add_pairs(step: jax.Array, total: jax.Array) -> jax.Array:
             pairs = blocks.span(step * t.splits + split, t.rows, count, start)
@@ -153,9 +152,9 @@ def pair_dots(
     cotangent: jax.Array,
     sources: jax.Array,
     targets: jax.Array,
+    starts: jax.Array,
     counts: jax.Array,
     *,
-    starts: jax.Array,
     out: jax.ShapeDtypeStruct,
     tiling: Tiling,
     precision: Any,

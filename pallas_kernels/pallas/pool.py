@@ -23,7 +23,7 @@ def gather_max(
     tiling: Tiling,
     with_winners: bool,
     interpret: bool = False,
-) -> list[jax.Array]:
+) -> tuple[jax.Array, jax.Array | None]:
     """Each output's maxima times `gain [1]`, and if asked the input rows that they came from, or -1."""
 
     def program(features_ref: Any, gain_ref: Any, plan: Any, active_ref: Any, *out_refs: Any) -> None:
@@ -41,9 +41,9 @@ def gather_max(
             blocks.store(ref, tile.targets, tile.columns, block)
 
     outs = [out, jax.ShapeDtypeStruct(out.shape, jnp.int32)][: 1 + with_winners]
-    return blocks.call(program, "gather_max", outs, _grid(out, tiling), tiling, interpret)(
-        features, gain, schedule, active
-    )
+    run = blocks.call(program, "gather_max", outs, _grid(out, tiling), tiling, interpret)
+    best, *winners = run(features, gain, schedule, active)
+    return best, winners[0] if with_winners else None
 
 
 def gather_won(

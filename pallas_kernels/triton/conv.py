@@ -40,6 +40,7 @@ def pair_products(
     cotangent: jax.Array,
     sources: jax.Array,
     targets: jax.Array,
+    starts: jax.Array,
     counts: jax.Array,
     *,
     out: jax.ShapeDtypeStruct,
@@ -48,10 +49,9 @@ def pair_products(
     capability: int,
 ) -> jax.Array:
     return jax_triton.triton_call(
-        *(features, cotangent, sources, targets, counts),
+        *(features, cotangent, sources, targets, starts, counts),
         kernel=programs.sparsejax_pair_products,
         grid=(tiling.groups * tiling.input_blocks * tiling.output_blocks, len(counts), tiling.splits),
-        PAIRS=len(sources) // len(counts),
         TARGET_ROWS=len(cotangent),
         TAPS=len(counts),
         **_common(features, out, tiling, precision, capability),

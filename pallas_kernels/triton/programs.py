@@ -94,9 +94,9 @@ def sparsejax_pair_products(
     cotangent: tl.tensor,
     sources: tl.tensor,
     targets: tl.tensor,
+    starts: tl.tensor,
     counts: tl.tensor,
     out: tl.tensor,
-    PAIRS: tl.constexpr,
     SOURCE_ROWS: tl.constexpr,
     TARGET_ROWS: tl.constexpr,
     TAPS: tl.constexpr,
@@ -121,12 +121,12 @@ def sparsejax_pair_products(
     channels = block // OUTPUT_BLOCKS % INPUT_BLOCKS * HEIGHT + tl.arange(0, HEIGHT)
     has_channel = channels < GROUP_INPUTS
 
-    count = tl.minimum(tl.load(counts + tap), PAIRS)
+    start, count = tl.load(starts + tap), tl.load(counts + tap)
     total = tl.zeros((HEIGHT, TILE_OUTPUTS), tl.float32)
     for first in range(split * TILE_ROWS, count, SPLITS * TILE_ROWS):
         pairs = first + tl.arange(0, TILE_ROWS)
-        source_rows = tl.load(sources + tap.to(tl.int64) * PAIRS + pairs, mask=pairs < count, other=-1)
-        target_rows = tl.load(targets + tap.to(tl.int64) * PAIRS + pairs, mask=pairs < count, other=-1)
+        source_rows = tl.load(sources + start + pairs, mask=pairs < count, other=-1)
+        target_rows = tl.load(targets + start + pairs, mask=pairs < count, other=-1)
         has_source = (source_rows >= 0) & (source_rows < SOURCE_ROWS)
         has_target = (target_rows >= 0) & (target_rows < TARGET_ROWS)
         right = _load(cotangent, target_rows, has_target, columns, has_column, OUTPUTS)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sparsejax._core import jax_compat
 from sparsejax._core.tracing import is_concrete, numpy_for
 
 T = TypeVar("T")
@@ -49,28 +50,8 @@ def number(name: str, value: Any, least: float, most: float = math.inf) -> float
     return float(value)
 
 
-class Tally:
-    """Stands in for a capacity while a model is fitted, and remembers the most rows that were needed."""
-
-    def __init__(self, given: int | None) -> None:
-        self.given = given
-        self.most: int | None = None
-
-    def rows_for(self, needed: Any) -> int:
-        if not is_concrete(needed):
-            raise ValueError(
-                "fit_capacities cannot fit a layer that runs inside a transformation (jit, vmap, scan, remat); "
-                "fit the model without it, or set capacity= by hand"
-            )
-        self.most = max(self.most or 0, int(needed))
-        return 1 << self.most.bit_length()  # a few shapes serve all samples, so little is compiled
-
-
-Capacity = int | Tally | None
-
-
-def optional_capacity(value: Any) -> Any:
-    return value if value is None or isinstance(value, Tally) else integer("capacity", value, 0)
+def optional_capacity(value: object) -> int | None:
+    return None if value is None else integer("capacity", value, 0)
 
 
 def per_axis(name: str, value: Any, ndim: int, least: int, most: int = INT32_MAX) -> tuple[int, ...]:
@@ -105,6 +86,16 @@ def array(name: str, value: ArrayLike, shape: Sequence[int | str] | None = None)
         and all(isinstance(want, str) or want == got for want, got in zip(shape, value.shape, strict=True))
     ):
         raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}]; got {list(value.shape)}")
+    return value
+
+
+def whole_rows(name: str, value: T) -> T:
+    """Refuses an array whose rows are sharded on an explicit mesh. Under `vmap` this sees one sample's."""
+    if isinstance(value, jax.Array) and value.ndim and (axes := jax_compat.explicit_mesh_axes(value)[0]):
+        raise ValueError(
+            f"the rows of {name} are sharded over {axes!r}, but one grid's rows must be on one device. Give each "
+            "device its own grid with jax.shard_map, or shard a leading axis of samples and use jax.vmap."
+        )
     return value
 
 

@@ -12,10 +12,11 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from sparsejax._core.faults import Record
 from sparsejax._core.pytree import PyTree, static
 
 ACTIVATIONS = ("identity", "relu", "h_swish")
-_ONE_BITS, _NAN_BITS = np.float32([1, np.nan]).view(np.int32)
+_ONE_BITS, _NAN_BITS = np.array([1, np.nan], np.float32).view(np.int32)
 _INT32 = np.iinfo(np.int32)
 _UNDER_A_HALF = np.nextafter(np.float32(0.5), np.float32(0))
 
@@ -35,7 +36,7 @@ class Epilogue(PyTree):
         dtype: by default that of the sums.
     """
 
-    fault: jax.Array
+    fault: Record
     scale: jax.Array | None = None
     shift: jax.Array | None = None
     residual: jax.Array | None = None
@@ -66,8 +67,8 @@ class Epilogue(PyTree):
         if jnp.issubdtype(sums.dtype, jnp.inexact):
             return self._activated(self._affine(sums))
         if self.shift is not None:
-            sums = _saturating_add(sums, self.shift[None])
-        return sums if self.scale is None else self._codes(sums.astype(jnp.float32), self.scale[None])
+            sums = _saturating_add(sums, _aligned(self.shift, sums))
+        return sums if self.scale is None else self._codes(sums.astype(jnp.float32), self.scale)
 
     def with_fault_in_shift(self, channels: int, sums_dtype: DTypeLike) -> Self:
         """For a kernel that reads no record. The result has a `shift [channels]`, which is NaN after a fault."""
@@ -75,12 +76,9 @@ class Epilogue(PyTree):
         return dataclasses.replace(self, fault=None, shift=Epilogue(self.fault).finish(shift))  # type: ignore[arg-type]
 
     def _affine(self, sums: jax.Array) -> jax.Array:
-        def aligned(part: jax.Array) -> jax.Array:
-            return lax.broadcast_to_rank(part.astype(sums.dtype), sums.ndim)
-
-        value = sums if self.scale is None else sums * aligned(self.scale)
+        value = sums if self.scale is None else sums * _aligned(self.scale, sums)
         for term in (self.shift, self.residual):
-            value = value if term is None else value + aligned(term)
+            value = value if term is None else value + _aligned(term, sums)
         return value
 
     def _activated(self, value: jax.Array) -> jax.Array:
@@ -92,10 +90,10 @@ class Epilogue(PyTree):
 
     def _codes(self, total: jax.Array, scale: jax.Array) -> jax.Array:
         """This only multiplies, and clips before each addition, so no compiler can fuse its way to other bits."""
-        value = total * scale
+        value = total * _aligned(scale, total)
         if self.activation == "h_swish":
             assert self.gate_scale is not None
-            value = _gated(value, total * self.gate_scale[None])
+            value = _gated(value, total * _aligned(self.gate_scale, total))
         value = jnp.clip(value, 0 if self.activation == "relu" else -128, 127)
         # Truncating after this step rounds half away from zero.
         nudged = value + jnp.where(value < 0, -_UNDER_A_HALF, _UNDER_A_HALF)
@@ -105,7 +103,11 @@ class Epilogue(PyTree):
 compiled_finish = jax.jit(Epilogue.finish)  # for callers that may be outside `jit`
 
 
-def _one_or_nan(fault: jax.Array, dtype: DTypeLike) -> jax.Array:
+def _aligned(part: jax.Array, sums: jax.Array) -> jax.Array:
+    return lax.broadcast_to_rank(part.astype(sums.dtype), sums.ndim)
+
+
+def _one_or_nan(fault: Record, dtype: DTypeLike) -> jax.Array:
     # Chosen as bits, so that a sound program holds no NaN for `jax.debug_nans` to find.
     return lax.bitcast_convert_type(jnp.where(fault[0] == 0, _ONE_BITS, _NAN_BITS), jnp.float32).astype(dtype)
 

@@ -58,6 +58,7 @@ _MESSAGES = {
     Kind.SPLITS: "entry {value} of row_splits is wrong: they must start at 0, and not fall or pass the {limit} edges",
 }
 
+Record = jax.Array | np.ndarray  # NumPy's while the values that decide it are concrete
 NONE = np.zeros(3, np.int32)
 NONE.setflags(write=False)
 
@@ -149,8 +150,3 @@ def raise_recorded(fault: Any, where: str = "") -> None:
     if kind:
         message = _MESSAGES[Kind(kind)].format(value=value, limit=limit) + where
         raise CapacityError(message, value) if kind in (Kind.CAPACITY, Kind.EDGES) else GridError(message)
-
-
-def poison(fault: Any, dtype: Any) -> jax.Array:
-    """1, or NaN after a fault. Multiplying by it spoils gradients too, which a `where` would not."""
-    return jnp.where(fault[0] == 0, jnp.ones((), dtype), jnp.full((), jnp.nan, dtype))

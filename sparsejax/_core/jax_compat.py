@@ -1,12 +1,21 @@
 """Every call into a part of JAX that may change between releases. A new JAX should need changes here alone."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Generic, TypeVar
+import functools
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 from jax import lax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+from jax.typing import DTypeLike
 
+AbstractArray = jax.core.ShapedArray
+Jaxpr = core.Jaxpr
+Var = core.Var
+MeshAxes = str | tuple[str, ...] | None
 T = TypeVar("T")
 
 
@@ -60,3 +69,132 @@ def abstract_device_kind() -> str | None:
 
 def default_matmul_precision() -> str | None:
     return jax.default_matmul_precision.value
+
+
+def explicit_mesh_axes(array: jax.Array | AbstractArray) -> tuple[MeshAxes, ...]:
+    """For each axis of an array, the axes of an explicit mesh that it is sharded over."""
+    spec = tuple((array if isinstance(array, AbstractArray) else jax.typeof(array)).sharding.spec)
+    return spec + (None,) * (array.ndim - len(spec))
+
+
+def on_mesh_of(*trees: object) -> contextlib.AbstractContextManager[object]:
+    """Enters the explicit mesh that these traced values are on, if the caller has set none.
+
+    Without it, `vmap` cannot combine a constant with values whose mapped axis is sharded.
+    """
+    if jax.sharding.get_abstract_mesh().empty:
+        for leaf in filter(is_tracer, jax.tree.leaves(trees)):
+            if (mesh := jax.typeof(leaf).sharding.mesh).explicit_axes:
+                return jax.sharding.use_abstract_mesh(mesh)
+    return contextlib.nullcontext()
+
+
+def mapped_like(array: jax.Array, rows: jax.Array) -> jax.Array:
+    """The same array. On an explicit mesh, JAX cannot gather from it under a `vmap` that maps only the `rows`."""
+    if not jax.sharding.get_abstract_mesh().explicit_axes or not rows.size:
+        return array
+    return lax.select(rows.ravel()[0] == 0, array, array)
+
+
+def device_order(sharding: jax.sharding.Sharding) -> Sequence[jax.Device]:
+    """The devices as a program numbers them."""
+    return sharding._device_assignment
+
+
+def abstract_result(
+    operands: Sequence[AbstractArray], shape: tuple[int, ...], dtype: DTypeLike, mesh_axes: Sequence[MeshAxes]
+) -> AbstractArray:
+    """The type of a primitive's result, on its operands' mesh, with its leading axes sharded over `mesh_axes`."""
+    mesh = next((each.sharding.mesh for each in operands if not each.sharding.mesh.empty), operands[0].sharding.mesh)
+    sharding = jax.NamedSharding(mesh, jax.P(*mesh_axes))
+    return AbstractArray(shape, dtype, sharding=sharding, manual_axis_type=operands[0].manual_axis_type)
+
+
+class Lowering(NamedTuple):
+    """What a program is being compiled for."""
+
+    platform: str  # "cpu", "cuda" or "other"
+    exporting: bool
+    partitioned: bool  # whether XLA will split it over several devices
+
+
+def define_primitive(
+    name: str,
+    *,
+    abstract_eval: Callable[..., Sequence[AbstractArray]],
+    batch: Callable[..., Sequence[jax.Array]],
+    lower: Callable[..., Sequence[jax.Array]],
+    jvp: Callable[..., tuple[Sequence[jax.Array], Sequence[jax.Array | None]]] | None,
+    transpose: Callable[..., Sequence[jax.Array]],
+) -> core.Primitive:
+    """A primitive with a list of results and one hashable parameter, `use`, which each rule also gets.
+
+    Args:
+        name: as it appears in a jaxpr.
+        abstract_eval: from the operands' types to the results'.
+        batch: from the operands and their mapped axes to results that are mapped along their first.
+        lower: from a `Lowering` and the operands to the results, in other JAX operations.
+        jvp: from the operands and their tangents to the results and theirs. A tangent that is zero is `None`.
+        transpose: from the one result's cotangent, the operands and the linear ones' indices to their cotangents.
+    """
+    primitive = core.Primitive(name)
+    primitive.multiple_results = True
+    compiled = jax.jit(lambda *operands, use: primitive.bind(*operands, use=use), static_argnames="use")
+
+    def run_eagerly(*operands: jax.Array, use: Hashable) -> Sequence[jax.Array]:
+        with jax.disable_jit(False):
+            return compiled(*operands, use=use)
+
+    def batch_rule(operands: Sequence[jax.Array], axes: Sequence[int | None], *, use: Hashable) -> object:
+        results = batch(operands, axes, use=use)
+        return results, [0] * len(results)
+
+    primitive.def_impl(run_eagerly)
+    primitive.def_abstract_eval(abstract_eval)
+    batching.primitive_batchers[primitive] = batch_rule
+    mlir.register_lowering(primitive, functools.partial(_lowering_rule, lower, "other"))
+    for platform in ("cpu", "cuda"):
+        mlir.register_lowering(primitive, functools.partial(_lowering_rule, lower, platform), platform=platform)
+    if jvp is not None:
+        ad.primitive_jvps[primitive] = functools.partial(_jvp_rule, jvp)
+        ad.primitive_transposes[primitive] = functools.partial(_transpose_rule, transpose)
+    return primitive
+
+
+def _lowering_rule(lower: Callable[..., object], platform: str, ctx: Any, *values: object, use: Hashable) -> Any:
+    module = ctx.module_context
+    exporting, axes = module.lowering_parameters.for_export, module.axis_context
+    partitioned = not exporting and isinstance(axes, mlir.ShardingContext) and axes.num_devices > 1
+    if partitioned and axes.device_assignment is None:
+        # `custom_partitioning` wants devices, and uses only their positions. JAX lists the real ones just for programs
+        # that show it before they are lowered.
+        devices = tuple(jax.devices(module.backend and module.backend.platform)[: axes.num_devices])
+        partitioned = len(devices) == axes.num_devices
+        axes = mlir.ShardingContext(axes.num_devices, devices) if partitioned else axes
+    # Each device runs the kernel on its own arrays, so their mesh types would only get in the way.
+    local = [AbstractArray(each.shape, each.dtype) for each in ctx.avals_in]
+    ctx = ctx.replace(avals_in=local, module_context=module.replace(axis_context=axes))
+    function = functools.partial(lower, Lowering(platform, exporting, partitioned), use=use)
+    with warnings.catch_warnings():
+        # Users can do nothing about this one, and the supported versions of JAX all still have that backend.
+        warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
+        return mlir.lower_fun(function, multiple_results=True)(ctx, *values)
+
+
+def _jvp_rule(
+    jvp: Callable[..., Any], operands: Sequence[jax.Array], tangents: Sequence[Any], *, use: Hashable
+) -> tuple[Sequence[jax.Array], list[object]]:
+    given = [None if type(each) is ad.Zero or each.dtype == jax.dtypes.float0 else each for each in tangents]
+    results, changes = jvp(operands, given, use=use)
+    zeros = (ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results)
+    return results, [zero if change is None else change for change, zero in zip(changes, zeros, strict=True)]
+
+
+def _transpose_rule(
+    transpose: Callable[..., Sequence[jax.Array]], cotangents: Sequence[Any], *operands: Any, use: Hashable
+) -> list[jax.Array | None]:
+    (cotangent,) = cotangents
+    wanted = [index for index, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
+    given = [operand.aval if index in wanted else operand for index, operand in enumerate(operands)]
+    results = [] if type(cotangent) is ad.Zero else transpose(cotangent, given, wanted, use=use)
+    return list(map(dict(zip(wanted, results, strict=False)).get, range(len(operands))))

@@ -1,7 +1,8 @@
 """The base class of the library's pytrees."""
 
 import dataclasses
-from collections.abc import Hashable, Iterable
+import typing
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import jax
@@ -10,6 +11,8 @@ import jax.numpy as jnp
 from sparsejax._core.tracing import eagerly_if_concrete
 
 T = TypeVar("T")
+State = dict[str, Any]  # a pickle's fields, by name
+STATE_UPGRADES: dict[type, Callable[[State], State]] = {}  # `_old_pickles` adds one for each class that has changed
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
@@ -41,6 +44,14 @@ class PyTree:
         """
         vars(self).update(fields, _children=_unshared(tuple(fields[name] for name in self._child_names)))
 
+    def __getstate__(self) -> State:
+        """A pickle holds each private part as a dict of its fields, and so names no private class."""
+        return {name: _as_plain(vars(self)[name]) for name in self._child_names + self._static_names}
+
+    def __setstate__(self, state: State) -> None:
+        state = STATE_UPGRADES.get(type(self), dict)(state)
+        self._set_shared_fields(**_from_plain(type(self), state))
+
     def _flatten(self) -> tuple[tuple[object, ...], tuple[Hashable, ...]]:
         fields = vars(self)
         children = fields.get("_children") or tuple(fields[name] for name in self._child_names)
@@ -55,6 +66,22 @@ class PyTree:
         self = object.__new__(cls)
         vars(self).update(zip(cls._child_names + cls._static_names, (*children, *statics), strict=True))
         return self
+
+
+def _as_plain(value: object) -> object:
+    if isinstance(value, PyTree) and "._" in type(value).__module__:
+        return value.__getstate__()
+    return {name: _as_plain(field) for name, field in value._asdict().items()} if hasattr(value, "_asdict") else value
+
+
+def _from_plain(owner: type, state: State) -> State:
+    """The fields of `owner`, with each dict turned back into the class that its annotation names."""
+    fields = {}
+    for name, kind in typing.get_type_hints(owner).items():
+        if name in state:
+            is_part = isinstance(kind, type) and isinstance(state[name], dict)
+            fields[name] = kind(**_from_plain(kind, state[name])) if is_part else state[name]
+    return fields
 
 
 def _unshared(tree: T) -> T:

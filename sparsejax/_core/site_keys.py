@@ -6,7 +6,7 @@ so a box of 2^60 cells fits in 64 bits and leaves the all-ones key free to mark 
 """
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,14 @@ from jax import lax
 
 COORDINATE_LIMIT = 2**30
 PADDING = np.uint32(0xFFFFFFFF)
+
+
+class Sites(NamedTuple):
+    """Distinct sites, sorted."""
+
+    keys: jax.Array  # [2, rows]; padding last
+    box: jax.Array  # [2, 1 + ndim]
+    needed: jax.Array  # []; how many there are, which may be more than the rows
 
 
 def _unsigned(values: jax.Array) -> jax.Array:
@@ -72,14 +80,15 @@ def lower_bound(keys: jax.Array, queries: jax.Array, unroll: bool = False) -> ja
     """For each query, how many of the sorted, non-empty `keys` are smaller."""
     size = keys.shape[1]
 
-    def narrow(below: jax.Array, step: Any) -> tuple[jax.Array, None]:
+    def narrow(below: jax.Array, step: jax.Array) -> tuple[jax.Array, None]:
         trial = below + step
         high, low = take(keys, trial - 1)
         smaller = (high < queries[0]) | ((high == queries[0]) & (low < queries[1]))
         return jnp.where(smaller & (trial <= size), trial, below), None
 
     start = jnp.zeros_like(queries[0] | keys[0, 0], jnp.int32)  # varies over the same mesh axes as both
-    return lax.scan(narrow, start, 1 << np.arange(size.bit_length(), dtype=np.int32)[::-1], unroll=unroll)[0]
+    steps = 1 << np.arange(size.bit_length(), dtype=np.int32)[::-1]
+    return lax.scan(narrow, start, jnp.asarray(steps), unroll=unroll)[0]
 
 
 def too_many_cells(box: jax.Array) -> jax.Array:

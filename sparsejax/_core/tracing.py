@@ -19,19 +19,29 @@ def is_concrete(*trees: object) -> bool:
     return not any(map(jax_compat.is_tracer, jax.tree.leaves(trees)))
 
 
-def eagerly_if_concrete(*trees: object) -> contextlib.AbstractContextManager[None]:
-    return jax_compat.outside_any_trace() if is_concrete(trees) else contextlib.nullcontext()
+def eagerly_if_concrete(*trees: object) -> contextlib.AbstractContextManager[object]:
+    return jax_compat.outside_any_trace() if is_concrete(trees) else jax_compat.on_mesh_of(trees)
+
+
+def mesh_jit(*static: str) -> Callable[[Function], Function]:
+    """`jax.jit` with these static arguments, traced on the mesh of the others."""
+    return _jit_within(jax_compat.on_mesh_of, static)
 
 
 def eager_jit(*static: str) -> Callable[[Function], Function]:
-    """`jax.jit` with these static arguments, which runs at once if no argument is traced."""
+    """The same, but it runs at once if no argument is traced."""
+    return _jit_within(eagerly_if_concrete, static)
 
+
+def _jit_within(
+    context: Callable[..., contextlib.AbstractContextManager[object]], static: tuple[str, ...]
+) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         jitted = jax.jit(function, static_argnames=static)
 
         @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with eagerly_if_concrete(args, kwargs):
+        def call(*args: object, **kwargs: object) -> object:
+            with context(args, kwargs):
                 return jitted(*args, **kwargs)
 
         return cast(Function, call)

@@ -26,6 +26,14 @@ class Window(NamedTuple):
         """`(kernel_size, stride, padding, dilation)` of each axis."""
         return list(zip(self.kernel_size, self.stride, self.padding, self.dilation, strict=True))
 
+    def reach(self, transposed: bool) -> tuple[int, ...]:
+        """Along each axis, the most coarse sites that a fine one has an edge to, or the reverse if `transposed`."""
+        return tuple(k if transposed else -(-k // tap_period(s, d)) for k, s, _, d in self.axes())
+
+    def most_pairs(self, fine_rows: int, coarse_rows: int) -> int:
+        """A bound on the pairs between two grids of these capacities."""
+        return min(coarse_rows * self.taps, fine_rows * math.prod(self.reach(False)))
+
     def first_fine(self, coarse: jax.Array, axis: int) -> jax.Array:
         """The fine coordinate at tap 0. A window wholly out of range stays out of range, without wrapping."""
         size, stride, padding, dilation = self.axes()[axis]

@@ -1,18 +1,20 @@
 """The convolution and its kernel's gradient, on a lattice plan."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
+from sparsejax import _kernels
 from sparsejax._core import arguments, jax_compat
 from sparsejax._core.arguments import ArrayLike
-from sparsejax._ops.derivatives import Route, Way, convolve, kernel_gradient
-from sparsejax._values.plan import Plan, plan_edges, single_plan
-from sparsejax.backends._options import Options, requested_options
+from sparsejax._core.dtypes import accumulator_dtype, promoted
+from sparsejax._core.epilogue import Epilogue
+from sparsejax._values.plan import Plan, single_plan
+from sparsejax.backends._backend import Precision
+from typing import Any
+from sparsejax.backends._settings import Settings, requested_settings
 
 
 def conv(
@@ -41,13 +43,13 @@ def conv(
         padding. Sums are float32 or wider. Active rows are NaN if the plan has a fault.
     """
     plan = single_plan("plan", plan)
-    features = arguments.floats("features", features, (plan.in_grid.capacity, "I"))
+    features = feature_rows("features", features, plan.in_grid.capacity, "I")
     kernel = arguments.floats("kernel", kernel, (*plan.kernel_size, "I // groups", "O"))
-    options = _options(plan, groups, precision, backend, features.shape[1], kernel.shape[-1])
-    check_kernel_inputs(kernel, options.groups, "features", features)
+    groups = checked_groups(groups, features.shape[1], kernel.shape[-1])
+    check_kernel_inputs(kernel, groups, "features", features)
     if bias is not None:
         bias = arguments.floats("bias", bias, (kernel.shape[-1],))
-    return _run_conv(features, kernel, bias, plan, options)
+    return run_conv(features, kernel, bias, plan, groups, product_settings(backend, precision))
 
 
 def conv_kernel_grad(
@@ -69,25 +71,24 @@ def conv_kernel_grad(
         `[*plan.kernel_size, I // groups, O]`, in the promoted dtype of the two arrays.
     """
     plan = single_plan("plan", plan)
-    features = arguments.floats("features", features, (plan.in_grid.capacity, "I"))
-    cotangent = arguments.floats("cotangent", cotangent, (plan.out_grid.capacity, "O"))
-    options = _options(plan, groups, precision, backend, features.shape[1], cotangent.shape[1])
-    return _run_kernel_grad(features, cotangent, plan, options)
+    features = feature_rows("features", features, plan.in_grid.capacity, "I")
+    cotangent = feature_rows("cotangent", cotangent, plan.out_grid.capacity, "O")
+    groups = checked_groups(groups, features.shape[1], cotangent.shape[1])
+    return _run_kernel_grad(features, cotangent, plan, groups, product_settings(backend, precision))
 
 
-def _options(plan: Plan, groups: Any, precision: Any, backend: str | None, inputs: int, outputs: int) -> Options:
-    groups = checked_groups(groups, inputs, outputs)
-    return lattice_options(plan, backend, groups=groups, precision=checked_precision(precision))
+def feature_rows(name: str, value: ArrayLike, rows: int, channels: str) -> jax.Array:
+    return arguments.whole_rows(name, arguments.floats(name, value, (rows, channels)))
 
 
-def checked_groups(groups: Any, inputs: int, outputs: int) -> int:
+def checked_groups(groups: object, inputs: int, outputs: int) -> int:
     groups = arguments.integer("groups", groups, 1)
     if inputs % groups or outputs % groups:
         raise ValueError(f"groups={groups} must divide the {inputs} input and {outputs} output channels")
     return groups
 
 
-def check_kernel_inputs(kernel: Any, groups: int, name: str, rows: Any) -> None:
+def check_kernel_inputs(kernel: jax.Array, groups: int, name: str, rows: jax.Array) -> None:
     if kernel.shape[-2] * groups != rows.shape[1]:
         raise ValueError(
             f"kernel {list(kernel.shape)} with groups={groups} takes {kernel.shape[-2] * groups} "
@@ -95,24 +96,15 @@ def check_kernel_inputs(kernel: Any, groups: int, name: str, rows: Any) -> None:
         )
 
 
-def lattice_options(plan: Plan, backend: str | None = None, **others: Any) -> Options:
-    middle = [(size - 1) // 2 for size in plan.kernel_size]
-    centre = int(np.ravel_multi_index(middle, plan.kernel_size)) if plan.submanifold else None
-    return requested_options(backend, centre=centre, **others)
-
-
-def lattice_route(plan: Plan) -> Route:
-    edges = plan_edges(plan)
-    return Route(Way(edges, plan.out_grid.mask), Way(edges.reversed(), plan.in_grid.mask), plan.out_grid._fault)
-
-
-def checked_precision(precision: Any) -> Any:
+def product_settings(backend: str | None, precision: lax.PrecisionLike) -> Settings:
+    """For an operation that multiplies matrices."""
     precision = jax_compat.default_matmul_precision() if precision is None else precision
-    return _canonical_precision(tuple(precision) if isinstance(precision, list) else precision)
+    hashable: Any = tuple(precision) if isinstance(precision, list) else precision
+    return requested_settings(backend, _canonical_precision(hashable))
 
 
 @functools.lru_cache(maxsize=64)
-def _canonical_precision(precision: Any) -> Any:
+def _canonical_precision(precision: lax.PrecisionLike) -> Precision:
     """Lets `lax.dot` check and spell the value, since the kernels are traced long after this call."""
     vector = jax.ShapeDtypeStruct((1,), jnp.float32)
     try:
@@ -121,15 +113,21 @@ def _canonical_precision(precision: Any) -> Any:
         raise ValueError(f"precision={precision!r} is not one that jax.lax knows: {error}") from None
 
 
-@functools.partial(jax.jit, static_argnames="options")
-def _run_conv(
-    features: jax.Array, kernel: jax.Array, bias: jax.Array | None, plan: Plan, options: Options
+@functools.partial(jax.jit, static_argnames=("groups", "settings"))
+def run_conv(
+    features: jax.Array, kernel: jax.Array, bias: jax.Array | None, plan: Plan, groups: int, settings: Settings
 ) -> jax.Array:
-    kernel = kernel.reshape(plan._window.taps, *kernel.shape[-2:])
-    return convolve(options, features, kernel, bias, None, lattice_route(plan))
+    """`conv`, once its arguments are checked."""
+    features, kernel = promoted(features, kernel.reshape(plan._window.taps, *kernel.shape[-2:]))
+    shift = None if bias is None else bias.astype(accumulator_dtype(features.dtype))
+    epilogue = Epilogue(plan.out_grid._fault, shift=shift)
+    return _kernels.convolve(features, kernel, None, epilogue, plan._edges, settings=settings, groups=groups)
 
 
-@functools.partial(jax.jit, static_argnames="options")
-def _run_kernel_grad(features: jax.Array, cotangent: jax.Array, plan: Plan, options: Options) -> jax.Array:
-    gradient = kernel_gradient(options, features, cotangent, None, lattice_route(plan))
+@functools.partial(jax.jit, static_argnames=("groups", "settings"))
+def _run_kernel_grad(
+    features: jax.Array, cotangent: jax.Array, plan: Plan, groups: int, settings: Settings
+) -> jax.Array:
+    operands = *promoted(features, cotangent), None, plan.out_grid._fault, plan._edges
+    gradient = _kernels.kernel_grad(*operands, settings=settings, groups=groups)
     return gradient.reshape(*plan.kernel_size, *gradient.shape[1:])

@@ -1,7 +1,6 @@
 """Normalisation within each sample."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +8,7 @@ from jax import lax
 
 from sparsejax._core import arguments
 from sparsejax._core.arguments import ArrayLike
+from sparsejax._core.tracing import mesh_jit
 from sparsejax._ops.batch_norm import affine_arguments, normalising_epilogue
 from sparsejax._ops.samples import sample_tiles
 from sparsejax._values.grid import Grid
@@ -42,7 +42,7 @@ def group_count(num_groups: int, channels: int) -> int:
     return groups
 
 
-@functools.partial(jax.jit, static_argnames=("groups", "epsilon"))
+@mesh_jit("groups", "epsilon")
 def _group_norm(
     features: jax.Array, grid: Grid, scale: jax.Array | None, bias: jax.Array | None, groups: int, epsilon: float
 ) -> jax.Array:
@@ -63,5 +63,6 @@ def _group_norm(
 
     var = jnp.where(tiles.counts[:, None] > 0, var + epsilon, 1)
     by_sample = normalising_epilogue(grid, drift, var, scale, bias, features.dtype)
-    by_tile = dataclasses.replace(by_sample, scale=tiles.spread(by_sample.scale), shift=tiles.spread(by_sample.shift))
+    scale, shift = jax.tree.map(tiles.spread, (by_sample.scale, by_sample.shift))
+    by_tile = dataclasses.replace(by_sample, scale=scale, shift=shift)
     return tiles.scatter(by_tile.finish(centred), grid.capacity)

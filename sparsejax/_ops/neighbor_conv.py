@@ -2,28 +2,30 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
+from sparsejax import _kernels
 from sparsejax._core import arguments
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.dtypes import accumulator_dtype, promoted
-from sparsejax._core.edges import Edges, Side
+from sparsejax._core.epilogue import Epilogue
+from sparsejax._core.rows import gather_rows
 from sparsejax._core.segments import reduce_runs, sum_rows, take_rows
-from sparsejax._ops.conv import checked_precision
-from sparsejax._ops.derivatives import Route, Way, convolve, kernel_gradient
+from sparsejax._ops.conv import feature_rows, product_settings
 from sparsejax._values.neighbor_plan import NeighborPlan
-from sparsejax.backends._options import Options, requested_options
+from sparsejax.backends._settings import Settings
 
 
 class _Importances(NamedTuple):
-    edges: Any
-    inputs: Any
-    outputs: Any
-    input_sums: Any
+    edges: jax.Array | None
+    inputs: jax.Array | None
+    outputs: jax.Array | None
+    input_sums: jax.Array | None
 
 
 def neighbor_conv(
@@ -53,7 +55,7 @@ def neighbor_conv(
     Returns:
         `[plan.num_outputs, O]` in the promoted dtype of `features` and `kernel`; NaN if the plan has a fault.
     """
-    features = arguments.floats("features", features, (_single_plan(plan).num_inputs, "I"))
+    features = feature_rows("features", features, _single_plan(plan).num_inputs, "I")
     kernel = arguments.floats("kernel", kernel)
     if kernel.ndim < 2 or (math.prod(kernel.shape[:-2]), kernel.shape[-2]) != (plan.kernel_volume, features.shape[1]):
         raise ValueError(
@@ -61,9 +63,7 @@ def neighbor_conv(
             f"axes; got {list(kernel.shape)}"
         )
     weighing = _weighing(plan, edge_importance, in_importance, out_importance, normalize)
-    return _run_conv(
-        features, kernel, plan, *weighing, requested_options(backend, precision=checked_precision(precision))
-    )
+    return _run_conv(features, kernel, plan, *weighing, product_settings(backend, precision))
 
 
 def neighbor_kernel_grad(
@@ -82,21 +82,20 @@ def neighbor_kernel_grad(
 
     `cotangent` is `[plan.num_outputs, O]`. The other arguments are those of `neighbor_conv`.
     """
-    features = arguments.floats("features", features, (_single_plan(plan).num_inputs, "I"))
-    cotangent = arguments.floats("cotangent", cotangent, (plan.num_outputs, "O"))
+    features = feature_rows("features", features, _single_plan(plan).num_inputs, "I")
+    cotangent = feature_rows("cotangent", cotangent, plan.num_outputs, "O")
     weighing = _weighing(plan, edge_importance, in_importance, out_importance, normalize)
-    options = requested_options(backend, precision=checked_precision(precision))
-    return _run_kernel_grad(features, cotangent, plan, *weighing, options)
+    return _run_kernel_grad(features, cotangent, plan, *weighing, product_settings(backend, precision))
 
 
-def _single_plan(plan: Any) -> NeighborPlan:
+def _single_plan(plan: NeighborPlan) -> NeighborPlan:
     if arguments.instance("plan", plan, NeighborPlan).index.ndim != 1:
         raise ValueError(f"plan is a stack of plans, with index {list(plan.index.shape)}; use it under vmap")
     return plan
 
 
 def _weighing(
-    plan: NeighborPlan, edges: Any, inputs: Any, outputs: Any, normalize: Any
+    plan: NeighborPlan, edges: ArrayLike, inputs: ArrayLike, outputs: ArrayLike, normalize: ArrayLike
 ) -> tuple[_Importances, str | None]:
     if isinstance(normalize, bool):
         raise TypeError(f"normalize must be None, 'output', 'input' or an array of sums; got {normalize}")
@@ -111,28 +110,41 @@ def _weighing(
     return _Importances(*arrays), side
 
 
-@functools.partial(jax.jit, static_argnames=("side", "options"))
+@functools.partial(jax.jit, static_argnames=("side", "settings"))
 def _run_conv(
-    features: jax.Array, kernel: jax.Array, plan: NeighborPlan, given: _Importances, side: str | None, options: Options
+    features: jax.Array,
+    kernel: jax.Array,
+    plan: NeighborPlan,
+    given: _Importances,
+    side: str | None,
+    settings: Settings,
 ) -> jax.Array:
     features, kernel = promoted(features, kernel.reshape(plan.kernel_volume, *kernel.shape[-2:]))
-    return convolve(options, features, kernel, None, _weights(plan, given, side, features.dtype), _route(plan))
+    weights = _pair_weights(plan, given, side, features.dtype)
+    return _kernels.convolve(features, kernel, weights, Epilogue(plan._fault), plan._edges, settings=settings, groups=1)
 
 
-@functools.partial(jax.jit, static_argnames=("side", "options"))
+@functools.partial(jax.jit, static_argnames=("side", "settings"))
 def _run_kernel_grad(
     features: jax.Array,
     cotangent: jax.Array,
     plan: NeighborPlan,
     given: _Importances,
     side: str | None,
-    options: Options,
+    settings: Settings,
 ) -> jax.Array:
     features, cotangent = promoted(features, cotangent)
-    return kernel_gradient(options, features, cotangent, _weights(plan, given, side, features.dtype), _route(plan))
+    weights = _pair_weights(plan, given, side, features.dtype)
+    return _kernels.kernel_grad(features, cotangent, weights, plan._fault, plan._edges, settings=settings, groups=1)
 
 
-def _weights(plan: NeighborPlan, given: _Importances, side: str | None, dtype: Any) -> jax.Array:
+def _pair_weights(plan: NeighborPlan, given: _Importances, side: str | None, dtype: DTypeLike) -> jax.Array:
+    """The weights in the order that the kernels take the edges."""
+    weights = _weights(plan, given, side, dtype)
+    return gather_rows(weights, plan._order, unique=True) if plan.capacity else weights
+
+
+def _weights(plan: NeighborPlan, given: _Importances, side: str | None, dtype: DTypeLike) -> jax.Array:
     """Each edge's weight, `[capacity]`. That of padding is finite, and never read."""
     dtype = accumulator_dtype(dtype)
     given = jax.tree.map(lambda each: each.astype(dtype)[:, None], given)
@@ -153,16 +165,3 @@ def _weights(plan: NeighborPlan, given: _Importances, side: str | None, dtype: A
         if factors is not None:
             weights = weights * take_rows(factors, rows)
     return weights[:, 0]
-
-
-def _route(plan: NeighborPlan) -> Route:
-    starts = jnp.cumsum(plan._counts, dtype=jnp.int32) - plan._counts
-
-    def way(order: jax.Array, *ends: tuple[jax.Array, int]) -> Way:
-        source, target = (
-            Side(rows[order][None], jnp.arange(size, dtype=jnp.int32), jnp.int32(size)) for rows, size in ends
-        )
-        return Way(Edges(source, target, plan._counts, starts), jnp.ones(len(target.rows), bool), order)
-
-    inputs, outputs = (plan.index, plan.num_inputs), (plan._owners, plan.num_outputs)
-    return Route(way(plan._by_output, inputs, outputs), way(plan._by_input, outputs, inputs), plan._fault)

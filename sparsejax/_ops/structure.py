@@ -1,21 +1,20 @@
 """Tensors whose sites depend on data."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from sparsejax._core import arguments, faults
-from sparsejax._core.arguments import ArrayLike, Tally
+from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.dtypes import promoted
 from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.rows import fit_rows, gather_rows
+from sparsejax._core.site_keys import Sites
 from sparsejax._core.tracing import eager_jit, is_concrete
 from sparsejax._values.grid import Grid, finish_rows
 from sparsejax._values.make_grid import counted_capacity, generated_grid, kept_index, sort_sites
 from sparsejax._values.tensor import SparseTensor, single_tensor
-from sparsejax.backends._portable_sites import Sites
+from sparsejax.backends._settings import Settings, requested_settings
 
 
 def prune(
@@ -36,7 +35,6 @@ def prune(
     if score is not None:
         score = arguments.reals("score", score, (grid.capacity,))
         score = score if is_concrete(score) else lax.stop_gradient(score)
-        capacity = capacity.given if isinstance(capacity, Tally) else capacity
     ranked = score is not None and capacity is not None and capacity < grid.capacity
     sites, rows = _kept_sites(grid, keep, *((score, capacity) if ranked else (None, None)))
     rows_out = counted_capacity(sites.needed, capacity, grid.capacity, grid._fault)
@@ -63,7 +61,9 @@ def _take(features: jax.Array, rows: jax.Array, grid: Grid, out: Grid) -> jax.Ar
     return finish_rows(gather_rows(source, fit_rows(rows, out.capacity, len(source)), unique=True), out)
 
 
-def union_add(a: SparseTensor, b: SparseTensor, *, capacity: int | None = None) -> SparseTensor:
+def union_add(
+    a: SparseTensor, b: SparseTensor, *, capacity: int | None = None, backend: str | None = None
+) -> SparseTensor:
     """The sum of two tensors on all the sites of either, sorted by sample and coordinates, without `plans`.
 
     Args:
@@ -81,23 +81,25 @@ def union_add(a: SparseTensor, b: SparseTensor, *, capacity: int | None = None) 
             raise ValueError(f"a and b must have the same {name}; got {ours} and {theirs}")
     capacity = arguments.optional_capacity(capacity)
     shape = first.spatial_shape and second.spatial_shape and tuple(map(max, first.spatial_shape, second.spatial_shape))
-    sites, order, numbers = _joined_sites(first, second)
+    sites, order, numbers = _joined_sites(first, second, requested_settings(backend))
     fault = faults.first(first._fault, second._fault)
     rows_out = counted_capacity(sites.needed, capacity, len(order), fault)
     out = generated_grid(sites, rows_out, first.batch_size, shape, fault)
     return SparseTensor(_add((a.features, b.features), (first, second), order, numbers, out), out)
 
 
-@eager_jit()
-def _joined_sites(a: Grid, b: Grid) -> tuple[Sites, jax.Array, jax.Array]:
+@eager_jit("settings")
+def _joined_sites(a: Grid, b: Grid, settings: Settings) -> tuple[Sites, jax.Array, jax.Array]:
     coords, batch, mask = (
         jnp.concatenate([getattr(a, name), getattr(b, name)]) for name in ("coords", "batch", "mask")
     )
-    return sort_sites(coords, batch, mask, a.batch_size)
+    return sort_sites(coords, batch, mask, a.batch_size, settings)
 
 
 @jax.jit
-def _add(features: Any, grids: tuple[Grid, Grid], order: jax.Array, numbers: jax.Array, out: Grid) -> jax.Array:
+def _add(
+    features: tuple[jax.Array, jax.Array], grids: tuple[Grid, Grid], order: jax.Array, numbers: jax.Array, out: Grid
+) -> jax.Array:
     parts = []
     for part, grid, start in zip(promoted(*features), grids, (0, grids[0].capacity), strict=True):
         ours = (order >= start) & (order < start + grid.capacity) & (numbers < len(numbers))

@@ -15,6 +15,7 @@ from sparsejax._core.tracing import eager_jit, numpy_for
 from sparsejax._values import make_grid
 from sparsejax._values.grid import finish_rows
 from sparsejax._values.tensor import SparseTensor
+from sparsejax.backends._settings import requested_settings
 
 
 def voxelize(
@@ -29,6 +30,7 @@ def voxelize(
     spatial_shape: Sequence[int] | None = None,
     capacity: int | None = None,
     reduce: str = "mean",
+    backend: str | None = None,
 ) -> tuple[SparseTensor, jax.Array]:
     """Merges points into the voxels `floor((points - origin) / voxel_size)`.
 
@@ -57,7 +59,7 @@ def voxelize(
     if shape is not None:
         kept = kept & ~make_grid.outside(cells, shape)
     fault = faults.report(bad_lattice, *make_grid.range_faults(cells, batch, kept, batch_size, None))
-    sites, order, numbers = make_grid.sort_sites(cells, batch, kept, batch_size)
+    sites, order, numbers = make_grid.sort_sites(cells, batch, kept, batch_size, requested_settings(backend))
     capacity = make_grid.counted_capacity(sites.needed, capacity, len(points), fault)
     grid = make_grid.generated_grid(sites, capacity, batch_size, shape, fault)
     runs, rows = _rows(order, numbers, capacity)

@@ -21,6 +21,7 @@ def collate(
     *,
     spatial_shape: Sequence[int] | None = None,
     capacity: int | None = None,
+    backend: str | None = None,
 ) -> SparseTensor:
     """One tensor from a list of `(features [N_i, C], coords [N_i, D])`, with the samples' rows in order."""
     features: list[ArrayLike] = []
@@ -40,6 +41,7 @@ def collate(
         batch_size=len(coords),
         spatial_shape=spatial_shape,
         capacity=capacity,
+        backend=backend,
     )
 
 
@@ -57,7 +59,9 @@ def uncollate(x: SparseTensor) -> list[tuple[np.ndarray, np.ndarray]]:
     return [(features[rows], coords[rows]) for rows in samples]
 
 
-def from_dense(array: ArrayLike, *, mask: ArrayLike | None = None, capacity: int | None = None) -> SparseTensor:
+def from_dense(
+    array: ArrayLike, *, mask: ArrayLike | None = None, capacity: int | None = None, backend: str | None = None
+) -> SparseTensor:
     """A tensor from `array [batch_size, *spatial_shape, C]`, sorted by sample and coordinates.
 
     Args:
@@ -77,7 +81,9 @@ def from_dense(array: ArrayLike, *, mask: ArrayLike | None = None, capacity: int
     capacity = counted_capacity(needed, arguments.optional_capacity(capacity), mask.size, faults.NONE)
     fault = faults.report(faults.record_overflow(needed, capacity))
     flat, active, batch, coords = _active_cells(mask, capacity)
-    grid = with_fault(make_grid(coords, batch, batch_size=cells[0], spatial_shape=cells[1:], mask=active), fault)
+    grid = with_fault(
+        make_grid(coords, batch, batch_size=cells[0], spatial_shape=cells[1:], mask=active, backend=backend), fault
+    )
     features = gather_rows(jnp.asarray(array).reshape(mask.size, array.shape[-1]), flat, unique=True)
     return SparseTensor(finish_rows(features, grid), grid)
 

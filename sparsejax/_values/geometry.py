@@ -2,9 +2,11 @@
 
 import math
 
+import numpy as np
+
 from sparsejax._core import arguments
 from sparsejax._core.arguments import INT32_MAX, Ints
-from sparsejax._core.window import GEOMETRY_LIMIT, Window, tap_period
+from sparsejax._core.window import GEOMETRY_LIMIT, Window
 from sparsejax._values.grid import Grid
 
 
@@ -23,6 +25,11 @@ def make_window(ndim: int, kernel_size: Ints, stride: Ints = 1, padding: Ints = 
 def submanifold_window(ndim: int, kernel_size: Ints, dilation: Ints) -> Window:
     window = make_window(ndim, kernel_size, dilation=dilation)
     return window._replace(padding=tuple(d * ((k - 1) // 2) for k, _, _, d in window.axes()))
+
+
+def centre_tap(window: Window) -> int:
+    """The tap of a submanifold window that lies on the output site itself."""
+    return int(np.ravel_multi_index([(size - 1) // 2 for size in window.kernel_size], window.kernel_size))
 
 
 def make_output_padding(ndim: int, output_padding: Ints) -> tuple[int, ...]:
@@ -51,6 +58,5 @@ def describe(window: Window) -> str:
 
 
 def site_bound(grid: Grid, window: Window, transposed: bool, out_shape: tuple[int, ...] | None) -> int:
-    reach = [k if transposed else -(-k // tap_period(s, d)) for k, s, _, d in window.axes()]
-    bound = grid.capacity * math.prod(reach)
+    bound = grid.capacity * math.prod(window.reach(transposed))
     return bound if out_shape is None else min(bound, grid.batch_size * math.prod(out_shape))

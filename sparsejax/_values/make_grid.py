@@ -7,16 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sparsejax import _kernels
 from sparsejax._core import arguments, faults, site_keys
-from sparsejax._core.arguments import ArrayLike, Capacity, Tally
+from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.faults import Kind
 from sparsejax._core.rows import compact, fit_rows
-from sparsejax._core.site_keys import COORDINATE_LIMIT
+from sparsejax._core.site_keys import COORDINATE_LIMIT, Sites
 from sparsejax._core.tracing import eager_jit, is_concrete, numpy_for
 from sparsejax._values.grid import Grid, Index, with_fault
-from sparsejax.backends import _kernels
-from sparsejax.backends._portable_sites import Sites
-from sparsejax.backends._select import requested_backend
+from sparsejax.backends._settings import Settings, requested_settings
 
 MOST_AXES = 4
 Shape = tuple[int, ...] | None
@@ -30,6 +29,7 @@ def make_grid(
     spatial_shape: Sequence[int] | None = None,
     mask: ArrayLike | None = None,
     capacity: int | None = None,
+    backend: str | None = None,
 ) -> Grid:
     """A grid whose row `i` is row `i` of `coords`.
 
@@ -49,7 +49,7 @@ def make_grid(
     batch, mask, batch_size, spatial_shape = site_arguments("coords", coords, batch, mask, batch_size, spatial_shape)
     capacity = len(coords) if capacity is None else arguments.integer("capacity", capacity, 0)
     fault = faults.report(*range_faults(coords, batch, mask, batch_size, spatial_shape), _overflow(mask, capacity))
-    grid, found = _index_rows(coords, batch, mask, batch_size, spatial_shape, capacity)
+    grid, found = _index_rows(coords, batch, mask, batch_size, spatial_shape, capacity, requested_settings(backend))
     return with_fault(grid, faults.report(found, inherited=fault))
 
 
@@ -57,7 +57,7 @@ def site_arguments(
     name: str, sites: Any, batch: Any, mask: Any, batch_size: Any, spatial_shape: Any
 ) -> tuple[Any, Any, int, Shape]:
     """Checks the arguments that go with `sites [N, D]`, and fills in their defaults."""
-    rows, ndim = sites.shape
+    rows, ndim = arguments.whole_rows(name, sites).shape
     if not 1 <= ndim <= MOST_AXES:
         raise ValueError(f"{name} must have 1 to {MOST_AXES} columns; got shape {list(sites.shape)}")
     return (
@@ -88,19 +88,12 @@ def _overflow(mask: Any, capacity: int) -> Any:
     return faults.record_overflow(numpy_for(mask).where(mask, np.arange(1, len(mask) + 1), 0).max(), capacity)
 
 
-def no_sites(ndim: int) -> Sites:
-    return Sites(jnp.zeros((2, 0), jnp.uint32), jnp.zeros((2, 1 + ndim), jnp.int32), jnp.zeros((), jnp.int32))
-
-
-@eager_jit("batch_size")
-def sort_sites(coords: Any, batch: Any, mask: Any, batch_size: int) -> tuple[Sites, jax.Array, jax.Array]:
+@eager_jit("batch_size", "settings")
+def sort_sites(
+    coords: jax.Array, batch: jax.Array, mask: jax.Array, batch_size: int, settings: Settings
+) -> tuple[Sites, jax.Array, jax.Array]:
     """The distinct sites, the rows in sorted order, and the site of each of those (`N` for padding)."""
-    if not len(coords):
-        return no_sites(coords.shape[1]), batch, batch
-    *sites, order, numbers = _kernels.sort_sites(
-        coords, batch, mask, batch_size=batch_size, backend=requested_backend()
-    )
-    return Sites(*sites), order, numbers
+    return _kernels.sort_sites(coords, batch, mask, settings=settings, batch_size=batch_size)
 
 
 def kept_index(index: Index, kept: jax.Array) -> Index:
@@ -115,13 +108,19 @@ def _volume_fault(sites: Sites) -> jax.Array:
     return faults.record(Kind.VOLUME, site_keys.too_many_cells(sites.box))
 
 
-@eager_jit("batch_size", "spatial_shape", "capacity")
+@eager_jit("batch_size", "spatial_shape", "capacity", "settings")
 def _index_rows(
-    coords: jax.Array, batch: jax.Array, mask: jax.Array, batch_size: int, spatial_shape: Shape, capacity: int
+    coords: jax.Array,
+    batch: jax.Array,
+    mask: jax.Array,
+    batch_size: int,
+    spatial_shape: Shape,
+    capacity: int,
+    settings: Settings,
 ) -> tuple[Grid, jax.Array]:
     coords, batch, mask = (fit_rows(array, capacity) for array in (coords, batch, mask))
     coords, batch = jnp.where(mask[:, None], coords, 0), jnp.where(mask, batch, 0)
-    sites, order, numbers = sort_sites(coords, batch, mask, batch_size)
+    sites, order, numbers = sort_sites(coords, batch, mask, batch_size, settings)
     fault = _volume_fault(sites)
     if capacity:
         repeated = numbers < jnp.arange(capacity, dtype=jnp.int32)
@@ -132,10 +131,10 @@ def _index_rows(
     return Grid(coords, batch, mask, count, index, jnp.asarray(faults.NONE), batch_size, spatial_shape), fault
 
 
-def counted_capacity(needed: jax.Array, capacity: Capacity, traced_default: int, fault: Any) -> int:
+def counted_capacity(needed: jax.Array, capacity: int | None, traced_default: int, fault: Any) -> int:
     """The capacity of a generated grid: as given, or exactly the rows needed, or else the default."""
     if capacity is not None:
-        return capacity.rows_for(needed) if isinstance(capacity, Tally) else capacity
+        return capacity
     if not is_concrete(needed):
         return traced_default
     return max(int(needed), int(is_concrete(fault) and not faults.known_sound(fault)))

@@ -1,18 +1,19 @@
 """Plans from neighbour lists, in which an output may use a tap many times."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from sparsejax._core import arguments, faults
 from sparsejax._core.arguments import ArrayLike
+from sparsejax._core.edges import Edges, Side
 from sparsejax._core.faults import Kind, Recorder
 from sparsejax._core.pytree import PyTree, static
+from sparsejax._core.rows import owners
 from sparsejax._core.site_keys import COORDINATE_LIMIT
 from sparsejax._core.tracing import eager_jit, numpy_for
 from sparsejax._values.make_grid import sort_sites
+from sparsejax.backends._settings import Settings, requested_settings
 
 
 class NeighborPlan(PyTree, Recorder):
@@ -29,10 +30,8 @@ class NeighborPlan(PyTree, Recorder):
     kernel_index: jax.Array
     row_splits: jax.Array
     _owners: jax.Array  # [capacity]; each edge's output, or `num_outputs`
-    # The edges in order of tap and output, and of tap and input. XLA drops one that a program never reads.
-    _by_output: jax.Array
-    _by_input: jax.Array
-    _counts: jax.Array  # [kernel_volume]
+    _edges: Edges
+    _order: jax.Array  # [capacity]; where each of those pairs is in the lists above
     _fault: jax.Array
     num_inputs: int = static()
     kernel_volume: int = static()
@@ -53,7 +52,13 @@ class NeighborPlan(PyTree, Recorder):
 
 
 def neighbor_plan(
-    index: ArrayLike, kernel_index: ArrayLike, row_splits: ArrayLike, *, num_inputs: int, kernel_volume: int
+    index: ArrayLike,
+    kernel_index: ArrayLike,
+    row_splits: ArrayLike,
+    *,
+    num_inputs: int,
+    kernel_volume: int,
+    backend: str | None = None,
 ) -> NeighborPlan:
     """A plan from lists of edges, by output.
 
@@ -66,7 +71,7 @@ def neighbor_plan(
     Raises:
         GridError: an index, tap or split is out of range. With traced values the plan records it instead.
     """
-    index = arguments.integers("index", index, ("E",))
+    index = arguments.whole_rows("index", arguments.integers("index", index, ("E",)))
     taps = arguments.integers("kernel_index", kernel_index, (len(index),))
     splits = arguments.integers("row_splits", row_splits, ("M + 1",))
     if not len(splits):
@@ -83,20 +88,35 @@ def neighbor_plan(
         faults.record_row(Kind.NEIGHBOR, listed & ((index < 0) | (index >= num_inputs)), num_inputs),
         faults.record_row(Kind.TAP, listed & ((taps < 0) | (taps >= kernel_volume)), kernel_volume),
     )
-    return sorted_plan(index, taps, splits, fault, num_inputs, kernel_volume)
+    return sorted_plan(index, taps, splits, fault, num_inputs, kernel_volume, requested_settings(backend))
 
 
-@eager_jit("num_inputs", "kernel_volume")
-def sorted_plan(index: Any, taps: Any, splits: Any, fault: Any, num_inputs: int, kernel_volume: int) -> NeighborPlan:
+@eager_jit("num_inputs", "kernel_volume", "settings")
+def sorted_plan(
+    index: jax.Array,
+    taps: jax.Array,
+    splits: jax.Array,
+    fault: jax.Array,
+    num_inputs: int,
+    kernel_volume: int,
+    settings: Settings,
+) -> NeighborPlan:
     """Moves whatever is out of range, which `fault` records, to the border."""
     splits = jnp.clip(splits, 0, len(index))
     listed = jnp.arange(len(index), dtype=jnp.int32) < splits[-1]
     index = jnp.where(listed, jnp.clip(index, 0, max(num_inputs - 1, 0)), 0)
     taps = jnp.where(listed, jnp.clip(taps, 0, kernel_volume - 1), 0)
-    owners = jnp.cumsum(jnp.zeros_like(index).at[splits[1:]].add(1, mode="drop"), dtype=jnp.int32)
-    # The sort is stable, and the edges come in order of output.
-    by_output, by_input = (sort_sites(jnp.stack(keys, 1), 0 * taps, listed, 1)[1] for keys in ([taps], [taps, index]))
-    counts = jnp.zeros(kernel_volume, jnp.int32).at[taps].add(listed.astype(jnp.int32))
-    return NeighborPlan(
-        index, taps, splits, owners, by_output, by_input, counts, jnp.array(fault), num_inputs, kernel_volume
+    outputs = owners(splits[1:], len(index))
+
+    def sorted_by(*keys: jax.Array) -> jax.Array:
+        return sort_sites(jnp.stack(keys, 1), jnp.zeros_like(taps), listed, 1, settings)[1]
+
+    # The sort is stable and leaves the padding last, and the lists come in order of output.
+    order = sorted_by(taps)
+    source, target = (
+        Side(jnp.where(listed, rows[order], -1), jnp.arange(size, dtype=jnp.int32), jnp.int32(size))
+        for rows, size in ((index, num_inputs), (outputs, len(splits) - 1))
     )
+    counts = jnp.zeros(kernel_volume + 1, jnp.int32).at[taps + 1].add(listed.astype(jnp.int32))
+    edges = Edges(source, target, jnp.cumsum(counts, dtype=jnp.int32), by_source=sorted_by(taps[order], source.slots))
+    return NeighborPlan(index, taps, splits, outputs, edges, order, jnp.array(fault), num_inputs, kernel_volume)

@@ -1,31 +1,26 @@
 """Plans: which input row reaches which output row, through which tap."""
 
-from typing import Any, NamedTuple
+import dataclasses
+import functools
 
 import jax
-import jax.numpy as jnp
 
+from sparsejax import _kernels
 from sparsejax._core import arguments, faults
-from sparsejax._core.arguments import Capacity, Ints
+from sparsejax._core.arguments import Ints
 from sparsejax._core.edges import Edges, Side
 from sparsejax._core.faults import Kind
 from sparsejax._core.pytree import PyTree, static
+from sparsejax._core.rows import clipped_rows
+from sparsejax._core.site_keys import Sites
 from sparsejax._core.tracing import eager_jit, is_concrete
 from sparsejax._core.window import Window
 from sparsejax._values import geometry
 from sparsejax._values.grid import Grid, Index, single_grid, with_fault
-from sparsejax._values.make_grid import Shape, counted_capacity, generated_grid, no_sites
-from sparsejax.backends import _kernels
-from sparsejax.backends._portable_sites import Sites
-from sparsejax.backends._select import requested_backend
+from sparsejax._values.make_grid import Shape, counted_capacity, generated_grid
+from sparsejax.backends._settings import Settings, requested_settings
 
-
-class Pairs(NamedTuple):
-    fine: jax.Array  # [taps, pair capacity]; slots in the fine grid's sorted order
-    coarse: jax.Array  # [taps, pair capacity]
-    counts: jax.Array  # [taps]
-    fine_schedule: Any = None  # for the GPU kernels that write to that grid
-    coarse_schedule: Any = None
+_FIRST_GUESS = 8  # generated sites for each input row
 
 
 class Plan(PyTree):
@@ -41,13 +36,16 @@ class Plan(PyTree):
 
     in_grid: Grid
     _out_grid: Grid | None
-    _pairs: Pairs
+    _edges: Edges
     _window: Window = static()
     transposed: bool = static()
 
-    def __init__(self, in_grid: Grid, out_grid: Grid | None, pairs: Pairs, window: Window, transposed: bool) -> None:
+    def __init__(self, in_grid: Grid, out_grid: Grid | None, pairs: Edges, window: Window, transposed: bool) -> None:
+        # The ends come from these grids, which may have gained a fault, and with it a row, since the pairs were found.
+        source, target = _side(pairs.source.slots, in_grid), _side(pairs.target.slots, out_grid or in_grid)
+        edges = dataclasses.replace(pairs, source=source, target=target)
         self._set_shared_fields(
-            in_grid=in_grid, _out_grid=out_grid, _pairs=pairs, _window=window, transposed=transposed
+            in_grid=in_grid, _out_grid=out_grid, _edges=edges, _window=window, transposed=transposed
         )
 
     @property
@@ -79,7 +77,7 @@ class Plan(PyTree):
     def inverse(self) -> "Plan":
         """The same edges the other way, through the same taps: from `out_grid` back to `in_grid`."""
         back = None if self.submanifold else with_fault(single_grid("plan", self.in_grid), self.out_grid._fault)
-        return Plan(self.out_grid, back, self._pairs, self._window, not self.transposed)
+        return Plan(self.out_grid, back, self._edges.transpose(), self._window, not self.transposed)
 
     def __repr__(self) -> str:
         return (
@@ -94,24 +92,26 @@ def single_plan(name: str, plan: object) -> Plan:
     return checked
 
 
-def plan_edges(plan: Plan) -> Edges:
-    fine, coarse = (plan.out_grid, plan.in_grid) if plan.transposed else (plan.in_grid, plan.out_grid)
-    edges = _edges(plan._pairs, fine._index, coarse._index, fine.count, coarse.count)
-    return edges.reversed() if plan.transposed else edges
+def _side(slots: jax.Array, grid: Grid) -> Side:
+    return Side(slots, grid._index.rows, grid.count)
 
 
-def _edges(pairs: Pairs, fine: Index, coarse: Index, fine_count: Any = None, coarse_count: Any = None) -> Edges:
-    return Edges(
-        Side(pairs.fine, fine.rows, fine_count, pairs.fine_schedule),
-        Side(pairs.coarse, coarse.rows, coarse_count, pairs.coarse_schedule),
-        pairs.counts,
+def linked_plan(in_grid: Grid, out_grid: Grid | None, window: Window, transposed: bool, settings: Settings) -> Plan:
+    """The plan between two grids. A submanifold plan has no `out_grid`."""
+    fine, coarse = (out_grid, in_grid) if transposed and out_grid else (in_grid, out_grid)
+    fine_slots, coarse_slots, tap_starts = _link(
+        fine._index, None if coarse is None else coarse._index, window, settings
     )
+    sources, targets = (coarse_slots, fine_slots) if transposed else (fine_slots, coarse_slots)
+    centre = geometry.centre_tap(window) if out_grid is None else None
+    edges = Edges(_side(sources, in_grid), _side(targets, out_grid or in_grid), tap_starts, centre=centre)
+    return Plan(in_grid, out_grid, edges, window, transposed)
 
 
-def submanifold_plan(grid: Grid, kernel_size: Ints, *, dilation: Ints = 1) -> Plan:
+def submanifold_plan(grid: Grid, kernel_size: Ints, *, dilation: Ints = 1, backend: str | None = None) -> Plan:
     """A plan whose output sites are its input sites, with `padding = dilation * ((kernel_size - 1) // 2)`."""
     window = geometry.submanifold_window(single_grid("grid", grid).ndim, kernel_size, dilation)
-    return Plan(grid, None, _link(grid._index, grid._index, window), window, False)
+    return linked_plan(grid, None, window, False, requested_settings(backend))
 
 
 def conv_plan(
@@ -123,6 +123,7 @@ def conv_plan(
     dilation: Ints = 1,
     capacity: int | None = None,
     out_grid: Grid | None = None,
+    backend: str | None = None,
 ) -> Plan:
     """A plan from `grid`, the fine lattice, to a coarse one.
 
@@ -138,7 +139,7 @@ def conv_plan(
         CapacityError: the sites do not fit. With a traced `grid` the output grid records it instead.
     """
     window = geometry.make_window(single_grid("grid", grid).ndim, kernel_size, stride, padding, dilation)
-    return window_plan(grid, window, False, 0, capacity, out_grid)
+    return window_plan(grid, window, False, 0, capacity, out_grid, backend)
 
 
 def conv_transpose_plan(
@@ -151,13 +152,14 @@ def conv_transpose_plan(
     output_padding: Ints = 0,
     capacity: int | None = None,
     out_grid: Grid | None = None,
+    backend: str | None = None,
 ) -> Plan:
     """A plan from `grid`, the coarse lattice, to a fine one. The arguments are those of `conv_plan`.
 
     `output_padding` lengthens the high end of a bounded output, and `out_grid` overrides it.
     """
     window = geometry.make_window(single_grid("grid", grid).ndim, kernel_size, stride, padding, dilation)
-    return window_plan(grid, window, True, output_padding, capacity, out_grid)
+    return window_plan(grid, window, True, output_padding, capacity, out_grid, backend)
 
 
 def capacity_bound(
@@ -183,25 +185,27 @@ def window_plan(
     window: Window,
     transposed: bool,
     output_padding: Ints,
-    capacity: Capacity,
+    capacity: int | None,
     out_grid: Grid | None,
+    backend: str | None = None,
 ) -> Plan:
     extra = geometry.make_output_padding(grid.ndim, output_padding)
-    capacity = arguments.optional_capacity(capacity)
+    capacity, settings = arguments.optional_capacity(capacity), requested_settings(backend)
     if out_grid is None:
         shape = geometry.output_shape(grid.spatial_shape, window, transposed, extra)
-        out_grid = reached_grid(grid, grid._index, window, transposed, shape, capacity)
+        out_grid = reached_grid(grid, grid._index, window, transposed, shape, capacity, settings)
     else:
         for attribute in ("ndim", "batch_size"):
             ours, theirs = getattr(grid, attribute), getattr(single_grid("out_grid", out_grid), attribute)
             if ours != theirs:
                 raise ValueError(f"out_grid must have the input's {attribute}, {ours}; got {theirs}")
         out_grid = with_fault(out_grid, grid._fault)
-    fine, coarse = (out_grid, grid) if transposed else (grid, out_grid)
-    return Plan(grid, out_grid, _link(fine._index, coarse._index, window), window, transposed)
+    return linked_plan(grid, out_grid, window, transposed, settings)
 
 
-def reached_grid(grid: Grid, index: Index, window: Window, transposed: bool, shape: Shape, capacity: Capacity) -> Grid:
+def reached_grid(
+    grid: Grid, index: Index, window: Window, transposed: bool, shape: Shape, capacity: int | None, settings: Settings
+) -> Grid:
     """The sites within `shape` that have an edge to those in `index`, which are the grid's or some of them."""
     bound = geometry.site_bound(grid, window, transposed, shape)
     if capacity is None and bound > grid.capacity and not is_concrete(index):
@@ -210,46 +214,39 @@ def reached_grid(grid: Grid, index: Index, window: Window, transposed: bool, sha
             f"{grid.capacity} input rows may generate up to {bound} sites. Pass capacity=, or for a model "
             "call nn.fit_capacities."
         )
-    rows = min(bound, capacity) if isinstance(capacity, int) else bound
-    sites, too_far = _reach(index, window, transposed, grid.batch_size, shape, rows)
+    reach = functools.partial(_reach, index, window, transposed, grid.batch_size, shape, settings)
+    # The bound can be far above the need. The count is exact even if the sites do not fit, so a guess does no harm.
+    rows = min(bound, _FIRST_GUESS * grid.capacity if capacity is None else capacity)
+    sites, too_far = reach(rows)
     fault = faults.report(too_far, inherited=grid._fault)
-    return generated_grid(sites, counted_capacity(sites.needed, capacity, bound, fault), grid.batch_size, shape, fault)
+    counted = counted_capacity(sites.needed, capacity, bound, fault)
+    if capacity is None and counted > rows:
+        sites, _ = reach(counted)
+    return generated_grid(sites, counted, grid.batch_size, shape, fault)
 
 
-@eager_jit("window", "transposed", "batch_size", "out_shape", "capacity")
+@eager_jit("window", "transposed", "batch_size", "out_shape", "settings", "capacity")
 def _reach(
-    index: Index, window: Window, transposed: bool, batch_size: int, out_shape: Shape, capacity: int
+    index: Index, window: Window, transposed: bool, batch_size: int, out_shape: Shape, settings: Settings, capacity: int
 ) -> tuple[Sites, jax.Array]:
-    if not len(index.rows):
-        return no_sites(len(window.kernel_size)), jnp.asarray(faults.NONE)
-    *sites, far_slot = _kernels.reach_sites(
+    sites, far_slot = _kernels.reach_sites(
         index.keys,
         index.box,
+        settings=settings,
         window=window,
         transposed=transposed,
         batch_size=batch_size,
         out_shape=out_shape,
         capacity=max(capacity, 1),
-        backend=requested_backend(),
     )
-    far_row = index.rows.at[far_slot].get(mode="clip")
-    return Sites(*sites), faults.record(Kind.GENERATED, far_slot < len(index.rows), far_row)
+    far_row = clipped_rows(index.rows, far_slot) if len(index.rows) else 0
+    return sites, faults.record(Kind.GENERATED, far_slot < len(index.rows), far_row)
 
 
-@eager_jit("window")
-def _link(fine: Index, coarse: Index, window: Window) -> Pairs:
-    if not len(fine.rows) or not len(coarse.rows):
-        none = jnp.zeros((window.taps, 0), jnp.int32)
-        return Pairs(none, none, jnp.zeros(window.taps, jnp.int32))
-    operands = (fine.keys, fine.box, coarse.keys, coarse.box)
-    pairs = Pairs(*_kernels.link(*operands, window=window, backend=requested_backend()))
-    if not _holds_schedules():
-        return pairs
-    # XLA drops a schedule that a program never reads.
-    edges, schedule = _edges(pairs, fine, coarse), _kernels.gpu_module().schedule
-    return pairs._replace(fine_schedule=schedule(edges.reversed()), coarse_schedule=schedule(edges))
-
-
-def _holds_schedules() -> bool:
-    """This only saves work: the GPU kernels build a schedule that a plan lacks, and the others ignore it."""
-    return jax.default_backend() == "gpu"
+@eager_jit("window", "settings")
+def _link(
+    fine: Index, coarse: Index | None, window: Window, settings: Settings
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """With no `coarse`, the kernel gets one grid twice, and can tell that half the taps mirror the others."""
+    coarse = coarse or fine
+    return _kernels.link(fine.keys, fine.box, coarse.keys, coarse.box, settings=settings, window=window)

@@ -2,23 +2,22 @@
 
 import contextlib
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from sparsejax import _kernels
 from sparsejax._core import arguments, faults, site_keys
 from sparsejax._core.arguments import ArrayLike, Ints
 from sparsejax._core.faults import Kind
 from sparsejax._core.positions import lattice_arguments
+from sparsejax._core.search_keys import search_keys
 from sparsejax._core.tracing import eager_jit, is_concrete, numpy_for
 from sparsejax._values.make_grid import MOST_AXES, counted_capacity, sort_sites
 from sparsejax._values.neighbor_plan import NeighborPlan, sorted_plan
-from sparsejax.backends import _kernels
-from sparsejax.backends._portable_neighbors import search_keys
-from sparsejax.backends._select import requested_backend
+from sparsejax.backends._settings import Settings, requested_settings
 
 _REACH = 0.51  # of the kernel's size, either way
 
@@ -32,6 +31,7 @@ def point_plan(
     offset: ArrayLike | None = None,
     transposed: bool = False,
     capacity: int | None = None,
+    backend: str | None = None,
 ) -> NeighborPlan:
     """Joins each output point to the input points in its window.
 
@@ -50,12 +50,14 @@ def point_plan(
     Raises:
         CapacityError: the edges do not fit. With traced values the plan records it instead.
     """
-    points = arguments.reals("in_positions", in_positions, ("N", "D"))
+    points = arguments.whole_rows("in_positions", arguments.reals("in_positions", in_positions, ("N", "D")))
     if not 1 <= points.shape[1] <= MOST_AXES:
         raise ValueError(f"in_positions must have 1 to {MOST_AXES} columns; got shape {list(points.shape)}")
-    centres = arguments.reals("out_positions", out_positions, ("M", points.shape[1]))
+    centres = arguments.whole_rows(
+        "out_positions", arguments.reals("out_positions", out_positions, ("M", points.shape[1]))
+    )
     sizes = point_window(kernel_size, points.shape[1])
-    capacity = arguments.optional_capacity(capacity)
+    capacity, settings = arguments.optional_capacity(capacity), requested_settings(backend)
     points, centres = (each if is_concrete(each) else lax.stop_gradient(each) for each in (points, centres))
 
     concrete = is_concrete(points, centres, voxel_size, offset)
@@ -74,12 +76,12 @@ def point_plan(
 
     # Survey coordinates lose half a metre in float32.
     with jax.enable_x64() if concrete and not narrow else contextlib.nullcontext():
-        if not isinstance(capacity, int):
-            splits = _search(points, centres, rule, sizes, 0)[2]
+        if capacity is None:
+            splits = _search(points, centres, rule, sizes, 0, settings)[2]
             capacity = counted_capacity(numpy_for(splits).asarray(splits)[-1], capacity, 0, faults.NONE)
-        index, taps, splits, overflow = _search(points, centres, rule, sizes, capacity)
+        index, taps, splits, overflow = _search(points, centres, rule, sizes, capacity, settings)
     fault = faults.report(faults.record(Kind.VOXEL_SIZE, ~sound), overflow)
-    return sorted_plan(index, taps, splits, fault, len(points), math.prod(sizes))
+    return sorted_plan(index, taps, splits, fault, len(points), math.prod(sizes), settings)
 
 
 def point_window(kernel_size: Ints, ndim: int) -> tuple[int, ...]:
@@ -93,22 +95,24 @@ def default_offset(sizes: tuple[int, ...]) -> tuple[float, ...]:
     return tuple(0.0 if size % 2 else -0.5 for size in sizes)
 
 
-@eager_jit("kernel_size", "capacity")
+@eager_jit("kernel_size", "capacity", "settings")
 def _search(
-    points: Any, centres: Any, rule: jax.Array, kernel_size: tuple[int, ...], capacity: int
+    points: jax.Array,
+    centres: jax.Array,
+    rule: jax.Array,
+    kernel_size: tuple[int, ...],
+    capacity: int,
+    settings: Settings,
 ) -> tuple[jax.Array, ...]:
-    if not len(points) or not len(centres):
-        index, taps, splits = (jnp.zeros(size, jnp.int32) for size in (capacity, capacity, len(centres) + 1))
-        return index, taps, splits, jnp.asarray(faults.NONE)
     points, centres, rule = points.astype(rule.dtype), centres.astype(rule.dtype), lax.stop_gradient(rule)
-    keys, lines, depths = search_keys(points, centres, rule)
+    keys, columns, depths = search_keys(points, centres, rule)
     finite = jnp.isfinite(points).all(1)
-    order = sort_sites(keys, jnp.zeros(len(keys), jnp.int32), finite, 1)[1]
+    order = sort_sites(keys, jnp.zeros(len(keys), jnp.int32), finite, 1, settings)[1]
     keys = jnp.where(finite[:, None], keys.astype(jnp.uint32), site_keys.PADDING)[order].T
     index, taps, splits = _kernels.find_neighbors(
-        *(keys, points[order], order, centres, lines.astype(jnp.uint32), depths.astype(jnp.uint32), rule),
+        *(keys, points[order], order, centres, columns.astype(jnp.uint32), depths.astype(jnp.uint32), rule),
         kernel_size=kernel_size,
         capacity=max(capacity, 1),
-        backend=requested_backend(),
+        settings=settings,
     )
     return index[:capacity], taps[:capacity], splits, faults.record_overflow(splits[-1], capacity, Kind.EDGES)

@@ -11,9 +11,10 @@ from sparsejax._values import geometry
 from sparsejax._values.grid import Grid, Index, single_grid
 from sparsejax._values.make_grid import kept_index
 from sparsejax._values.plan import reached_grid
+from sparsejax.backends._settings import requested_settings
 
 
-def coarsen(grid: Grid, factor: Ints, *, capacity: int | None = None) -> Grid:
+def coarsen(grid: Grid, factor: Ints, *, capacity: int | None = None, backend: str | None = None) -> Grid:
     """The sorted sites `coords // factor`. Each extent becomes ⌈n / factor⌉, so no site is dropped.
 
     `capacity` is by default the number of those sites, or `grid.capacity` if that number is traced.
@@ -21,10 +22,14 @@ def coarsen(grid: Grid, factor: Ints, *, capacity: int | None = None) -> Grid:
     window = factor_window("factor", factor, single_grid("grid", grid).ndim)
     shape = grid.spatial_shape and tuple(-(-n // f) for n, f in zip(grid.spatial_shape, window.stride, strict=True))
     capacity = grid.capacity if capacity is None and not is_concrete(grid._index) else capacity
-    return reached_grid(grid, grid._index, window, False, shape, arguments.optional_capacity(capacity))
+    return reached_grid(
+        grid, grid._index, window, False, shape, arguments.optional_capacity(capacity), requested_settings(backend)
+    )
 
 
-def refine(grid: Grid, factor: Ints, *, mask: ArrayLike | None = None, capacity: int | None = None) -> Grid:
+def refine(
+    grid: Grid, factor: Ints, *, mask: ArrayLike | None = None, capacity: int | None = None, backend: str | None = None
+) -> Grid:
     """The sorted children of every site: all `fine` with `fine // factor` in `grid`. Extents grow by `factor`.
 
     Args:
@@ -38,7 +43,9 @@ def refine(grid: Grid, factor: Ints, *, mask: ArrayLike | None = None, capacity:
     if mask is not None:
         index = _masked_index(grid, arguments.booleans("mask", mask, (grid.capacity,)))
     shape = geometry.output_shape(grid.spatial_shape, window, True, (0,) * grid.ndim)
-    return reached_grid(grid, index, window, True, shape, arguments.optional_capacity(capacity))
+    return reached_grid(
+        grid, index, window, True, shape, arguments.optional_capacity(capacity), requested_settings(backend)
+    )
 
 
 def factor_window(name: str, factor: Ints, ndim: int) -> Window:

@@ -92,11 +92,14 @@ def sparse_tensor(
     spatial_shape: Sequence[int] | None = None,
     mask: ArrayLike | None = None,
     capacity: int | None = None,
+    backend: str | None = None,
 ) -> SparseTensor:
     """`features [N, C]` at `coords [N, D]`, padded to `capacity`. The other arguments are `make_grid`'s."""
     coords = arguments.array("coords", coords, ("N", "D"))
     features = arguments.array("features", features, (len(coords), "C"))
-    grid = make_grid(coords, batch, batch_size=batch_size, spatial_shape=spatial_shape, mask=mask, capacity=capacity)
+    grid = make_grid(
+        coords, batch, batch_size=batch_size, spatial_shape=spatial_shape, mask=mask, capacity=capacity, backend=backend
+    )
     return SparseTensor(finish_rows(fit_rows(features, grid.capacity), grid), grid)
 
 

@@ -1,6 +1,7 @@
-"""The ways to run the kernels, and the choice between them."""
+"""The ways to run the kernels, a folder for each, and the choice between them."""
 
-from sparsejax.backends._gpu_options import gpu_tiles
-from sparsejax.backends._select import BackendStatus, available_backends, backend_status, default_backend
+from sparsejax.backends._registry import BackendStatus, available_backends, backend_status
+from sparsejax.backends._settings import default_backend, forward_mode
+from sparsejax.backends.gpu import gpu_tiles
 
-__all__ = ["BackendStatus", "available_backends", "backend_status", "default_backend", "gpu_tiles"]
+__all__ = ["BackendStatus", "available_backends", "backend_status", "default_backend", "forward_mode", "gpu_tiles"]

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 
 from sparsejax._core import arguments
 from sparsejax._core.arguments import Ints
@@ -71,7 +72,7 @@ def generated_plan(
 
 def edge_counts(plan: Plan | NeighborPlan) -> jax.Array:
     """int32 `[taps]`: the edges through each tap."""
-    return plan._counts if isinstance(plan, NeighborPlan) else plan._pairs.counts
+    return jnp.diff(plan._edges.tap_starts)
 
 
 def on_output(features: jax.Array, plan: Plan, x: SparseTensor) -> SparseTensor:
@@ -88,10 +89,10 @@ def on_grid(plan: Plan, grid: Grid, name: str, out_grid: Grid | None = None) -> 
     if out_grid is not None:
         single_grid("out_grid", out_grid)
         start = with_fault(start, same_sites(out_grid, end, f"out_grid and the output of {name}"))
-    return _inherit(Plan(start, plan._out_grid, plan._pairs, plan._window, plan.transposed), start)
+    return _inherit(Plan(start, plan._out_grid, plan._edges, plan._window, plan.transposed), start)
 
 
 def _inherit(plan: Plan, grid: Grid) -> Plan:
     end = with_fault(plan.out_grid, grid._fault)
     in_grid, out_grid = (end, None) if plan.submanifold else (plan.in_grid, end)
-    return Plan(in_grid, out_grid, plan._pairs, plan._window, plan.transposed)
+    return Plan(in_grid, out_grid, plan._edges, plan._window, plan.transposed)

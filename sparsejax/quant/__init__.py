@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from sparsejax._core.publish import publish as _publish
-from sparsejax.quant._conv import batch_conv_bias_activation, conv_bias_activation
+from sparsejax._ops.integer_conv import batch_conv_bias_activation, conv_bias_activation
 
 if TYPE_CHECKING:
     from sparsejax.quant._layers import FoldedNorm, Int8

@@ -12,8 +12,8 @@ from typing import TypeGuard
 import jax
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core import Jaxpr, Var
 
+from sparsejax._core.jax_compat import Jaxpr, Var
 from sparsejax._values.plan import Plan
 from sparsejax._values.tensor import SparseTensor
 from sparsejax.nn import BatchNorm

@@ -16,11 +16,11 @@ from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.dtypes import promoted
 from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.publish import publish
+from sparsejax._ops.integer_conv import conv_bias_activation
 from sparsejax._values.plan import Plan
 from sparsejax._values.tensor import SparseTensor
 from sparsejax.nn._conv import StandIn, _Conv
 from sparsejax.nn._module import SparseModule, change_class
-from sparsejax.quant._conv import conv_bias_activation
 
 _LIMIT = 127
 _NOT_FINITE = -128

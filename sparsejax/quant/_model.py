@@ -14,11 +14,11 @@ from flax import nnx
 
 from sparsejax._core import arguments
 from sparsejax._core.publish import publish
+from sparsejax._ops.integer_conv import MOST_PRODUCTS
 from sparsejax.nn._conv import _Conv
 from sparsejax.nn._module import Model, named_modules
 from sparsejax.nn._observer import sample_arguments
 from sparsejax.quant._calibrate import input_ranges
-from sparsejax.quant._conv import MOST_PRODUCTS
 from sparsejax.quant._folds import can_fold, safe_folds
 from sparsejax.quant._layers import Weights, install, quantize_weights, retire
 

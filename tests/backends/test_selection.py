@@ -1,6 +1,8 @@
 """Which backend runs, and what the others say for themselves."""
 
+import functools
 import importlib.metadata
+import re
 import subprocess
 import sys
 
@@ -9,6 +11,7 @@ import numpy as np
 import pytest
 
 import sparsejax as sj
+from sparsejax.backends import gpu
 
 
 def lowered(function, *args, platform="cpu"):
@@ -68,7 +71,54 @@ def test_status_explains_each_backend():
     status = sj.backend_status()
     assert {"reference", "xla", "native", "pallas-interpret"} <= set(sj.available_backends())
     assert status["pallas"].available == (jax.default_backend() == "gpu")
-    assert "GPU" in status["pallas"].detail
+    assert re.fullmatch(
+        r"NVIDIA GPU, sm_\d+" if status["pallas"].available else "JAX finds no NVIDIA GPU", status["pallas"].detail
+    )
+
+
+@pytest.mark.parametrize(
+    ("capability", "expected"),
+    [
+        (None, sj.BackendStatus(False, "JAX finds no NVIDIA GPU")),
+        (75, sj.BackendStatus(False, "it needs a GPU of sm_80 or later, not sm_75")),
+        (90, sj.BackendStatus(True, "NVIDIA GPU, sm_90")),
+    ],
+)
+def test_status_follows_the_gpu(monkeypatch, capability, expected):
+    monkeypatch.setattr(gpu, "compute_capability", lambda: capability)
+    assert sj.backend_status()["pallas"] == expected
+
+
+BUILDERS = {
+    "make_grid": lambda x, **backend: sj.make_grid(x.grid.coords, **backend),
+    "sparse_tensor": lambda x, **backend: sj.sparse_tensor(x.features, x.grid.coords, **backend),
+    "collate": lambda x, **backend: sj.collate([(x.features, x.grid.coords)], **backend),
+    "from_dense": lambda x, **backend: sj.from_dense(x.features[None], **backend),
+    "voxelize": lambda x, **backend: sj.voxelize(x.features, x.features, 1, **backend),
+    "submanifold_plan": lambda x, **backend: sj.submanifold_plan(x.grid, 3, **backend),
+    "conv_plan": lambda x, **backend: sj.conv_plan(x.grid, 2, stride=2, **backend),
+    "conv_transpose_plan": lambda x, **backend: sj.conv_transpose_plan(x.grid, 2, capacity=4, **backend),
+    "coarsen": lambda x, **backend: sj.coarsen(x.grid, 2, **backend),
+    "refine": lambda x, **backend: sj.refine(x.grid, 2, capacity=4, **backend),
+    "union_add": lambda x, **backend: sj.union_add(x, x, **backend),
+    "neighbor_plan": lambda x, **backend: sj.neighbor_plan(
+        x.grid.batch, x.grid.batch, [0, 2], num_inputs=1, kernel_volume=1, **backend
+    ),
+    "point_plan": lambda x, **backend: sj.point_plan(x.features, x.features, 1, 3, capacity=4, **backend),
+    "max_pool": lambda x, **backend: sj.max_pool(x.features, x.plans["same"], **backend),
+    "sum_pool": lambda x, **backend: sj.sum_pool(x.features, x.plans["same"], **backend),
+    "avg_pool": lambda x, **backend: sj.avg_pool(x.features, x.plans["same"], **backend),
+}
+
+
+@pytest.mark.parametrize("function", BUILDERS.values(), ids=BUILDERS)
+def test_every_function_that_runs_a_kernel_takes_a_backend(function):
+    x = sj.sparse_tensor(np.ones((2, 1), "f"), [[0], [1]])
+    x = x.with_plans({"same": sj.submanifold_plan(x.grid, 3)})
+    for backend, calls_native in ((None, True), ("xla", False)):
+        assert ("@sparsejax_" in lowered(jax.jit(functools.partial(function, backend=backend)), x)) == calls_native
+    with pytest.raises(ValueError, match=r"backend must be.*'fast'"):
+        function(x, backend="fast")
 
 
 def test_a_cpu_program_imports_neither_flax_nor_pallas():

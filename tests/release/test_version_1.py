@@ -101,6 +101,10 @@ def test_pickled_tensors_plans_and_functions():
     check_values(unpickled("values"))
 
 
+def test_they_open_again_after_a_new_pickling():
+    check_values(pickle.loads(pickle.dumps(unpickled("values"))))
+
+
 def test_the_segmenters_folder():
     model = load_model(RECORDED / "model", segment.Segmenter)
     model.eval()

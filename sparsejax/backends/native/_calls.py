@@ -1,47 +1,160 @@
-"""The C++ kernels in `csrc`, called through `jax.ffi`."""
+"""Hands each kernel's operands to its handler in `csrc/ffi`. `backends.reference` defines the kernels."""
 
-from collections.abc import Sequence
+import functools
 from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
-from sparsejax.backends._requantize import FINISHES
-from sparsejax.backends.native import _library
+from sparsejax._core.edges import Edges
+from sparsejax._core.epilogue import ACTIVATIONS, Epilogue
+from sparsejax._core.site_keys import Sites
+from sparsejax._core.window import Window
+from sparsejax.backends import reference
+from sparsejax.backends._backend import Call, Declined, Table
+
+_ABSENT = np.zeros(0, np.int32)  # a handler takes an empty array for an operand or a result that is left out
 
 
-def edge_kernel(
-    name: str,
-    shapes: Sequence[jax.ShapeDtypeStruct],
-    *operands: Any,
-    samples: tuple[int, ...],
+def table(isa: str) -> Table:
+    """The kernels as built for one of `_library.instruction_sets()`."""
+    on_edges: Table = {
+        reference.conv: conv,
+        reference.integer_conv: integer_conv,
+        reference.kernel_grad: kernel_grad,
+        reference.edge_dots: edge_dots,
+        reference.max_pool: max_pool,
+        reference.unpool: unpool,
+    }
+    return {
+        **{definition: functools.partial(function, isa) for definition, function in on_edges.items()},
+        reference.sort_sites: sort_sites,
+        reference.reach_sites: reach_sites,
+        reference.link: link,
+        reference.find_neighbors: find_neighbors,
+    }
+
+
+def conv(
+    isa: str,
+    call: Call,
+    features: jax.Array,
+    kernel: jax.Array,
+    weights: jax.Array | None,
+    epilogue: Epilogue,
+    edges: Edges,
+    *,
     groups: int,
-    **params: Any,
-) -> Sequence[jax.Array]:
-    """Runs a kernel whose last operand is the edges, given the shapes of one sample's results."""
-    *arrays, (source, target, counts, starts, weights) = operands
-    arrays += [source.slots, source.rows, target.slots, target.rows, target.active, counts]
-    arrays += [each for each in (starts, weights) if each is not None]
-    attributes = {"groups": np.int64(groups), "isa": _library.instruction_sets()[-1]}
-    if "finish" in params:
-        attributes["finish"] = np.int64(FINISHES.index(params["finish"]))
-    return _call(name, shapes, samples)(*arrays, **attributes)
+) -> jax.Array:
+    if any(rows is not None and rows.dtype != features.dtype for rows in (call.results, epilogue.residual)):
+        raise Declined
+    operands = features, kernel, weights, *_epilogue(epilogue), *_edges(edges)
+    return _run("conv", call.results, *operands, groups=groups, activation=_activation(epilogue), isa=isa)
 
 
-def plan_kernel(
-    name: str, shapes: Sequence[jax.ShapeDtypeStruct], *operands: jax.Array, samples: tuple[int, ...], **params: Any
-) -> Sequence[jax.Array]:
-    """Runs a plan-building kernel, given the shapes of one sample's results and the portable one's parameters."""
-    params.pop("capacity", None)  # the results' shapes say it
-    if "window" in params:
-        params["window"] = np.array(params["window"].axes(), np.int64).ravel()
-    if "out_shape" in params:
-        params["out_shape"] = np.array(params["out_shape"] or [0] * (len(params["window"]) // 4), np.int64)
-    for key in {"batch_size", "kernel_size"} & set(params):
-        params[key] = np.array(params[key], np.int64)[()]
-    return _call(name, shapes, samples)(*operands, **params)
+def integer_conv(
+    isa: str, call: Call, codes: jax.Array, kernel: jax.Array, epilogue: Epilogue, edges: Edges, *, groups: int
+) -> jax.Array:
+    operands = codes, kernel, *_epilogue(epilogue), *_edges(edges)
+    return _run("integer_conv", call.results, *operands, groups=groups, activation=_activation(epilogue), isa=isa)
 
 
-def _call(name: str, shapes: Sequence[jax.ShapeDtypeStruct], samples: tuple[int, ...]) -> Any:
-    results = [jax.ShapeDtypeStruct(samples + each.shape, each.dtype) for each in shapes]
-    return jax.ffi.ffi_call(f"sparsejax_{name}", results)
+def kernel_grad(
+    isa: str,
+    call: Call,
+    features: jax.Array,
+    cotangent: jax.Array,
+    weights: jax.Array | None,
+    fault: jax.Array,
+    edges: Edges,
+    *,
+    groups: int,
+) -> jax.Array:
+    sums = _run("kernel_grad", call.results, features, cotangent, weights, *_edges(edges), groups=groups, isa=isa)
+    return Epilogue(fault).finish(sums)
+
+
+def edge_dots(
+    isa: str, call: Call, features: jax.Array, kernel: jax.Array, cotangent: jax.Array, fault: jax.Array, edges: Edges
+) -> jax.Array:
+    return Epilogue(fault).finish(_run("edge_dots", call.results, features, kernel, cotangent, *_edges(edges), isa=isa))
+
+
+def max_pool(
+    isa: str, call: Call, features: jax.Array, fault: jax.Array, edges: Edges, *, with_winners: bool
+) -> tuple[jax.Array, jax.Array | None]:
+    results = call.results if with_winners else (call.results[0], _ABSENT)
+    best, winners = _run("max_pool", results, features, fault, *_edges(edges), isa=isa)
+    return best, winners if with_winners else None
+
+
+def unpool(isa: str, call: Call, values: jax.Array, winners: jax.Array, fault: jax.Array, edges: Edges) -> jax.Array:
+    return _run("unpool", call.results, values, winners, fault, *_edges(edges), isa=isa)
+
+
+def sort_sites(
+    call: Call, coords: jax.Array, batch: jax.Array, mask: jax.Array, *, batch_size: int
+) -> tuple[Sites, jax.Array, jax.Array]:
+    return _run("sort_sites", call.results, coords, batch, mask, batch_size=batch_size)
+
+
+def reach_sites(
+    call: Call,
+    keys: jax.Array,
+    box: jax.Array,
+    *,
+    window: Window,
+    transposed: bool,
+    batch_size: int,
+    out_shape: tuple[int, ...] | None,
+    capacity: int,
+) -> tuple[Sites, jax.Array]:
+    extents = np.array(out_shape or [0] * len(window.kernel_size), np.int64)
+    geometry = {"window": _geometry(window), "transposed": transposed, "out_shape": extents}
+    return _run("reach_sites", call.results, keys, box, batch_size=batch_size, **geometry)
+
+
+def link(
+    call: Call,
+    fine_keys: jax.Array,
+    fine_box: jax.Array,
+    coarse_keys: jax.Array,
+    coarse_box: jax.Array,
+    *,
+    window: Window,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    return _run("link", call.results, fine_keys, fine_box, coarse_keys, coarse_box, window=_geometry(window))
+
+
+def find_neighbors(
+    call: Call, *search: jax.Array, kernel_size: tuple[int, ...], capacity: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    return _run("find_neighbors", call.results, *search, kernel_size=np.array(kernel_size, np.int64))
+
+
+def _run(handler: str, results: Any, *operands: ArrayLike | None, **attributes: object) -> Any:
+    """Returns a pytree of arrays shaped like `results`."""
+    shapes, structure = jax.tree.flatten(results)
+    # Under vmap a shared operand gets an axis of size 1, so it is never copied.
+    function = jax.ffi.ffi_call(f"sparsejax_{handler}", shapes, vmap_method="expand_dims")
+    return jax.tree.unflatten(
+        structure, function(*(_ABSENT if each is None else each for each in operands), **attributes)
+    )
+
+
+def _edges(edges: Edges) -> list[jax.Array]:
+    source, target = edges.source, edges.target
+    return [source.slots, source.rows, target.slots, target.rows, target.active, edges.tap_starts]
+
+
+def _epilogue(epilogue: Epilogue) -> list[ArrayLike | None]:
+    return [epilogue.fault, epilogue.scale, epilogue.shift, epilogue.residual, epilogue.gate_scale]
+
+
+def _activation(epilogue: Epilogue) -> int:
+    return ACTIVATIONS.index(epilogue.activation)
+
+
+def _geometry(window: Window) -> np.ndarray:
+    return np.array(window.axes(), np.int64).ravel()

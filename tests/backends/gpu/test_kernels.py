@@ -1,5 +1,6 @@
 """The Pallas kernels' indices, tiles and schedule, without a GPU."""
 
+import functools
 import itertools
 
 import jax
@@ -10,12 +11,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
 import sparsejax as sj
-from sparsejax._ops import neighbor_conv
-from sparsejax._values import plan as _plan
-from sparsejax.backends import _gpu, _portable_link
-from sparsejax.backends._options import Options
+from sparsejax import _kernels
+from sparsejax._core import faults
+from sparsejax._core.epilogue import Epilogue
+from sparsejax.backends import reference
+from sparsejax.backends._backend import Call
+from sparsejax.backends.gpu import PALLAS, _launch, _schedule
 from support.checks import check_against_oracle, random_lists
 from support.gpu_cases import AWKWARD_LAYERS, AWKWARD_PLANS
+from support.lowering import lower_for_cuda
 from support.oracle import assert_equal, column, random_sites
 
 
@@ -76,28 +80,33 @@ def written(monkeypatch):
         (pl, "pallas_call", pallas_call),
         (pltriton, "load", load),
         (pltriton, "store", store),
+        (_launch, "sequential_vmap", lambda function: function),
     ]:
         monkeypatch.setattr(module, attribute, value)
     return counts
 
 
+def run(kernel, *operands, tiles=(), **parameters):
+    """Calls the Pallas backend's function outside any trace."""
+    results = kernel._shapes(*operands, **parameters)
+    call = Call("cuda", False, operands[0].dtype, None, tuple(dict(tiles).items()), results)
+    return PALLAS.kernels()[kernel.definition](call, *operands, **parameters)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", AWKWARD_PLANS)
 def test_every_index_is_in_range_or_masked_and_each_result_is_written_once(name, written):
-    plan = AWKWARD_PLANS[name]()
-    schedule = jax.jit(_gpu.schedule)
-    for edges in map(_plan.plan_edges, (plan, plan.inverse())):
-        edges = jax.tree.map(jnp.asarray, edges._replace(target=edges.target._replace(schedule=schedule(edges))))
+    ahead, sound = jax.tree.map(jnp.asarray, AWKWARD_PLANS[name]()._edges), faults.NONE
+    for edges in (ahead, ahead.transpose()):
         for inputs, outputs, groups, tiles in AWKWARD_LAYERS:
-            options = Options("pallas", tuple(tiles.items()), groups)
-            x, kernel = np.ones((len(edges.source.rows), inputs), "f"), np.ones((2, inputs // groups, outputs), "f")
-            _gpu.kernel_grad(x, _gpu.conv(x, kernel, np.ones(outputs, "f"), edges, options), edges, options)
-        options, gain = Options("pallas", ()), jnp.ones(())
-        best, winners = _gpu.max_pool(x, gain, edges, options, with_winners=True)
-        _gpu.unpool(x, x.astype(np.int32), gain, edges, options)
-        vectors = np.ones(3, np.int32), np.ones((2, 3), "f")
-        _gpu.integer_conv(x.astype(np.int8), np.ones((2, 5, 3), np.int8), *vectors, edges, options, "relu")
-        assert best.shape == winners.shape == (len(edges.target.rows), 5)
+            x, kernel = np.ones((edges.source.capacity, inputs), "f"), np.ones((2, inputs // groups, outputs), "f")
+            out = run(_kernels.conv, x, kernel, None, Epilogue(sound), edges, tiles=tiles, groups=groups)
+            run(_kernels.kernel_grad, x, out, None, sound, edges, tiles=tiles, groups=groups)
+        best, winners = run(_kernels.max_pool, x, sound, edges, with_winners=True)
+        run(_kernels.unpool, x, x.astype(np.int32), sound, edges)
+        epilogue = Epilogue(sound, np.ones(3, "f"), np.ones(3, np.int32), activation="relu")
+        run(_kernels.integer_conv, x.astype(np.int8), np.ones((2, 5, 3), np.int8), epilogue, edges, groups=1)
+        assert best.shape == winners.shape == (edges.target.capacity, 5)
     assert len(written) == 20 and all((writes == 1).all() for writes in written)
 
 
@@ -106,13 +115,12 @@ def test_every_index_is_in_range_or_masked_and_each_result_is_written_once(name,
 def test_the_same_for_neighbour_lists(rng, written, sound):
     lists = random_lists(rng, outputs=19) if sound else (rng.integers(-9, 40, size) for size in (30, 30, 20))
     plan = jax.jit(lambda *lists: sj.neighbor_plan(*lists, num_inputs=23, kernel_volume=5))(*lists)
-    route, options = jax.jit(neighbor_conv._route)(plan), Options("pallas", ())
-    for way in (route.ahead, route.back):
-        edges = way.weighted(jnp.ones(plan.capacity))
-        x, kernel = np.ones((len(edges.source.rows), 3), "f"), np.ones((5, 3, 19), "f")
-        out = _gpu.conv(x, kernel, np.ones(19, "f"), edges, options)
-        _gpu.kernel_grad(x, out, edges, options)
-        _gpu.edge_dots(x, kernel, out, way.edges, options)
+    weights, kernel = jnp.ones(plan.capacity), np.ones((5, 3, 19), "f")
+    for edges in (plan._edges, plan._edges.transpose()):
+        x = np.ones((edges.source.capacity, 3), "f")
+        out = run(_kernels.conv, x, kernel, weights, Epilogue(faults.NONE), edges, groups=1)
+        run(_kernels.kernel_grad, x, out, weights, faults.NONE, edges, groups=1)
+        run(_kernels.edge_dots, x, kernel, out, faults.NONE, edges)
         assert_equal(written.pop()[:, 0], np.arange(plan.capacity) < plan.row_splits[-1])
     assert len(written) == 4 and all((writes == 1).all() for writes in written)
 
@@ -133,24 +141,43 @@ def test_tiles_reach_the_kernel():
         assert "128x32xf32" in run.lower(np.ones((2, 1), "f")).as_text()
 
 
+def test_linking_all_taps_at_once_as_on_a_gpu(plans):
+    plan, call = plans["strided"], Call("cuda", False, np.uint32, None, (), None)
+    operands = [array for grid in (plan.in_grid, plan.out_grid) for array in (grid._index.keys, grid._index.box)]
+    at_once = jax.jit(lambda *operands: reference.link(call, *operands, window=plan._window))
+    assert "while" not in at_once.lower(*operands).as_text()
+    jax.tree.map(
+        assert_equal, at_once(*operands), (plan._edges.source.slots, plan._edges.target.slots, plan._edges.tap_starts)
+    )
+
+
 @pytest.mark.slow
-def test_a_plan_built_as_on_a_gpu(rng, monkeypatch):
-    """It links all taps at once and holds its schedules, so that no layer sorts."""
-    monkeypatch.setattr(_plan, "_holds_schedules", lambda: True)
-    grid = sj.make_grid(random_sites(rng, 93, (13, 13))[0], capacity=97)
-    plan = sj.conv_plan(grid, 3, stride=2, capacity=71)
-    operands = [array for each in (grid, plan.out_grid) for array in (each._index.keys, each._index.box)]
-    at_once = jax.jit(lambda *operands: _portable_link.link(*operands, window=plan._window, at_once=True))
-    jax.tree.map(assert_equal, list(at_once(*operands)), list(plan._pairs[:3]))
-    with sj.default_backend("pallas-interpret"):
-        check_against_oracle(rng, plan.inverse(), 2, 3)
-        text = jax.jit(sj.conv).lower(np.ones((97, 1), "f"), np.ones((3, 3, 1, 1), "f"), plan).as_text()
-    assert "stablehlo.sort" not in text
+@pytest.mark.parametrize("batched", [False, True])
+def test_the_layers_of_a_plan_share_one_schedule_in_each_direction(batched):
+    def loss(x, kernel, plan):
+        for _ in range(3):
+            x = sj.conv(x, kernel, plan, backend="pallas-interpret")
+        return (x**2).sum()
+
+    arguments = np.ones((2, 1), "f"), np.ones((3, 1, 1), "f"), sj.submanifold_plan(sj.make_grid(column([0, 1])), 3)
+    gradient = jax.grad(loss)
+    if batched:
+        gradient, arguments = jax.vmap(gradient), jax.tree.map(lambda leaf: np.stack([leaf] * 2), arguments)
+    assert jax.jit(gradient).lower(*arguments).compile().as_text().count(" sort(") == 2
+
+
+def test_a_window_that_would_leave_the_schedule_mostly_empty_runs_on_xla():
+    def pooled(size, coords, features):
+        return sj.max_pool(features, sj.conv_plan(sj.make_grid(coords), size, stride=size))
+
+    shapes = jax.ShapeDtypeStruct((9000, 3), np.int32), jax.ShapeDtypeStruct((9000, 1), np.float32)
+    assert "gather_max" in lower_for_cuda(functools.partial(pooled, 4), *shapes)
+    assert "gather_max" not in lower_for_cuda(functools.partial(pooled, 16), *shapes)
 
 
 def test_the_schedule_groups_rows_by_their_taps():
     """128 couples: the first of each has taps 1 and 2, and the second taps 0 and 1."""
     plan = sj.submanifold_plan(sj.make_grid(column([4 * i + j for i in range(128) for j in (0, 1)])), 3)
-    schedule = jax.jit(_gpu.schedule)(_plan.plan_edges(plan))
+    schedule = _schedule.schedule(plan._edges)
     assert schedule.tile_tap_counts.tolist() == [2] * 4
     assert sorted(schedule.tile_taps[:, :2].tolist()) == [[0, 1], [0, 1], [1, 2], [1, 2]]

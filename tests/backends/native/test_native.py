@@ -1,5 +1,6 @@
 """What is particular to the C++ kernels: instruction sets, threads, rounding, plans and untrusted indices."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -12,9 +13,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sparsejax as sj
-from sparsejax.backends.native import _library
+from sparsejax.backends import native
+from sparsejax.backends._registry import registered
+from sparsejax.backends.native import _calls, _library
 from support.checks import check_against_oracle, check_integers, check_lists, check_pools
 from support.oracle import assert_equal, column, normal, random_sites
+from support.plans import with_pairs
 
 
 @pytest.fixture(autouse=True)
@@ -24,11 +28,10 @@ def on_the_cpu():
 
 
 @pytest.fixture(params=_library.instruction_sets())
-def instruction_set(request, monkeypatch):
-    monkeypatch.setattr(_library, "instruction_sets", lambda: (request.param,))
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
+def instruction_set(request):
+    built = dataclasses.replace(native.BACKEND, name=request.param, kernels=lambda: _calls.table(request.param))
+    with registered(built), sj.default_backend(built.name):
+        yield
 
 
 @pytest.mark.slow
@@ -98,20 +101,32 @@ print(hashlib.sha256(b"".join(np.asarray(a).tobytes() for a in jax.tree.leaves((
 
 
 def test_a_plan_with_wrong_indices_stays_inside_its_buffers(rng):
+    """Every pair adds exactly 1 to each product, so a stray read shows as NaN or as a sum that no pairs can make."""
     plan = sj.conv_plan(sj.make_grid(random_sites(rng, 300, (30, 30))[0]), 3)
-    features, kernel = np.ones((300, 5), "f"), np.zeros((3, 3, 5, 3), "f")
-    wild = [-(2**31), -1, 0, 7, 299, 300, 10**6, 2**31 - 1]
+    rows, pairs = plan.out_grid.capacity, plan._edges.capacity
+
+    @jax.jit
+    def sums(plan, padded):
+        features, cotangent = (padded[:size] for size in (300, rows))
+        out, pullback = jax.vjp(lambda x, k: sj.conv(x, k, plan), features, jnp.full((3, 3, 4, 4), 1 / 8))
+        d_features, d_kernel = pullback(cotangent)
+        return out, d_features, d_kernel / 4
+
+    padded = np.pad(np.full((rows, 4), 2, "f"), [(0, 999), (0, 0)], constant_values=np.nan)
+    wild, reached = [-(2**31), -1, 0, 7, 299, 300, rows, rows + 1, 10**6, 2**31 - 1], 0
     for _ in range(20):
-        pairs = jax.tree.map(lambda leaf: rng.choice(wild, leaf.shape).astype(np.int32), plan._pairs)
-        broken = sj.Plan(plan.in_grid, plan.out_grid, pairs, plan._window, False)
-        out, pullback = jax.vjp(lambda x, k, plan=broken: sj.conv(x, k, plan), features, kernel)
-        d_features, d_kernel = pullback(jnp.ones_like(out))
-        assert not out.any() and not d_features.any()
-        assert (d_kernel % 1 == 0).all() and 0 <= d_kernel.min() <= d_kernel.max() <= 300
+        broken = with_pairs(
+            plan,
+            lambda leaf: np.where(rng.random(leaf.shape) < 0.2, rng.choice(wild, leaf.shape), leaf).astype(np.int32),
+        )
+        for counts in map(np.asarray, sums(broken, padded)):
+            assert (counts % 1 == 0).all() and 0 <= counts.min() <= counts.max() <= 9 * pairs
+            reached += counts.any()
+    assert reached > 30
 
 
-def test_a_plan_with_wrong_shapes_is_refused(rng):
-    plan = sj.submanifold_plan(sj.make_grid(column([0, 1])), 3)
-    broken = sj.Plan(plan.in_grid, None, plan._pairs._replace(counts=np.zeros(9, np.int32)), plan._window, False)
-    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="do not fit"):
+@pytest.mark.parametrize(("change", "message"), [(lambda leaf: leaf[1:], "do not fit"), (np.float32, "wrong dtype")])
+def test_a_plan_with_wrong_shapes_or_dtypes_is_refused(rng, change, message):
+    broken = with_pairs(sj.submanifold_plan(sj.make_grid(column([0, 1])), 3), change)
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=message):
         sj.conv(normal(rng, 2, 1), normal(rng, 3, 1, 1), broken).block_until_ready()

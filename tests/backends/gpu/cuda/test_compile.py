@@ -16,7 +16,6 @@ from jax_triton import triton_lib
 
 import sparsejax as sj
 from sparsejax import models, nn, quant
-from sparsejax._values import plan as _plan
 from support.operations import OPERATIONS, apply
 
 # Each generation's name, and the shared memory that a block may use.
@@ -56,7 +55,6 @@ def describe(capability):
 @pytest.fixture
 def compile_for(tmp_path, monkeypatch):
     """Gives the optimised program and every PTX module, once all have passed the checks."""
-    monkeypatch.setattr(_plan, "_holds_schedules", lambda: True)
     monkeypatch.setattr(triton_lib, "_JAX_TRITON_DUMP_DIR", str(tmp_path / "triton"))
     monkeypatch.setattr(triton_lib, "_COMPILED_KERNEL_CACHE", {})
     jax.clear_caches()

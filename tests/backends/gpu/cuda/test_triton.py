@@ -1,5 +1,6 @@
 """The `triton` backend in Triton's interpreter, with every address checked. Needs TRITON_INTERPRET=1."""
 
+import dataclasses
 import threading
 
 import jax
@@ -10,7 +11,9 @@ import pytest
 from triton.runtime import interpreter
 
 import sparsejax as sj
-from sparsejax.backends import _kernels
+from sparsejax.backends._backend import always_available
+from sparsejax.backends._registry import registered
+from sparsejax.backends.gpu import TRITON
 from support.batches import batch_with_gradients, mapped
 from support.checks import check_against_oracle, check_second_derivatives
 from support.gpu_cases import AWKWARD_LAYERS, AWKWARD_PLANS
@@ -67,9 +70,9 @@ def launches(monkeypatch):
     monkeypatch.setattr(interpreter.GridExecutor, "_init_args_hst", lambda self, args, kwargs: (args, kwargs))
     monkeypatch.setattr(interpreter.GridExecutor, "_restore_args_dev", lambda *_: None)
     monkeypatch.setattr(jax_triton, "triton_call", triton_call)
-    monkeypatch.setattr(_kernels, "choose_backend", lambda name, *_: name)
-    jax.clear_caches()
-    with sj.default_backend("triton"):
+    # A new backend each time, so that no test reuses a program that calls an earlier test's stand-ins.
+    interpreted = dataclasses.replace(TRITON, name="triton-interpret", why_unavailable=always_available)
+    with registered(interpreted), sj.default_backend(interpreted.name):
         yield
     assert set(names) == {"sparsejax_gather_matmul", "sparsejax_pair_products"}
 

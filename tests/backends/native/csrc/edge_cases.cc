@@ -17,11 +17,11 @@ struct Plan {
   static constexpr int kTaps = 6;
   Grid fine, coarse;
   int64_t capacity;
-  Integers sources, targets, counts;
+  Integers sources, targets, starts;
   std::vector<std::array<int, 3>> edges;  // source row, target row, tap; found without the kernels
 
   Plan(int rows, int active)
-      : fine(rows), coarse(3 * rows), capacity(rows), sources(kTaps * rows), targets(kTaps * rows), counts(kTaps) {
+      : fine(rows), coarse(3 * rows), capacity(rows), sources(kTaps * rows), targets(kTaps * rows), starts(kTaps + 1) {
     Threads threads(3);
     Integers cells(2 * rows), coords, batch(rows), numbers(rows);
     for (int i = 0; i < 2 * rows; ++i) cells[i] = i;
@@ -47,16 +47,16 @@ struct Plan {
     int32_t far;
     const int64_t sites = reach_sites(fine.sorted(), {window, false, unbounded}, 1, coarse.sorted(), &far);
     expect(fine.active == active && sites == coarse.active && far == rows, "the sites");
-    link(fine.sorted(), coarse.sorted(), window, {sources.data(), targets.data(), counts.data(), capacity},
+    link(fine.sorted(), coarse.sorted(), window, {sources.data(), targets.data(), starts.data(), kTaps * capacity},
          threads.workers);
   }
 
   Problem problem(int64_t groups, int64_t inputs, int64_t outputs, Dtype dtype) {
     return {{sources.data(), fine.rows.data(), capacity},
             {targets.data(), coarse.rows.data(), 3 * capacity},
-            counts.data(),
+            starts.data(),
             kTaps,
-            capacity,
+            kTaps * capacity,
             coarse.active,
             groups,
             inputs,
@@ -65,7 +65,7 @@ struct Plan {
   }
 
   void scramble() {
-    for (Integers* indices : {&sources, &targets, &counts, &fine.rows}) {
+    for (Integers* indices : {&sources, &targets, &starts, &fine.rows}) {
       for (int32_t& index : *indices) {
         if (draw(0, 3) == 0) index = draw(0, 1) ? draw(-2, 3 * capacity + 2) : static_cast<int32_t>(generator());
       }
@@ -122,10 +122,23 @@ void convolve(const Kernels& kernels, Plan& plan, Dtype dtype, int64_t groups, i
 
   Threads threads(1 + cases % 4);
   std::vector<char> our_out(out.bytes.size(), 1), our_gradient(gradient.bytes.size(), 1);
-  kernels.conv(p, x.bytes.data(), kernel.bytes.data(), bias.bytes.data(), our_out.data(), threads.workers);
+  kernels.conv(p, x.bytes.data(), kernel.bytes.data(), {false, nullptr, bias.bytes.data()}, our_out.data(),
+               threads.workers);
   kernels.kernel_grad(p, x.bytes.data(), g.bytes.data(), our_gradient.data(), threads.workers);
   expect(!sound || our_out == out.bytes, "the convolution");
   expect(!sound || our_gradient == gradient.bytes, "the kernel's gradient");
+
+  // The whole epilogue, with the cotangent for a residual.
+  Numbers scale(bias.dtype, p.outputs(), true);
+  for (int64_t i = 0; i < plan.coarse.active * p.outputs(); ++i) {
+    const double shift = bias.values[i % p.outputs()];
+    const double value = (out.values[i] - shift) * scale.values[i % p.outputs()] + shift + g.values[i];
+    out.values[i] = value > 0 ? value : 0;
+  }
+  out.encode();
+  const Epilogue epilogue{false, scale.bytes.data(), bias.bytes.data(), g.bytes.data(), nullptr, Activation::kRelu};
+  kernels.conv(p, x.bytes.data(), kernel.bytes.data(), epilogue, our_out.data(), threads.workers);
+  expect(!sound || our_out == out.bytes, "the epilogue");
 }
 
 // The same pairs as a neighbour list, in which each has the weight 1, 0 or -1.
@@ -137,10 +150,8 @@ void weigh(const Kernels& kernels, Plan& plan, Dtype dtype, int64_t inputs, int6
   Numbers g(dtype, 3 * plan.capacity * outputs, true), bias(wide, outputs, false);
   Numbers out(dtype, g.values.size(), false), gradient(dtype, kernel.values.size(), false);
   Numbers weights(wide, plan.sources.size(), true), dots(wide, plan.sources.size(), false);
-  Integers starts(Plan::kTaps);
-  for (int tap = 0; tap < Plan::kTaps; ++tap) {
-    starts[tap] = tap * plan.capacity + (sound ? 0 : draw(-99, 99));
-    for (int64_t pair = starts[tap]; sound && pair < starts[tap] + plan.counts[tap]; ++pair) {
+  for (int tap = 0; sound && tap < Plan::kTaps; ++tap) {
+    for (int64_t pair = plan.starts[tap]; pair < plan.starts[tap + 1]; ++pair) {
       const int64_t source = plan.fine.rows[plan.sources[pair]], target = plan.targets[pair];
       for (int64_t entry = 0, at = tap * inputs * outputs; entry < inputs * outputs; ++entry, ++at) {
         const double feature = x.values[source * inputs + entry / outputs];
@@ -151,9 +162,6 @@ void weigh(const Kernels& kernels, Plan& plan, Dtype dtype, int64_t inputs, int6
       }
     }
   }
-  p.lines = 1;
-  p.pair_capacity = plan.sources.size();
-  p.starts = starts.data();
   for (Numbers* expected : {&out, &gradient, &dots}) expected->encode();
 
   // Lists that overlap would have two threads write one dot.
@@ -162,7 +170,8 @@ void weigh(const Kernels& kernels, Plan& plan, Dtype dtype, int64_t inputs, int6
       our_dots(dots.bytes.size(), 1);
   kernels.edge_dots(p, x.bytes.data(), kernel.bytes.data(), g.bytes.data(), our_dots.data(), threads.workers);
   p.weights = weights.bytes.data();
-  kernels.conv(p, x.bytes.data(), kernel.bytes.data(), bias.bytes.data(), our_out.data(), threads.workers);
+  kernels.conv(p, x.bytes.data(), kernel.bytes.data(), {false, nullptr, bias.bytes.data()}, our_out.data(),
+               threads.workers);
   kernels.kernel_grad(p, x.bytes.data(), g.bytes.data(), our_gradient.data(), threads.workers);
   expect(!sound || (our_out == out.bytes && our_gradient == gradient.bytes && our_dots == dots.bytes), "the list");
 }
@@ -190,11 +199,11 @@ void pool(const Kernels& kernels, Plan& plan, Dtype dtype, int64_t channels, boo
 
   Threads threads(1 + cases % 4);
   std::vector<char> our_out(out.bytes.size(), 1), our_gradient(gradient.bytes.size(), 1);
-  kernels.max_pool(p, x.bytes.data(), 1, our_out.data(), our_winners.data(), threads.workers);
+  kernels.max_pool(p, x.bytes.data(), false, our_out.data(), our_winners.data(), threads.workers);
   std::swap(p.source, p.target);
   p.active_targets = plan.fine.active;
   Threads back(sound ? 3 : 1);  // scrambled rows may repeat
-  kernels.unpool(p, g.bytes.data(), winners.data(), 1, our_gradient.data(), back.workers);
+  kernels.unpool(p, g.bytes.data(), winners.data(), false, our_gradient.data(), back.workers);
   expect(!sound || (our_out == out.bytes && our_winners == winners && our_gradient == gradient.bytes), "the pool");
 }
 
@@ -219,10 +228,9 @@ void convolve_codes(IntegerKernel run, Plan& plan, int64_t groups, int64_t input
   for (int32_t sum : sums) out.push_back(std::clamp(std::lround(sum / 512.0), -128l, 127l));
 
   Threads threads(1 + cases % 4);
-  const std::vector<float> factors(2 * p.outputs(), 1 / 512.0f);
-  run(p, codes.data(), kernel.data(), {bias.data(), factors.data(), Finish::kSums}, our_sums.data(), threads.workers);
-  run(p, codes.data(), kernel.data(), {bias.data(), factors.data(), Finish::kIdentity}, our_out.data(),
-      threads.workers);
+  const std::vector<float> factors(p.outputs(), 1 / 512.0f);
+  run(p, codes.data(), kernel.data(), {false, nullptr, bias.data()}, our_sums.data(), threads.workers);
+  run(p, codes.data(), kernel.data(), {false, factors.data(), bias.data()}, our_out.data(), threads.workers);
   expect(!sound || (our_sums == sums && our_out == out), "the int8 convolution");
 }
 

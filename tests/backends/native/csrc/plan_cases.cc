@@ -80,6 +80,41 @@ void reach_random_sites() {
   }
 }
 
+// Small windows are merged, wide ones are searched, and a centred one on a single grid is mirrored.
+void link_random_sites() {
+  ++cases;
+  const int axes = draw(1, kMostAxes), kind = draw(0, 2);
+  Window window = random_window(axes);
+  for (int i = 0; i < axes && kind; ++i) {
+    Window::Axis& axis = window.along[i];
+    if (kind == 1) axis.stride = 1, axis.padding = axis.dilation * ((axis.size - 1) / 2);
+    if (kind == 2 && !i) axis.size = draw(40, 90), axis.stride = draw(30, 90);
+  }
+  const Sites fine_sites = random_sites(draw(0, 30), axes, 4);
+  const Sites coarse_sites = kind == 1 ? fine_sites : random_sites(draw(0, 30), axes, 1);
+  Integers fine, coarse, starts{0};
+  for (int64_t tap = 0; tap < window.taps(); ++tap) {
+    int slot = 0;
+    for (Site site : coarse_sites) {
+      follow(site, window, tap, true);
+      if (const auto found = fine_sites.find(site); found != fine_sites.end()) {
+        fine.push_back(std::distance(fine_sites.begin(), found));
+        coarse.push_back(slot);
+      }
+      ++slot;
+    }
+    starts.push_back(fine.size());
+  }
+  const int64_t capacity = fine.size() + draw(0, 3);
+  for (Integers* slots : {&fine, &coarse}) slots->resize(capacity, -1);
+
+  Grid from = grid_of(fine_sites, axes), to = grid_of(coarse_sites, axes);
+  Integers our_fine(capacity, 7), our_coarse(capacity, 7), our_starts(starts.size(), 7);
+  link(from.sorted(), (kind == 1 ? from : to).sorted(), window,
+       {our_fine.data(), our_coarse.data(), our_starts.data(), capacity}, Threads(draw(1, 3)).workers);
+  expect(our_fine == fine && our_coarse == coarse && our_starts == starts, "the pairs");
+}
+
 // Two sites, one cell apart along each axis.
 void count_vast_windows(Window::Axis along, int axes, bool transposed, int64_t expected) {
   ++cases;
@@ -136,19 +171,23 @@ void plan_from_garbage() {
     for (uint32_t& word : grid->words) word = draw(0, 2) ? draw(0, 3) : generator();
     for (int32_t& bound : grid->box) bound = draw(0, 2) ? draw(-3, 9) : static_cast<int32_t>(generator());
   }
-  const Window window{{{2, draw(1, 2), 1, 1}, {3, 1, 1, draw(1, 2)}}, 2};
+  const int64_t size = draw(0, 1) ? 3 : 99;
+  const Window window{{{size, draw(0, 1) ? 1 : size, 1, 1}, {3, 1, 1, draw(1, 2)}}, 2};
   const int64_t shape[] = {draw(0, 9), draw(0, 9)};
-  Integers sources(6 * 50), targets(6 * 50), counts(6);
+  const int64_t capacity = draw(1, 99);
+  Integers sources(capacity), targets(capacity), starts(window.taps() + 1);
   int32_t far;
-  link(fine.sorted(), coarse.sorted(), window, {sources.data(), targets.data(), counts.data(), 50}, threads.workers);
+  link(fine.sorted(), (draw(0, 1) ? fine : coarse).sorted(), window,
+       {sources.data(), targets.data(), starts.data(), capacity}, threads.workers);
   reach_sites(fine.sorted(), {window, draw(0, 1) == 1, shape}, 1, out.sorted(), &far);
-  for (int32_t count : counts) expect(count >= 0 && count <= 50, "the pair counts");
+  expect(!starts[0] && std::is_sorted(starts.begin(), starts.end()) && starts.back() <= capacity, "the taps' starts");
 }
 
 }  // namespace
 
 void run_plan_cases() {
   for (int i = 0; i < 300; ++i) reach_random_sites();
+  for (int i = 0; i < 300; ++i) link_random_sites();
   count_vast_windows({1000, 1, 0, 1}, 3, false, 2 * 1000 * 1000 * 1000 - 999 * 999 * 999);
   count_vast_windows({1000, 1, 0, 7}, 3, false, 2 * 1000 * 1000 * 1000);
   count_vast_windows({1 << 28, 1 << 28, 0, 1}, 2, false, 1);

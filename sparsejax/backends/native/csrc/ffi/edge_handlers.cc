@@ -1,117 +1,149 @@
-// XLA's entry points to the kernels that run on edges.
+// XLA's entry points to the kernels that run on edges. native/_calls.py lists their operands.
 #include "ffi/binding.h"
 #include "isa/builds.h"
 
 namespace sparsejax {
 namespace {
 
-// The edges are the last operands: both ends' slots and rows, the active targets, the counts, and perhaps the
-// starts and then the weights.
-Problem problem_of(const Sample& sample, ffi::RemainingArgs edges, const Buffer& features, int64_t outputs,
-                   int64_t groups) {
-  require(edges.size() >= 6 && edges.size() <= 8, "the edges are six to eight arrays");
-  auto get = [&](int i) { return *edges.get<Buffer>(i); };
-  const auto shape = get(0).dimensions();
-  require(shape.size() >= 2 && shape[shape.size() - 2] > 0, "the plan's arrays do not fit together");
-  const int64_t taps = last(get(5)), lines = edges.size() > 6 ? shape[shape.size() - 2] : taps, pairs = shape.back();
-  auto side = [&](const Buffer& slots, const Buffer& rows) {
-    return Side{sample.of<int32_t>(slots, {lines, pairs}), sample.of<int32_t>(rows, {last(rows)}), last(rows)};
-  };
-  return {side(get(0), get(1)),
-          side(get(2), get(3)),
-          sample.of<int32_t>(get(5), {taps}),
-          taps,
-          pairs,
-          std::clamp<int64_t>(*sample.of<int32_t>(get(4), {}), 0, last(get(3))),
-          groups,
-          last(features) / groups,
-          outputs / groups,
-          dtype_of(features),
-          lines,
-          edges.size() > 6 ? sample.of<int32_t>(get(6), {taps}) : nullptr,
-          edges.size() > 7 ? sample.of(get(7), {lines, pairs}) : nullptr};
+using Operands = ffi::RemainingArgs;
+constexpr size_t kEpilogueParts = 5, kEdgeParts = 6;
+
+Buffer operand(Operands operands, size_t index) {
+  require(index < operands.size(), "an operand is missing");
+  return *operands.get<Buffer>(index);
 }
 
-template <class T = void>
-T* source_rows(const Sample& sample, const Problem& p, const Buffer& buffer) {
-  return sample.of<T>(buffer, {p.source.capacity, p.inputs()});
-}
+// One sample of a call, with checked views of its buffers. The edges are its last operands.
+class EdgeCall {
+ public:
+  EdgeCall(const Sample& sample, Operands operands, const Buffer& features, int64_t outputs, int64_t groups)
+      : sample_(sample), stored_(features.element_type()) {
+    require(operands.size() >= kEdgeParts && groups > 0, "the edges are six arrays, and the groups at least one");
+    auto part = [&](size_t i) { return operand(operands, operands.size() - kEdgeParts + i); };
+    const int64_t pairs = last(part(0)), taps = last(part(5)) - 1;
+    auto side = [&](const Buffer& slots, const Buffer& rows) {
+      return Side{sample.of<int32_t>(slots, {pairs}), sample.of<int32_t>(rows, {last(rows)}), last(rows)};
+    };
+    problem = {side(part(0), part(1)),
+               side(part(2), part(3)),
+               sample.of<int32_t>(part(5), {taps + 1}),
+               taps,
+               pairs,
+               std::clamp<int64_t>(*sample.of<int32_t>(part(4), {}), 0, last(part(3))),
+               groups,
+               last(features) / groups,
+               outputs / groups,
+               dtype_of(features)};
+    require(taps > 0 && problem.target.capacity > 0 && problem.inputs() > 0 && problem.outputs() > 0, "a size is zero");
+  }
 
-template <class T = void>
-T* target_rows(const Sample& sample, const Problem& p, const Buffer& buffer) {
-  return sample.of<T>(buffer, {p.target.capacity, p.outputs()});
-}
+  Problem problem;
 
-template <class T = void>
-T* tap_matrices(const Sample& sample, const Problem& p, const Buffer& buffer) {
-  return sample.of<T>(buffer, {p.taps, p.group_inputs, p.outputs()});
-}
+  ffi::DataType sums() const { return stored_ == ffi::S8 ? ffi::S32 : stored_ == ffi::F64 ? ffi::F64 : ffi::F32; }
 
-ffi::Error conv_handler(ffi::ThreadPool pool, Buffer features, Buffer kernel, Buffer bias, ffi::RemainingArgs edges,
-                        Output out, int64_t groups, std::string_view isa) {
+  void* source_rows(const Buffer& buffer) const { return source_rows(buffer, stored_); }
+  void* source_rows(const Buffer& buffer, ffi::DataType dtype) const {
+    return sample_.of(buffer, dtype, {problem.source.capacity, problem.inputs()});
+  }
+
+  void* target_rows(const Buffer& buffer) const { return target_rows(buffer, stored_); }
+  void* target_rows(const Buffer& buffer, ffi::DataType dtype) const {
+    return sample_.of(buffer, dtype, {problem.target.capacity, problem.outputs()});
+  }
+
+  void* tap_matrices(const Buffer& buffer) const {
+    return sample_.of(buffer, stored_, {problem.taps, problem.group_inputs, problem.outputs()});
+  }
+
+  void* for_each_pair(const Buffer& buffer) const { return sample_.of(buffer, sums(), {problem.pair_capacity}); }
+
+  void weigh(const Buffer& weights) { problem.weights = is_absent(weights) ? nullptr : for_each_pair(weights); }
+
+  bool faulty(const Buffer& record) const { return *sample_.of<int32_t>(record, {3}) != 0; }
+
+  // From the first operands.
+  Epilogue epilogue(Operands operands, int64_t activation) const {
+    require(operands.size() == kEpilogueParts + kEdgeParts, "an epilogue is five arrays");
+    auto vector = [&](size_t i, ffi::DataType dtype) {
+      return is_absent(operand(operands, i)) ? nullptr : sample_.of(operand(operands, i), dtype, {problem.outputs()});
+    };
+    return {faulty(operand(operands, 0)),
+            vector(1, sums() == ffi::S32 ? ffi::F32 : sums()),
+            vector(2, sums()),
+            is_absent(operand(operands, 3)) ? nullptr : target_rows(operand(operands, 3)),
+            vector(4, ffi::F32),
+            static_cast<Activation>(activation)};
+  }
+
+ private:
+  const Sample& sample_;
+  const ffi::DataType stored_;
+};
+
+ffi::Error conv_handler(ffi::ThreadPool pool, Buffer features, Buffer kernel, Buffer weights, Operands rest, Output out,
+                        std::string_view isa, int64_t groups, int64_t activation) {
   return for_each_sample(pool, *out, 2, [&](const Sample& sample, const Workers& workers) {
-    const Problem p = problem_of(sample, edges, features, last(kernel), groups);
-    kernels_for(isa).conv(p, source_rows(sample, p, features), tap_matrices(sample, p, kernel),
-                          sample.of(bias, {p.outputs()}), target_rows(sample, p, *out), workers);
+    EdgeCall call(sample, rest, features, last(kernel), groups);
+    call.weigh(weights);
+    kernels_for(isa).conv(call.problem, call.source_rows(features), call.tap_matrices(kernel),
+                          call.epilogue(rest, activation), call.target_rows(*out), workers);
   });
 }
 
-ffi::Error kernel_grad_handler(ffi::ThreadPool pool, Buffer features, Buffer cotangent, ffi::RemainingArgs edges,
-                               Output out, int64_t groups, std::string_view isa) {
+ffi::Error integer_conv_handler(ffi::ThreadPool pool, Buffer codes, Buffer kernel, Operands rest, Output out,
+                                std::string_view isa, int64_t groups, int64_t activation) {
+  return for_each_sample(pool, *out, 2, [&](const Sample& sample, const Workers& workers) {
+    const EdgeCall call(sample, rest, codes, last(kernel), groups);
+    const Epilogue epilogue = call.epilogue(rest, activation);
+    kernels_for(isa).integer_conv(call.problem, static_cast<int8_t*>(call.source_rows(codes, ffi::S8)),
+                                  static_cast<int8_t*>(call.tap_matrices(kernel)), epilogue,
+                                  call.target_rows(*out, epilogue.scale ? ffi::S8 : ffi::S32), workers);
+  });
+}
+
+ffi::Error kernel_grad_handler(ffi::ThreadPool pool, Buffer features, Buffer cotangent, Buffer weights, Operands edges,
+                               Output out, std::string_view isa, int64_t groups) {
   return for_each_sample(pool, *out, 3, [&](const Sample& sample, const Workers& workers) {
-    const Problem p = problem_of(sample, edges, features, last(cotangent), groups);
-    kernels_for(isa).kernel_grad(p, source_rows(sample, p, features), target_rows(sample, p, cotangent),
-                                 tap_matrices(sample, p, *out), workers);
+    EdgeCall call(sample, edges, features, last(cotangent), groups);
+    call.weigh(weights);
+    kernels_for(isa).kernel_grad(call.problem, call.source_rows(features), call.target_rows(cotangent),
+                                 call.tap_matrices(*out), workers);
   });
 }
 
-ffi::Error edge_dots_handler(ffi::ThreadPool pool, Buffer features, Buffer kernel, Buffer cotangent,
-                             ffi::RemainingArgs edges, Output out, int64_t groups, std::string_view isa) {
-  return for_each_sample(pool, *out, 2, [&](const Sample& sample, const Workers& workers) {
-    const Problem p = problem_of(sample, edges, features, last(kernel), groups);
-    kernels_for(isa).edge_dots(p, source_rows(sample, p, features), tap_matrices(sample, p, kernel),
-                               target_rows(sample, p, cotangent), sample.of(*out, {p.lines, p.pair_capacity}), workers);
+ffi::Error edge_dots_handler(ffi::ThreadPool pool, Buffer features, Buffer kernel, Buffer cotangent, Operands edges,
+                             Output out, std::string_view isa) {
+  return for_each_sample(pool, *out, 1, [&](const Sample& sample, const Workers& workers) {
+    const EdgeCall call(sample, edges, features, last(kernel), 1);
+    kernels_for(isa).edge_dots(call.problem, call.source_rows(features), call.tap_matrices(kernel),
+                               call.target_rows(cotangent), call.for_each_pair(*out), workers);
   });
 }
 
-// A result with no rows for the winners means that they are not wanted.
-ffi::Error max_pool_handler(ffi::ThreadPool pool, Buffer features, Buffer gain, ffi::RemainingArgs edges, Output out,
-                            Output winners, int64_t groups, std::string_view isa) {
+ffi::Error max_pool_handler(ffi::ThreadPool pool, Buffer features, Buffer fault, Operands edges, Output out,
+                            Output winners, std::string_view isa) {
   prefer_huge_pages(winners->untyped_data(), winners->size_bytes());
   return for_each_sample(pool, *out, 2, [&](const Sample& sample, const Workers& workers) {
-    const Problem p = problem_of(sample, edges, features, last(features), groups);
-    kernels_for(isa).max_pool(p, source_rows(sample, p, features), *sample.of<float>(gain, {}),
-                              target_rows(sample, p, *out),
-                              winners->element_count() ? target_rows<int32_t>(sample, p, *winners) : nullptr, workers);
+    const EdgeCall call(sample, edges, features, last(features), 1);
+    void* rows = is_absent(*winners) ? nullptr : call.target_rows(*winners, ffi::S32);
+    kernels_for(isa).max_pool(call.problem, call.source_rows(features), call.faulty(fault), call.target_rows(*out),
+                              static_cast<int32_t*>(rows), workers);
   });
 }
 
-ffi::Error unpool_handler(ffi::ThreadPool pool, Buffer values, Buffer winners, Buffer gain, ffi::RemainingArgs edges,
-                          Output out, int64_t groups, std::string_view isa) {
+ffi::Error unpool_handler(ffi::ThreadPool pool, Buffer values, Buffer winners, Buffer fault, Operands edges, Output out,
+                          std::string_view isa) {
   return for_each_sample(pool, *out, 2, [&](const Sample& sample, const Workers& workers) {
-    const Problem p = problem_of(sample, edges, values, last(values), groups);
-    kernels_for(isa).unpool(p, source_rows(sample, p, values), source_rows<int32_t>(sample, p, winners),
-                            *sample.of<float>(gain, {}), target_rows(sample, p, *out), workers);
-  });
-}
-
-ffi::Error integer_conv_handler(ffi::ThreadPool pool, Buffer codes, Buffer kernel, Buffer bias, Buffer factors,
-                                ffi::RemainingArgs edges, Output out, int64_t groups, std::string_view isa,
-                                int64_t finish) {
-  return for_each_sample(pool, *out, 2, [&](const Sample& sample, const Workers& workers) {
-    const Problem p = problem_of(sample, edges, codes, last(kernel), groups);
-    const Requantize requantize{sample.of<int32_t>(bias, {p.outputs()}), sample.of<float>(factors, {2, p.outputs()}),
-                                static_cast<Finish>(finish)};
-    kernels_for(isa).integer_conv(p, source_rows<int8_t>(sample, p, codes), tap_matrices<int8_t>(sample, p, kernel),
-                                  requantize, target_rows(sample, p, *out), workers);
+    const EdgeCall call(sample, edges, values, last(values), 1);
+    kernels_for(isa).unpool(call.problem, call.source_rows(values),
+                            static_cast<int32_t*>(call.source_rows(winners, ffi::S32)), call.faulty(fault),
+                            call.target_rows(*out), workers);
   });
 }
 
 template <int kOperands, int kResults = 1>
 auto on_edges() {
-  return giving<kResults>(taking<kOperands>().RemainingArgs())
-      .template Attr<int64_t>("groups")
-      .template Attr<std::string_view>("isa");
+  return giving<kResults>(taking<kOperands>().RemainingArgs()).template Attr<std::string_view>("isa");
 }
 
 }  // namespace
@@ -121,12 +153,14 @@ auto on_edges() {
 
 using sparsejax::on_edges;
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_conv, sparsejax::conv_handler, on_edges<3>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_kernel_grad, sparsejax::kernel_grad_handler, on_edges<2>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_conv, sparsejax::conv_handler,
+                              on_edges<3>().Attr<int64_t>("groups").Attr<int64_t>("activation"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_integer_conv, sparsejax::integer_conv_handler,
+                              on_edges<2>().Attr<int64_t>("groups").Attr<int64_t>("activation"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_kernel_grad, sparsejax::kernel_grad_handler,
+                              on_edges<3>().Attr<int64_t>("groups"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_edge_dots, sparsejax::edge_dots_handler, on_edges<3>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_max_pool, sparsejax::max_pool_handler, (on_edges<2, 2>()));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_unpool, sparsejax::unpool_handler, on_edges<3>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_integer_conv, sparsejax::integer_conv_handler,
-                              on_edges<4>().Attr<int64_t>("finish"));
 
 #pragma GCC visibility pop

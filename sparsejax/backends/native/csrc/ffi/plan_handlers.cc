@@ -53,36 +53,38 @@ ffi::Error reach_sites_handler(ffi::ThreadPool pool, Buffer in_keys, Buffer in_b
 }
 
 ffi::Error link_handler(ffi::ThreadPool pool, Buffer fine_keys, Buffer fine_box, Buffer coarse_keys, Buffer coarse_box,
-                        Output fine, Output coarse, Output counts, Integers geometry) {
+                        Output fine, Output coarse, Output tap_starts, Integers geometry) {
   prefer_huge_pages(coarse->untyped_data(), coarse->size_bytes());
-  return for_each_sample(pool, *fine, 2, [&](const Sample& sample, const Workers& workers) {
+  return for_each_sample(pool, *fine, 1, [&](const Sample& sample, const Workers& workers) {
     const Window window = window_of(geometry);
-    const int64_t taps = window.taps(), capacity = last(*fine);
-    const Pairs pairs{sample.of<int32_t>(*fine, {taps, capacity}), sample.of<int32_t>(*coarse, {taps, capacity}),
-                      sample.of<int32_t>(*counts, {taps}), capacity};
+    const int64_t capacity = last(*fine);
+    require(window.taps() < INT32_MAX && capacity <= INT32_MAX, "the plan is too large");
+    const Pairs pairs{sample.of<int32_t>(*fine, {capacity}), sample.of<int32_t>(*coarse, {capacity}),
+                      sample.of<int32_t>(*tap_starts, {window.taps() + 1}), capacity};
     link(grid_of(sample, fine_keys, fine_box, window.axes), grid_of(sample, coarse_keys, coarse_box, window.axes),
          window, pairs, workers);
   });
 }
 
 ffi::Error find_neighbors_handler(ffi::ThreadPool pool, Buffer keys, Buffer points, Buffer rows, Buffer centres,
-                                  Buffer lines, Buffer depths, Buffer rule, Output index, Output taps, Output splits,
+                                  Buffer columns, Buffer depths, Buffer rule, Output index, Output taps, Output splits,
                                   Integers kernel_size) {
   return for_each_sample(pool, *index, 1, [&](const Sample& sample, const Workers& workers) {
     const int axes = checked_axes(kernel_size.size());
     const int64_t size = last(rows), queries = last(*splits) - 1, capacity = last(*index);
     require(size > 0, "the search needs a point");
+    const ffi::DataType real = points.element_type() == ffi::F64 ? ffi::F64 : ffi::F32;
     const Search search{{sample.of<uint32_t>(keys, {2, size}), size},
-                        sample.of(points, {size, axes}),
+                        sample.of(points, real, {size, axes}),
                         sample.of<int32_t>(rows, {size}),
-                        sample.of(centres, {queries, axes}),
-                        sample.of<uint32_t>(lines, {queries, 1 << (axes - 1)}),
+                        sample.of(centres, real, {queries, axes}),
+                        sample.of<uint32_t>(columns, {queries, 1 << (axes - 1)}),
                         sample.of<uint32_t>(depths, {queries, 2}),
-                        sample.of(rule, {3, axes}),
+                        sample.of(rule, real, {3, axes}),
                         kernel_size.begin(),
                         queries,
                         axes,
-                        dtype_of(points) == Dtype::kFloat64};
+                        real == ffi::F64};
     const Neighbors out{sample.of<int32_t>(*index, {capacity}), sample.of<int32_t>(*taps, {capacity}),
                         sample.of<int32_t>(*splits, {queries + 1}), capacity};
     find_neighbors(search, out, workers);

@@ -21,27 +21,37 @@ inline void require(bool condition, const char* message) {
 
 inline int64_t last(const Buffer& buffer) {
   auto shape = buffer.dimensions();
+  require(shape.size() > 0, "the plan's arrays do not fit together");
   return shape.back();
 }
+
+// An operand or a result that is left out is an empty array.
+inline bool is_absent(const Buffer& buffer) { return buffer.element_count() == 0; }
 
 // One position along the leading axes of a result whose own axes are the last `rank`.
 struct Sample {
   Integers result_shape;
   int64_t leading, index;
 
-  // This sample's part of a buffer, which must have the given shape.
-  template <class T = void>
+  // This sample's part of a buffer, which must have the given dtype and shape.
+  template <class T>
   T* of(const Buffer& buffer, std::initializer_list<int64_t> shape) const {
+    constexpr ffi::DataType kDtype = std::is_same_v<T, bool> ? ffi::PRED : std::is_signed_v<T> ? ffi::S32 : ffi::U32;
+    static_assert(std::is_same_v<T, ffi::NativeType<kDtype>>);
+    return static_cast<T*>(of(buffer, kDtype, shape));
+  }
+
+  void* of(const Buffer& buffer, ffi::DataType dtype, std::initializer_list<int64_t> shape) const {
+    require(buffer.element_type() == dtype, "an array has the wrong dtype");
     auto actual = buffer.dimensions();
     require(actual.size() == leading + shape.size() && std::equal(shape.begin(), shape.end(), actual.begin() + leading),
             "the plan's arrays do not fit together");
     int64_t stride = ffi::ByteWidth(buffer.element_type()), offset = 0;
-    if constexpr (!std::is_void_v<T>) require(stride == sizeof(T), "the plan's arrays have the wrong dtype");
     for (int64_t size : shape) stride *= size;
     for (int64_t axis = leading - 1, rest = index; axis >= 0; rest /= result_shape[axis], stride *= actual[axis--]) {
       if (actual[axis] > 1) offset += rest % result_shape[axis] * stride;
     }
-    return reinterpret_cast<T*>(static_cast<char*>(buffer.untyped_data()) + offset);
+    return static_cast<char*>(buffer.untyped_data()) + offset;
   }
 };
 

@@ -1,6 +1,7 @@
 // The gather-matmul-scatter in floating point, and its derivative for the weights of a neighbour list's edges.
 #pragma once
 
+#include "kernels/epilogue.h"
 #include "kernels/products.h"
 
 namespace sparsejax {
@@ -10,26 +11,28 @@ template <class Stored>
 struct Conv : Rowwise<Stored, Accumulator<Stored>> {
   using T = Accumulator<Stored>;
   Panels<Stored> panels;
-  const T *bias, *edge_weights;
+  const FloatEpilogue<Stored>* epilogue;
+  const T *first_sums, *edge_weights;
   bool depthwise;
 
-  static void run(const Problem& p, const void* features, const void* kernel, const void* bias, void* out,
+  static void run(const Problem& p, const void* features, const void* kernel, const Epilogue& parts, void* out,
                   const Workers& workers) {
     Panels<Stored> panels(p);
-    const Scratch<T> packed = pack_widened(p, kernel, panels), padded_bias(panels.row.stride);
-    PaddedRow<T>(p, p.outputs()).read(static_cast<const T*>(bias), padded_bias.data());
+    const Scratch<T> packed = pack_widened(p, kernel, panels);
+    const FloatEpilogue<Stored> epilogue(p, parts, out);
     const int64_t row_bytes = p.outputs() * sizeof(Stored);
     const Conv conv{
         {static_cast<const Stored*>(features), p.inputs(), panels.row.stride, panels.spare(), out, row_bytes},
         panels,
-        padded_bias.data(),
+        &epilogue,
+        epilogue.start(),
         static_cast<const T*>(p.weights),
         p.depthwise()};
     Walk<Conv>(p, conv, workers).run();
   }
 
   SPARSEJAX_INLINE void start(T* sums, int64_t) const {
-    for (int64_t i = 0; i < this->stride; i += kLanes<T>) store(sums + i, load(bias + i));
+    for (int64_t i = 0; i < this->stride; i += kLanes<T>) store(sums + i, load(first_sums + i));
   }
 
   void add(const Chunk<Stored, T>& chunk, T* spare) const {
@@ -37,9 +40,7 @@ struct Conv : Rowwise<Stored, Accumulator<Stored>> {
     depthwise ? panels.add_depthwise(chunk, scales) : panels.add_products(chunk, scales, spare);
   }
 
-  SPARSEJAX_INLINE void finish(const T* sums, int64_t row) const {
-    panels.row.write(sums, reinterpret_cast<Stored*>(static_cast<char*>(this->out) + row * this->row_bytes));
-  }
+  SPARSEJAX_INLINE void finish(T* sums, int64_t row) const { epilogue->finish(sums, row); }
 };
 
 // Each pair's `(features[source] @ kernel[tap]) . cotangent[target]`. The block holds the cotangent.
@@ -55,7 +56,7 @@ struct EdgeDots : Rowwise<Stored, Accumulator<Stored>> {
                   const Workers& workers) {
     Panels<Stored> panels(p);
     const Scratch<T> packed = pack_widened(p, kernel, panels);
-    std::memset(out, 0, p.lines * p.pair_capacity * sizeof(T));
+    std::memset(out, 0, p.pair_capacity * sizeof(T));
     const int64_t stride = panels.row.stride, spare = kBatch * stride + panels.spare();
     const EdgeDots dots{{static_cast<const Stored*>(features), p.inputs(), stride, spare, out, 0},
                         panels,

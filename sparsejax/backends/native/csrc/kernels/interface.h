@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <utility>
 
@@ -13,7 +14,7 @@ enum class Dtype { kFloat32, kFloat64, kBfloat16, kFloat16, kInt8 };
 
 // One end of the edges. No index in it is trusted.
 struct Side {
-  const int32_t* slots;  // [lines, pair_capacity]
+  const int32_t* slots;  // [pair_capacity]
   const int32_t* rows;   // [capacity]
   int64_t capacity;
 
@@ -26,24 +27,21 @@ struct Side {
 
 struct Problem {
   Side source, target;
-  const int32_t* counts;  // [taps]
+  const int32_t* tap_starts;  // [taps + 1]
   int64_t taps, pair_capacity;
   int64_t active_targets;
   int64_t groups, group_inputs, group_outputs;
   Dtype dtype;
-  int64_t lines = taps;
-  const int32_t* starts = nullptr;  // [taps]; where each tap's pairs begin in line `tap % lines`, if not at 0
-  const void* weights = nullptr;    // [lines, pair_capacity], in the accumulator's type
+  const void* weights = nullptr;  // [pair_capacity], in the accumulator's type
 
   int64_t inputs() const { return groups * group_inputs; }
   int64_t outputs() const { return groups * group_outputs; }
   bool depthwise() const { return group_inputs == 1 && group_outputs == 1; }
 
-  // Where the pairs of `tap` begin and end, counted from the start of `slots`.
+  // Where the pairs of `tap` begin and end.
   std::pair<int64_t, int64_t> pairs_of(int64_t tap) const {
-    const int64_t start = starts ? std::clamp<int64_t>(starts[tap], 0, pair_capacity) : 0;
-    const int64_t begin = tap % lines * pair_capacity + start;
-    return {begin, begin + std::clamp<int64_t>(counts[tap], 0, pair_capacity - start)};
+    const int64_t begin = std::clamp<int64_t>(tap_starts[tap], 0, pair_capacity);
+    return {begin, std::clamp<int64_t>(tap_starts[tap + 1], begin, pair_capacity)};
   }
 
   // The first of those whose target slot is at least `slot`.
@@ -59,26 +57,30 @@ struct Problem {
   }
 };
 
-enum class Finish { kIdentity, kRelu, kHardSwish, kSums };
+enum class Activation { kIdentity, kRelu, kHardSwish };  // in the order of _core/epilogue.py
 
-struct Requantize {
-  const int32_t* bias;   // [outputs]
-  const float* factors;  // [2, outputs]; from a sum to its real value, and to its code
-  Finish finish;
+// The parts that _core/epilogue.py describes. One that is left out is null.
+struct Epilogue {
+  bool faulty = false;
+  const void* scale = nullptr;       // [outputs], in the accumulator's type, or float32 for codes
+  const void* shift = nullptr;       // [outputs], in the accumulator's type
+  const void* residual = nullptr;    // [target capacity, outputs], in the features' type
+  const void* gate_scale = nullptr;  // [outputs], float32
+  Activation activation = Activation::kIdentity;
 };
 
-using IntegerKernel = void (*)(const Problem&, const int8_t* codes, const int8_t* kernel, const Requantize&, void* out,
+using IntegerKernel = void (*)(const Problem&, const int8_t* codes, const int8_t* kernel, const Epilogue&, void* out,
                                const Workers&);
 
 struct Kernels {
-  // `bias` is float32, or float64 for float64 features, and so is the result of `edge_dots`.
-  void (*conv)(const Problem&, const void* features, const void* kernel, const void* bias, void* out, const Workers&);
+  void (*conv)(const Problem&, const void* features, const void* kernel, const Epilogue&, void* out, const Workers&);
   void (*kernel_grad)(const Problem&, const void* features, const void* cotangent, void* out, const Workers&);
+  // Its result has the accumulator's type: float32, or float64 for float64 features.
   void (*edge_dots)(const Problem&, const void* features, const void* kernel, const void* cotangent, void* out,
                     const Workers&);
-  // Both multiply their active rows by `gain`. `max_pool` may be given no `winners`.
-  void (*max_pool)(const Problem&, const void* features, float gain, void* out, int32_t* winners, const Workers&);
-  void (*unpool)(const Problem&, const void* values, const int32_t* winners, float gain, void* out, const Workers&);
+  // The active rows of both are NaN if `faulty`. `max_pool` may be given no `winners`.
+  void (*max_pool)(const Problem&, const void* features, bool faulty, void* out, int32_t* winners, const Workers&);
+  void (*unpool)(const Problem&, const void* values, const int32_t* winners, bool faulty, void* out, const Workers&);
   IntegerKernel integer_conv;
 };
 

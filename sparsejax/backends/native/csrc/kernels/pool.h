@@ -26,7 +26,7 @@ struct MaxPool : Rowwise<Stored, Accumulator<Stored>> {
   int32_t* winners;
   T gain;
 
-  static void run(const Problem& p, const void* features, float gain, void* out, int32_t* winners,
+  static void run(const Problem& p, const void* features, bool faulty, void* out, int32_t* winners,
                   const Workers& workers) {
     const int64_t channels = p.inputs(), row_bytes = channels * sizeof(Stored);
     for (int64_t slot = p.active_targets; winners && slot < p.target.capacity; ++slot) {
@@ -36,7 +36,7 @@ struct MaxPool : Rowwise<Stored, Accumulator<Stored>> {
         {static_cast<const Stored*>(features), channels, 2 * round_up(channels, kLanes<T>), 0, out, row_bytes},
         p.source,
         winners,
-        gain};
+        faulty ? T(NAN) : 1};
     Walk<MaxPool>(p, pool, workers).run();
   }
 
@@ -90,14 +90,14 @@ struct Unpool : Rowwise<Stored, Accumulator<Stored>> {
   const int32_t* winners;
   T gain;
 
-  static void run(const Problem& p, const void* values, const int32_t* winners, float gain, void* out,
+  static void run(const Problem& p, const void* values, const int32_t* winners, bool faulty, void* out,
                   const Workers& workers) {
     const int64_t channels = p.inputs(), row_bytes = channels * sizeof(Stored);
     const Unpool unpool{
         {static_cast<const Stored*>(values), channels, round_up(channels, kLanes<T>), 0, out, row_bytes},
         p.target,
         winners,
-        gain};
+        faulty ? T(NAN) : 1};
     Walk<Unpool>(p, unpool, workers).run();
   }
 

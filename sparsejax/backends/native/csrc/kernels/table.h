@@ -22,11 +22,11 @@ void run_typed(const Problem& problem, Arguments... arguments) {
 
 using In = const void*;
 using Pool = const Workers&;
-constexpr Kernels kKernels = {run_typed<Conv, In, In, In, void*, Pool>,
+constexpr Kernels kKernels = {run_typed<Conv, In, In, const Epilogue&, void*, Pool>,
                               run_typed<KernelGrad, In, In, void*, Pool>,
                               run_typed<EdgeDots, In, In, In, void*, Pool>,
-                              run_typed<MaxPool, In, float, void*, int32_t*, Pool>,
-                              run_typed<Unpool, In, const int32_t*, float, void*, Pool>,
+                              run_typed<MaxPool, In, bool, void*, int32_t*, Pool>,
+                              run_typed<Unpool, In, const int32_t*, bool, void*, Pool>,
                               integer_conv};
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Sites as 64-bit keys. backends/_keys.py describes them.
+// Sites as 64-bit keys. _core/site_keys.py describes them.
 #pragma once
 
 #include <algorithm>
@@ -22,11 +22,14 @@ struct Keys {
   }
 
   // How many of these sorted keys are not padding.
-  int64_t sites() const {
+  int64_t sites() const { return lower_bound(kPaddingKey); }
+
+  // How many of these sorted keys are smaller.
+  int64_t lower_bound(uint64_t key) const {
     int64_t low = 0, high = size;
     while (low < high) {
       const int64_t middle = (low + high) / 2;
-      (*this)[middle] == kPaddingKey ? high = middle : low = middle + 1;
+      (*this)[middle] >= key ? high = middle : low = middle + 1;
     }
     return low;
   }

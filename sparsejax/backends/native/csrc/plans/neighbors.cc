@@ -60,30 +60,31 @@ class Searcher {
     });
   }
 
-  uint64_t bound(int64_t query, int line, int end) const {
-    return uint64_t{s_.lines[query * kLines + line]} << 32 | s_.depths[2 * query + end];
+  uint64_t bound(int64_t query, int column, int end) const {
+    return uint64_t{s_.columns[query * kLines + column]} << 32 | s_.depths[2 * query + end];
   }
 
-  // The lines' searches go in step and without branches, so that their loads overlap.
+  // The columns' searches go in step and without branches, so that their loads overlap.
   void locate(int64_t query) const {
     int64_t firsts[kLines] = {};
     uint64_t wanted[kLines];
-    for (int line = 0; line < kLines; ++line) wanted[line] = bound(query, line, 0);
+    for (int column = 0; column < kLines; ++column) wanted[column] = bound(query, column, 0);
     for (int64_t size = s_.keys.size; size > 1; size -= size / 2) {
-      for (int line = 0; line < kLines; ++line)
-        firsts[line] += -int64_t{keys_[firsts[line] + size / 2 - 1] < wanted[line]} & size / 2;
+      for (int column = 0; column < kLines; ++column)
+        firsts[column] += -int64_t{keys_[firsts[column] + size / 2 - 1] < wanted[column]} & size / 2;
     }
-    for (int line = 0; line < kLines; ++line) {
-      firsts_[query * kLines + line] = static_cast<int32_t>(firsts[line] + (keys_[firsts[line]] < wanted[line]));
+    for (int column = 0; column < kLines; ++column) {
+      firsts_[query * kLines + column] =
+          static_cast<int32_t>(firsts[column] + (keys_[firsts[column]] < wanted[column]));
     }
   }
 
   template <class Visit>
   void scan(int64_t query, Visit visit) const {
     const T* centre = centres_ + query * kAxes;
-    for (int line = 0; line < kLines; ++line) {
-      const uint64_t last = bound(query, line, 1);
-      for (int64_t slot = firsts_[query * kLines + line]; slot < s_.keys.size && keys_[slot] <= last; ++slot) {
+    for (int column = 0; column < kLines; ++column) {
+      const uint64_t last = bound(query, column, 1);
+      for (int64_t slot = firsts_[query * kLines + column]; slot < s_.keys.size && keys_[slot] <= last; ++slot) {
         T place[kAxes];
         bool inside = true;
         for (int axis = 0; axis < kAxes; ++axis) {

@@ -1,4 +1,4 @@
-// The plan-building kernels. They give the results of backends/_portable_*.py.
+// The plan-building kernels. They give the results of backends/reference.
 #pragma once
 
 #include "plans/keys.h"
@@ -40,20 +40,20 @@ struct Reach {
 };
 
 struct Pairs {
-  int32_t* fine;    // [taps, capacity]
-  int32_t* coarse;  // [taps, capacity]
-  int32_t* counts;  // [taps]
+  int32_t* fine;        // [capacity]; by tap, and -1 after the last
+  int32_t* coarse;      // [capacity]
+  int32_t* tap_starts;  // [taps + 1]
   int64_t capacity;
 };
 
 struct Search {
-  Keys keys;               // the points' sorted keys; at least one
-  const void* points;      // [keys.size, axes], in that order
-  const int32_t* rows;     // [keys.size]
-  const void* centres;     // [queries, axes]
-  const uint32_t* lines;   // [queries, 2^(axes - 1)]
-  const uint32_t* depths;  // [queries, 2]
-  const void* rule;        // [3, axes]
+  Keys keys;                // the points' sorted keys; at least one
+  const void* points;       // [keys.size, axes], in that order
+  const int32_t* rows;      // [keys.size]
+  const void* centres;      // [queries, axes]
+  const uint32_t* columns;  // [queries, 2^(axes - 1)]
+  const uint32_t* depths;   // [queries, 2]
+  const void* rule;         // [3, axes]
   const int64_t* kernel_size;
   int64_t queries;
   int axes;
@@ -71,7 +71,7 @@ struct Neighbors {
 int64_t sort_sites(Rows rows, int64_t batch_size, SortedGrid out, int32_t* order, int32_t* numbers, const Workers&);
 int64_t reach_sites(SortedGrid grid, const Reach& reach, int64_t batch_size, SortedGrid out, int32_t* far_slot);
 
-void link(SortedGrid fine, SortedGrid coarse, const Window& window, Pairs pairs, const Workers&);
+void link(SortedGrid fine, SortedGrid coarse, const Window& window, Pairs out, const Workers&);
 
 void find_neighbors(const Search& search, Neighbors out, const Workers&);
 

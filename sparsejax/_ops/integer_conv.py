@@ -1,25 +1,26 @@
 """Convolutions on int8 codes, where `real = code * scale`."""
 
+import dataclasses
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from sparsejax import _kernels
 from sparsejax._core import arguments
 from sparsejax._core.arguments import INT32_MAX, ArrayLike
-from sparsejax._core.edges import Edges, pair_taps
+from sparsejax._core.edges import Edges
+from sparsejax._core.epilogue import ACTIVATIONS, Epilogue
+from sparsejax._core.rows import clipped_rows, owners
 from sparsejax._core.tracing import is_concrete, numpy_for
-from sparsejax._ops.conv import check_kernel_inputs, checked_groups, lattice_options, lattice_route
+from sparsejax._ops.conv import check_kernel_inputs, checked_groups
 from sparsejax._ops.samples import sample_counts
 from sparsejax._values.grid import Grid
 from sparsejax._values.plan import Plan, single_plan
-from sparsejax.backends import _kernels
-from sparsejax.backends._options import Options
-from sparsejax.backends._requantize import ACTIVATIONS, requantize_rows
+from sparsejax.backends._settings import Settings, requested_settings
 
 _LARGEST_PRODUCT = 128**2
 MOST_PRODUCTS = INT32_MAX // _LARGEST_PRODUCT  # in one sum
@@ -80,36 +81,45 @@ def batch_conv_bias_activation(
 
 def _checked_run(
     samples: tuple[int, ...],
-    codes: Any,
-    kernel: Any,
-    bias: Any,
+    codes: ArrayLike,
+    kernel: ArrayLike,
+    bias: ArrayLike,
     plan: Plan,
-    scales: tuple[Any, Any, Any],
+    scales: tuple[ArrayLike, ArrayLike, ArrayLike | None],
     activation: str,
     groups: int,
     backend: str | None,
 ) -> jax.Array:
-    codes = _typed("codes", codes, np.int8, (plan.in_grid.capacity, "I"))
+    codes = arguments.whole_rows("codes", _typed("codes", codes, np.int8, (plan.in_grid.capacity, "I")))
     kernel = _typed("kernel", kernel, np.int8, (*samples, *plan.kernel_size, "I // groups", "O"))
     inputs, outputs = kernel.shape[-2:]
     groups = checked_groups(groups, codes.shape[1], outputs)
     check_kernel_inputs(kernel, groups, "codes", codes)
     bias = np.zeros(outputs, np.int32) if bias is None else _typed("bias", bias, np.int32, (outputs,))
     _check_range(kernel.shape, math.prod(plan.kernel_size) * inputs, bias)
-    finish = arguments.choice("activation", activation, ACTIVATIONS)
-    if scales[2] is None and finish != "identity":
-        raise ValueError(f"activation must be 'identity' with out_scale=None, which gives the sums; got {finish!r}")
-    options = lattice_options(plan, backend, groups=groups)
-    return _run(codes, kernel, bias, _factors(*scales, outputs), plan, options, "sums" if scales[2] is None else finish)
+    activation = arguments.choice("activation", activation, ACTIVATIONS)
+    if scales[2] is None and activation != "identity":
+        raise ValueError(f"activation must be 'identity' with out_scale=None, which gives the sums; got {activation!r}")
+    factors = _factors(*scales, outputs)
+    return _run(
+        codes,
+        kernel,
+        bias,
+        None if scales[2] is None else factors,
+        plan,
+        activation,
+        groups,
+        requested_settings(backend),
+    )
 
 
-def _typed(name: str, value: ArrayLike, dtype: type, shape: tuple[int | str, ...]) -> Any:
+def _typed(name: str, value: ArrayLike, dtype: type, shape: tuple[int | str, ...]) -> jax.Array:
     if (got := arguments.array(name, value).dtype) != dtype:
         raise TypeError(f"{name} must be {np.dtype(dtype)}; got {got}")
     return arguments.array(name, value, shape)
 
 
-def _check_range(kernel_shape: tuple[int, ...], products: int, bias: Any) -> None:
+def _check_range(kernel_shape: tuple[int, ...], products: int, bias: jax.Array) -> None:
     if products > MOST_PRODUCTS:
         raise ValueError(
             f"kernel {list(kernel_shape)} sums {products} products for each output, which could overflow int32; "
@@ -122,7 +132,7 @@ def _check_range(kernel_shape: tuple[int, ...], products: int, bias: Any) -> Non
         )
 
 
-def _factors(in_scale: Any, kernel_scale: Any, out_scale: Any, outputs: int) -> Any:
+def _factors(in_scale: ArrayLike, kernel_scale: ArrayLike, out_scale: ArrayLike | None, outputs: int) -> jax.Array:
     """float32 `[2, O]`: from a sum to its real value, and to its code."""
     given = [("in_scale", in_scale, ()), ("kernel_scale", kernel_scale, (outputs,))]
     given.append(("out_scale", 1 if out_scale is None else out_scale, ()))
@@ -137,7 +147,7 @@ def _factors(in_scale: Any, kernel_scale: Any, out_scale: Any, outputs: int) -> 
         return xp.minimum(xp.stack([to_real, to_real / outward]), _LARGEST_FACTOR)
 
 
-def _scale(name: str, value: ArrayLike, other_shape: tuple[int, ...]) -> Any:
+def _scale(name: str, value: ArrayLike, other_shape: tuple[int, ...]) -> jax.Array:
     value = arguments.reals(name, value)
     if value.shape not in ((), other_shape):
         allowed = f"a number or {list(other_shape)}" if other_shape else "a number"
@@ -149,24 +159,31 @@ def _scale(name: str, value: ArrayLike, other_shape: tuple[int, ...]) -> Any:
     return scale
 
 
-@functools.partial(jax.jit, static_argnames=("options", "finish"))
+@functools.partial(jax.jit, static_argnames=("activation", "groups", "settings"))
 def _run(
-    codes: jax.Array, kernel: jax.Array, bias: jax.Array, factors: jax.Array, plan: Plan, options: Options, finish: str
+    codes: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array,
+    factors: jax.Array | None,
+    plan: Plan,
+    activation: str,
+    groups: int,
+    settings: Settings,
 ) -> jax.Array:
-    route, factors = lattice_route(plan), lax.stop_gradient(factors)
-    if route.is_trivial(codes, kernel):
-        return requantize_rows(jnp.zeros_like(bias)[None], bias, factors, plan.out_grid.mask, finish)
-    edges, kernel = route.ahead.edges, kernel.reshape(-1, *kernel.shape[-2:])
-    if len(kernel) > len(edges.counts):
-        edges, options = _by_sample(edges, plan.out_grid), options._replace(centre=None)
-    return _kernels.integer_conv(codes, kernel, bias, factors, edges, options=options, finish=finish)[0]
+    to_real, to_code = (None, None) if factors is None else lax.stop_gradient(factors)
+    epilogue = Epilogue(plan.out_grid._fault, to_code, bias, gate_scale=to_real, activation=activation)
+    edges = plan._edges
+    if kernel.ndim > len(plan.kernel_size) + 2:
+        edges, kernel = _by_sample(edges, plan.out_grid), jnp.moveaxis(kernel, 0, -3)
+    kernel = kernel.reshape(edges.taps, *kernel.shape[-2:])
+    return _kernels.integer_conv(codes, kernel, epilogue, edges, settings=settings, groups=groups)
 
 
 def _by_sample(edges: Edges, grid: Grid) -> Edges:
-    """Gives each sample taps of its own. Slots are sorted by sample, so a line holds each one's pairs together."""
-    sizes = jnp.pad(sample_counts(grid), (1, 0))
-    slots = jnp.where(pair_taps(edges) < len(edges.counts), edges.target.slots, INT32_MAX)
-    bounds = jax.vmap(jnp.searchsorted, (0, None), 1)(slots, jnp.cumsum(sizes, dtype=jnp.int32)).astype(jnp.int32)
-    return Edges(
-        edges.source, edges.target._replace(schedule=None), jnp.diff(bounds, axis=0).ravel(), bounds[:-1].ravel()
-    )
+    """Splits each tap into one for each sample. Slots are sorted by sample, so the pairs are in that order already."""
+    taps = edges.pair_taps() * grid.batch_size
+    if edges.capacity:
+        slot_samples = owners(jnp.cumsum(sample_counts(grid), dtype=jnp.int32)[:-1], grid.capacity)
+        taps += clipped_rows(slot_samples, edges.target.slots)
+    counts = jnp.zeros(edges.taps * grid.batch_size + 1, jnp.int32).at[taps + 1].add(1, mode="drop")
+    return dataclasses.replace(edges, tap_starts=jnp.cumsum(counts, dtype=jnp.int32), centre=None)

@@ -1,7 +1,5 @@
 """The grouped matrix products of one tap, in plain JAX."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -11,7 +9,7 @@ from sparsejax._core.dtypes import accumulator_dtype
 _EXACT_PRODUCTS = 2**24 // 128**2  # float32 holds any sum of this many products of int8 codes
 
 
-def apply_tap(features: jax.Array, weights: jax.Array, groups: int, precision: Any) -> jax.Array:
+def apply_tap(features: jax.Array, weights: jax.Array, groups: int, precision: lax.PrecisionLike) -> jax.Array:
     """`[P, I]` and `[I // groups, O]` give `[P, O]`, in the accumulator's dtype."""
     dtype = accumulator_dtype(features.dtype)
     features, weights = features.astype(dtype), weights.astype(dtype)
@@ -26,7 +24,7 @@ def apply_tap(features: jax.Array, weights: jax.Array, groups: int, precision: A
     return products.reshape(len(features), weights.shape[1])
 
 
-def tap_gradient(features: jax.Array, cotangent: jax.Array, groups: int, precision: Any) -> jax.Array:
+def tap_gradient(features: jax.Array, cotangent: jax.Array, groups: int, precision: lax.PrecisionLike) -> jax.Array:
     """`[P, I]` and `[P, O]` give `[I // groups, O]`, in the accumulator's dtype."""
     dtype = accumulator_dtype(features.dtype)
     features, cotangent = features.astype(dtype), cotangent.astype(dtype)

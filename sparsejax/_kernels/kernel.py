@@ -1,0 +1,169 @@
+"""Turns a kernel into a JAX primitive, whose backend is chosen when a program is lowered."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from sparsejax._core import jax_compat
+from sparsejax._core.jax_compat import AbstractArray, Lowering
+from sparsejax._kernels import sharding
+from sparsejax._kernels.batching import Mapped
+from sparsejax.backends._backend import Call, Declined
+from sparsejax.backends._registry import candidates
+from sparsejax.backends._settings import Settings
+
+Result = TypeVar("Result")
+Example = tuple[tuple[object, ...], dict[str, Hashable]]  # operands and parameters
+
+
+class _Use(NamedTuple):
+    """The static side of one call. The primitive's operands are the leaves of the kernel's."""
+
+    structure: jax.tree_util.PyTreeDef
+    parameters: tuple[tuple[str, Hashable], ...]
+    settings: Settings
+    mapped: Mapped
+
+    def apply(self, function: Callable[..., Result], leaves: Iterable[object], **more: object) -> Result:
+        return function(*self.structure.unflatten(leaves), **dict(self.parameters), **more)
+
+    def one_sample(self, arrays: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+        return [self.mapped.one_sample(leaf, array) for leaf, array in enumerate(arrays)]
+
+    def __repr__(self) -> str:
+        return repr(dict(self.parameters, settings=self.settings, vmaps=len(self.mapped.levels)))
+
+
+class Kernel(Generic[Result]):
+    """A function `kernel(*operands, settings, **parameters)` of array pytrees and hashable parameters.
+
+    Each function below is written for one sample. `vmap` and sharding are dealt with here, for all kernels alike.
+
+    Args:
+        definition: its function in `backends.reference`, which also stands for it in the other backends' tables.
+        shapes: `(*operands, **parameters)` to the result's `jax.ShapeDtypeStruct`s.
+        empty: `(results' shapes, *operands, **parameters)` to the result, if any array has no entries. No backend
+            sees such a call.
+        examples: small calls that cover its cases. The conformance tests run them on every backend.
+        transposes: for each operand in which it is linear, `(cotangent, *operands, settings, **parameters)` to that
+            operand's cotangent. The operand itself is then only a shape. They give derivatives of every order.
+        jvp: `(operands, tangents, settings, **parameters)` to the result and its tangent, if the kernel is not just
+            linear in each of those operands. A tangent that is zero is `None`.
+        builds_plans: every backend gives the same bits, so one that was named but cannot run is passed over.
+    """
+
+    def __init__(
+        self,
+        definition: Callable[..., Result],
+        *,
+        shapes: Callable[..., object],
+        empty: Callable[..., Result],
+        examples: Callable[[], Iterable[Example]],
+        transposes: Mapping[int, Callable[..., jax.Array]] | None = None,
+        jvp: Callable[..., tuple[Result, object]] | None = None,
+        builds_plans: bool = False,
+    ) -> None:
+        self.name, self.definition, self.examples = definition.__name__, definition, examples
+        self.transposes, self.builds_plans = transposes or {}, builds_plans
+        self._shapes, self._empty, self._jvp = shapes, empty, jvp or self._linear_jvp
+        self.differentiable = bool(transposes or jvp)
+        self._primitive = jax_compat.define_primitive(
+            f"sparsejax_{self.name}",
+            abstract_eval=self._abstract_eval,
+            batch=self._batch,
+            lower=self._lower,
+            jvp=self._differentiate if self.differentiable else None,
+            transpose=self._transpose,
+        )
+
+    def __call__(self, *operands: object, settings: Settings, **parameters: Hashable) -> Result:
+        leaves, structure = jax.tree.flatten(jax_compat.vary_together(operands))
+        results = self._primitive.bind(*leaves, use=_Use(structure, tuple(parameters.items()), settings, Mapped()))
+        return jax.tree.unflatten(jax.tree.structure(self._shapes(*operands, **parameters)), results)
+
+    def linear_terms(self, operands: Sequence[object], tangents: Sequence[object], **options: Any) -> list[Result]:
+        """The kernel with each operand in turn replaced by its tangent, unless that is `None`."""
+        return [
+            self(*operands[:index], tangent, *operands[index + 1 :], **options)
+            for index, tangent in enumerate(tangents)
+            if jax.tree.leaves(tangent)
+        ]
+
+    def _linear_jvp(
+        self, operands: Sequence[object], tangents: Sequence[object], **options: Any
+    ) -> tuple[Result, object]:
+        return self(*operands, **options), jax.tree.map(add_all, *self.linear_terms(operands, tangents, **options))
+
+    def _abstract_eval(self, *arrays: AbstractArray, use: _Use) -> list[AbstractArray]:
+        sizes, axes = use.mapped.sizes([array.shape for array in arrays]), sharding.mesh_axes(use.mapped, arrays)
+        results = jax.tree.leaves(use.apply(self._shapes, use.one_sample(arrays)))
+        return [jax_compat.abstract_result(arrays, sizes + each.shape, each.dtype, axes) for each in results]
+
+    def _batch(self, leaves: Sequence[jax.Array], axes: Sequence[int | None], *, use: _Use) -> Sequence[jax.Array]:
+        moved = [leaf if axis is None else jnp.moveaxis(leaf, axis, 0) for leaf, axis in zip(leaves, axes, strict=True)]
+        return self._primitive.bind(*moved, use=use._replace(mapped=use.mapped.inside(axes)))
+
+    def _differentiate(
+        self, leaves: Sequence[jax.Array], tangents: Sequence[jax.Array | None], *, use: _Use
+    ) -> tuple[Sequence[jax.Array], Sequence[jax.Array | None]]:
+        def one_sample(*pairs: tuple[jax.Array, jax.Array | None]) -> tuple[list[jax.Array], list[jax.Array | None]]:
+            operands, changes = (use.structure.unflatten(part) for part in zip(*pairs, strict=True))
+            result, change = self._jvp(operands, changes, settings=use.settings, **dict(use.parameters))
+            return jax.tree.leaves(result), tangent_leaves(result, change)
+
+        return use.mapped.vectorised(one_sample)(*zip(leaves, tangents, strict=True))
+
+    def _transpose(
+        self, cotangent: jax.Array, leaves: Sequence[Any], wanted: Sequence[int], *, use: _Use
+    ) -> list[jax.Array]:
+        """The cotangents of the `wanted` leaves, which are only shapes."""
+        shapes = use.one_sample(leaves)
+        operand_of = [i for i, part in enumerate(use.structure.children()) for _ in range(part.num_leaves)]
+
+        def one_sample(cotangent: jax.Array, *known: jax.Array | None) -> list[jax.Array]:
+            given = [shape if leaf is None else leaf for leaf, shape in zip(known, shapes, strict=True)]
+            rules = (functools.partial(self.transposes[operand_of[leaf]], cotangent) for leaf in wanted)
+            return [use.apply(rule, given, settings=use.settings) for rule in rules]
+
+        with_cotangent = Mapped(tuple((True, *flags) for flags in use.mapped.levels))
+        known = [None if index in wanted else leaf for index, leaf in enumerate(leaves)]
+        results = with_cotangent.vectorised(one_sample)(cotangent, *known)
+        # An operand that the samples share gets the sum of their cotangents.
+        shared = [tuple(i for i, flags in enumerate(use.mapped.levels) if not flags[leaf]) for leaf in wanted]
+        return [result.sum(axes) if axes else result for result, axes in zip(results, shared, strict=True)]
+
+    def _lower(self, lowering: Lowering, *leaves: jax.Array, use: _Use) -> Sequence[jax.Array]:
+        shapes, settings = use.one_sample(leaves), use.settings
+        results = use.apply(self._shapes, shapes)
+        call = Call(lowering.platform, lowering.exporting, shapes[0].dtype, settings.precision, settings.tiles, results)
+        if settings.backend and not self.builds_plans and (reason := settings.backend.why_unavailable(call)):
+            raise ValueError(f"backend={settings.backend.name!r} cannot run: {reason}. backend='xla' runs everywhere.")
+        run = functools.partial(self._run, call, use)
+        return (sharding.on_each_device(run, use.mapped, leaves) if lowering.partitioned else run)(*leaves)
+
+    def _run(self, call: Call, use: _Use, *leaves: jax.Array) -> Sequence[jax.Array]:
+        def on_leaves(function: Callable[..., Result], first: object) -> Callable[..., Sequence[jax.Array]]:
+            return lambda *leaves: jax.tree.leaves(use.apply(functools.partial(function, first), leaves))
+
+        if any(array.size == 0 for array in (*leaves, *jax.tree.leaves(call.results))):
+            return use.mapped.vectorised(on_leaves(self._empty, call.results))(*leaves)
+        for backend, function in candidates(self.definition, use.settings.backend, call):
+            over_samples = use.mapped.vectorised if backend.takes_batches else use.mapped.looped
+            with contextlib.suppress(Declined):
+                return over_samples(on_leaves(function, call))(*leaves)
+        raise AssertionError("a kernel's definition never declines")
+
+
+def tangent_leaves(tree: object, tangent: object) -> list[jax.Array | None]:
+    """The tangent of each leaf of `tree`, with `None` for those that are zero."""
+    found: list[jax.Array | None] = []
+    jax.tree.map(lambda _, change: found.append(change), tree, tangent)
+    return found
+
+
+def add_all(*terms: jax.Array) -> jax.Array:
+    return functools.reduce(jnp.add, terms)

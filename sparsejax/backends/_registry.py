@@ -1,0 +1,78 @@
+"""Which backends exist, which can run here, and which one a call gets."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sparsejax.backends import gpu, native, reference, xla
+from sparsejax.backends._backend import Backend, Call, KernelFunction
+
+# In order of preference: a call that names no backend gets the first automatic one that can run it.
+_REGISTRY = [gpu.PALLAS, gpu.TRITON, native.BACKEND, xla.BACKEND, reference.BACKEND, gpu.PALLAS_INTERPRET]
+
+
+def all_backends() -> tuple[Backend, ...]:
+    return tuple(_REGISTRY)
+
+
+@contextmanager
+def registered(backend: Backend) -> Iterator[None]:
+    """Adds a backend from outside the library, with the lowest preference."""
+    if backend.name in (each.name for each in _REGISTRY):
+        raise ValueError(f"there is already a backend named {backend.name!r}")
+    _REGISTRY.append(backend)
+    try:
+        yield
+    finally:
+        _REGISTRY.remove(backend)
+
+
+def backend_named(name: object) -> Backend:
+    for backend in _REGISTRY:
+        if isinstance(name, str) and backend.name == name:
+            return backend
+    names = ", ".join(repr(backend.name) for backend in _REGISTRY)
+    raise ValueError(f"backend must be None or one of {names}; got {name!r}")
+
+
+def candidates(
+    definition: KernelFunction, wanted: Backend | None, call: Call
+) -> Iterator[tuple[Backend, KernelFunction]]:
+    """The functions that may run a call, best first: the wanted backend's, its fallbacks', and the definition."""
+    backend: Backend | None = wanted or next(
+        each for each in _REGISTRY if each.automatic and not each.why_unavailable(call)
+    )
+    while backend is not None:
+        if not backend.why_unavailable(call) and definition in (table := backend.kernels()):
+            yield backend, table[definition]
+        backend = backend.fallback
+    yield reference.BACKEND, definition
+
+
+@dataclasses.dataclass(frozen=True)
+class BackendStatus:
+    """Whether a backend can run on this machine.
+
+    Attributes:
+        available: whether it can.
+        detail: what it runs on, or why it cannot run.
+    """
+
+    available: bool
+    detail: str
+
+
+def backend_status() -> dict[str, BackendStatus]:
+    """Every backend's name, with whether it can run on this machine and, if not, why.
+
+    Example:
+        >>> sj.backend_status()["xla"]
+        BackendStatus(available=True, detail='any platform')
+    """
+    reasons = {backend: backend.why_unavailable(None) for backend in _REGISTRY}
+    return {backend.name: BackendStatus(not reason, reason or backend.runs_on()) for backend, reason in reasons.items()}
+
+
+def available_backends() -> tuple[str, ...]:
+    """The names of the backends that can run on this machine. `backend_status` explains the others."""
+    return tuple(name for name, status in backend_status().items() if status.available)

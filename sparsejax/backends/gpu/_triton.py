@@ -1,0 +1,50 @@
+"""The kernels that have a Triton version: the two floating ones of a lattice plan. The rest run in Pallas."""
+
+import functools
+
+import jax
+
+from pallas_kernels.triton import conv as programs
+from sparsejax._core.dtypes import accumulator_dtype
+from sparsejax._core.edges import Edges
+from sparsejax._core.epilogue import Epilogue
+from sparsejax.backends import reference
+from sparsejax.backends._backend import Call, Declined, Table
+from sparsejax.backends.gpu import _launch
+
+
+def conv(
+    call: Call,
+    features: jax.Array,
+    kernel: jax.Array,
+    weights: jax.Array | None,
+    epilogue: Epilogue,
+    edges: Edges,
+    *,
+    groups: int,
+) -> jax.Array:
+    if edges.is_list or not epilogue.only_shifts:
+        raise Declined
+    shift = epilogue.with_fault_in_shift(kernel.shape[2], accumulator_dtype(features.dtype)).shift
+    assert shift is not None
+    program = functools.partial(programs.gather_matmul, capability=_launch.capability())
+    return _launch.gather_matmul(program, call, features, kernel, shift, edges, groups)
+
+
+def kernel_grad(
+    call: Call,
+    features: jax.Array,
+    cotangent: jax.Array,
+    weights: jax.Array | None,
+    fault: jax.Array,
+    edges: Edges,
+    *,
+    groups: int,
+) -> jax.Array:
+    if edges.is_list:
+        raise Declined
+    program = functools.partial(programs.pair_products, capability=_launch.capability())
+    return _launch.pair_products(program, call, features, cotangent, fault, edges, groups)
+
+
+TABLE: Table = {reference.conv: conv, reference.kernel_grad: kernel_grad}

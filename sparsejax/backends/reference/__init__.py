@@ -1,0 +1,25 @@
+"""The definition of every kernel, in plain JAX. Whatever another backend lacks runs here."""
+
+from sparsejax.backends._backend import Backend, always_available
+from sparsejax.backends.reference._conv import conv, edge_dots, integer_conv, kernel_grad
+from sparsejax.backends.reference._link import link
+from sparsejax.backends.reference._neighbors import find_neighbors
+from sparsejax.backends.reference._pool import max_pool, pick, unpool
+from sparsejax.backends.reference._sites import reach_sites, sort_sites
+
+__all__ = [
+    "conv",
+    "edge_dots",
+    "find_neighbors",
+    "integer_conv",
+    "kernel_grad",
+    "link",
+    "max_pool",
+    "pick",
+    "reach_sites",
+    "sort_sites",
+    "unpool",
+]
+
+# Its table is empty, since a kernel that no table has runs its definition.
+BACKEND = Backend("reference", always_available, kernels=dict, fallback=None, forward_mode=True)

@@ -1,0 +1,112 @@
+"""The kernels that find and sort sites."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from sparsejax._core import site_keys
+from sparsejax._core.arguments import INT32_MAX
+from sparsejax._core.rows import compact
+from sparsejax._core.site_keys import COORDINATE_LIMIT, Sites
+from sparsejax._core.window import Window
+from sparsejax.backends._backend import Call
+from sparsejax.backends.reference._runs import coarse_runs, fine_runs
+
+_LEAST_CLASSES_AT_ONCE = 8  # all that a window of size 3 and stride 2 has in three dimensions
+
+
+def sort_sites(
+    call: Call, coords: jax.Array, batch: jax.Array, mask: jax.Array, *, batch_size: int
+) -> tuple[Sites, jax.Array, jax.Array]:
+    """The distinct sites of `N` rows, all rows in sorted order, and the site of each of those (`N` for padding).
+
+    The sort is stable, with padding last. Rows out of range, which are faults, move to the border.
+    """
+    columns = list(jnp.clip(coords, -COORDINATE_LIMIT, COORDINATE_LIMIT).T)
+    box = _bounding_box(columns, columns, mask, batch_size)
+    keys = site_keys.pack([jnp.clip(batch, 0, batch_size - 1), *columns], box, mask)
+    high, low, order = lax.sort((*keys, jnp.arange(len(mask), dtype=jnp.int32)), num_keys=2, is_stable=True)
+    sites, numbers = _distinct(jnp.stack([high, low]), box, len(mask))
+    return sites, order, numbers
+
+
+def reach_sites(
+    call: Call,
+    keys: jax.Array,
+    box: jax.Array,
+    *,
+    window: Window,
+    transposed: bool,
+    batch_size: int,
+    out_shape: tuple[int, ...] | None,
+    capacity: int,
+) -> tuple[Sites, jax.Array]:
+    """The first `capacity` sites with an edge to a sorted grid, and its first slot that reaches out of range (or `N`).
+
+    The cells of the other lattice are coloured in a repeating pattern, in which no site reaches two cells of one
+    *class*. So a class has at most `N` candidates, and no two classes share a site. A few classes at a time are merged
+    into the result, which keeps the memory in proportion to the input and the capacity, and the count exact.
+    """
+    sample, *columns = site_keys.unpack(keys, box)
+    size, pattern = len(sample), window.reach(transposed)
+    runs = [(fine_runs if transposed else coarse_runs)(column, window, axis) for axis, column in enumerate(columns)]
+    if out_shape is not None:
+        runs = [along.within(extent) for along, extent in zip(runs, out_shape, strict=True)]
+    reaches = site_keys.is_site(keys) & jnp.stack([along.length > 0 for along in runs]).all(0)
+    lows, highs = [along.first for along in runs], [along.last for along in runs]
+    too_far = (abs(jnp.stack(lows + highs)) > COORDINATE_LIMIT).any(0)
+    box = _bounding_box(list(map(_in_range, lows)), list(map(_in_range, highs)), reaches, batch_size)
+
+    classes = math.prod(pattern)
+    if classes > INT32_MAX:
+        raise ValueError(f"kernel_size={window.kernel_size} lets one site generate more than 2^31 - 1 others")
+
+    def candidates(numbers: jax.Array) -> jax.Array:
+        """The keys `[2, len(numbers) * N]` of each site's cell in each of these classes."""
+        fields, exists = [sample[None]], reaches[None] & (numbers < classes)[:, None]
+        for along, period, colours in zip(runs, pattern, jnp.unravel_index(numbers, pattern), strict=True):
+            steps = (colours[:, None] - (along.first // along.step)[None]) % period
+            fields.append(_in_range(along.first[None] + steps * along.step))
+            exists &= steps < along.length[None]
+        return site_keys.pack(fields, box, exists).reshape(2, -1)
+
+    at_once = min(max(_LEAST_CLASSES_AT_ONCE, 2 * capacity // size), classes)
+    lanes = jnp.arange(at_once, dtype=jnp.int32)
+
+    def merged(*parts: jax.Array) -> Sites:
+        words = lax.sort(tuple(jnp.concatenate(parts, 1)), num_keys=2, is_stable=False)
+        return _distinct(jnp.stack(words), box, capacity)[0]
+
+    def add_classes(turn: jax.Array, sites: Sites) -> Sites:
+        more = merged(sites.keys, candidates(turn * at_once + lanes))
+        added = more.needed - jnp.minimum(sites.needed, capacity)
+        return more._replace(needed=sites.needed + jnp.minimum(added, INT32_MAX - sites.needed))
+
+    if at_once == classes:
+        sites = merged(candidates(lanes))
+    else:
+        none = Sites(jnp.full((2, capacity), site_keys.PADDING), box, jnp.int32(0))
+        sites = lax.fori_loop(jnp.int32(0), jnp.int32(-(-classes // at_once)), add_classes, none)
+    return sites, jnp.where(reaches & too_far, jnp.arange(size, dtype=jnp.int32), size).min()
+
+
+_in_range = functools.partial(jnp.clip, min=-COORDINATE_LIMIT, max=COORDINATE_LIMIT)
+
+
+def _distinct(keys: jax.Array, box: jax.Array, capacity: int) -> tuple[Sites, jax.Array]:
+    new = site_keys.is_site(keys) & ~jnp.pad(site_keys.equal(keys[:, 1:], keys[:, :-1]), (1, 0))
+    seen = jnp.cumsum(new, dtype=jnp.int32)
+    sites = Sites(jnp.stack([compact(word, new, capacity, site_keys.PADDING) for word in keys]), box, seen[-1])
+    return sites, jnp.where(site_keys.is_site(keys), seen - 1, len(new))
+
+
+def _bounding_box(lows: list[jax.Array], highs: list[jax.Array], valid: jax.Array, batch_size: int) -> jax.Array:
+    """The box of the valid rows, given each axis's least and greatest coordinate `[N]` for every row."""
+    least = jnp.where(valid[None], jnp.stack(lows), COORDINATE_LIMIT).min(1)
+    greatest = jnp.where(valid[None], jnp.stack(highs), -COORDINATE_LIMIT).max(1)
+    box = jnp.where(least[0] <= greatest[0], jnp.stack([least, greatest]), 0)
+    return jnp.concatenate([np.array([[0], [batch_size - 1]], np.int32), box], axis=1)

@@ -1,0 +1,16 @@
+"""The portable backend: plain JAX, as a loop over just the pairs that exist."""
+
+from sparsejax.backends import reference
+from sparsejax.backends._backend import Backend, Table, always_available
+from sparsejax.backends.xla import _conv, _pool
+
+_KERNELS: Table = {
+    reference.conv: _conv.conv,
+    reference.integer_conv: _conv.integer_conv,
+    reference.kernel_grad: _conv.kernel_grad,
+    reference.edge_dots: _conv.edge_dots,
+    reference.max_pool: _pool.max_pool,
+    reference.unpool: _pool.unpool,
+}
+
+BACKEND = Backend("xla", always_available, lambda: _KERNELS, fallback=reference.BACKEND, automatic=True)
