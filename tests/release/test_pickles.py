@@ -48,6 +48,11 @@ VALUES = {
     "int8 model": (int8_model, "sparsejax.quant FoldedNorm"),
     "old int8 model": (lambda: pickle.loads((RECORDED / "int8_model.pickle").read_bytes()), "sparsejax.quant Int8"),
     "profile": (lambda: nn.profile(nn.MaxPool(2), tiny_tensor()), "sparsejax.nn Profile"),
+    "tensor with plans": (lambda: nn.MaxPool(2, indice_key="pool")(tiny_tensor()), "sparsejax Plan"),
+    "neighbour list": (
+        lambda: sj.neighbor_plan([0], [0], [0, 1], num_inputs=1, kernel_volume=1),
+        "sparsejax NeighborPlan",
+    ),
     "errors": (lambda: [sj.CapacityError("9 rows are needed", 9), sj.GridError("twice")], "sparsejax GridError"),
     "partial": (lambda: functools.partial(sj.global_pool, reduce="max"), "sparsejax global_pool"),
     "status": (sj.backend_status, "sparsejax BackendStatus"),
