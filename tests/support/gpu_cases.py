@@ -5,6 +5,7 @@ import numpy as np
 
 import sparsejax as sj
 from support.oracle import column, random_sites
+from support.plans import with_pairs
 
 
 def _ragged():
@@ -13,9 +14,8 @@ def _ragged():
 
 
 def _scrambled():
-    plan, rng = _ragged(), np.random.default_rng(0)
-    pairs = jax.tree.map(lambda leaf: rng.integers(-99, 199, leaf.shape, np.int32), plan._pairs[:3])
-    return sj.Plan(plan.in_grid, plan.out_grid, type(plan._pairs)(*pairs), plan._window, False)
+    rng = np.random.default_rng(0)
+    return with_pairs(_ragged(), lambda leaf: rng.integers(-99, 199, leaf.shape, np.int32))
 
 
 AWKWARD_PLANS = {
