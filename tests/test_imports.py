@@ -1,0 +1,58 @@
+"""Imports point down the layers, and each door out of the library has one user."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+# From the top down. Packages on one level may use each other.
+LAYERS = [("models", "quant", "interop"), ("nn",), ("_ops",), ("_values",), ("_kernels",), ("backends",), ("_core",)]
+DEPTHS = {package: depth for depth, packages in enumerate(LAYERS) for package in packages}
+UNSTABLE_JAX = ("jax._src", "jax.core", "jax.extend", "jax.interpreters")
+
+
+def imports_of(path):
+    """Dotted names, from anywhere in the file. `from a import b` gives `a.b`."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def importers(package, prefixes):
+    """The files in a package that import any of these."""
+    paths = (ROOT / package).rglob("*.py")
+    return {
+        path.relative_to(ROOT).as_posix() for path in paths if any(n.startswith(prefixes) for n in imports_of(path))
+    }
+
+
+def test_every_package_has_a_layer():
+    assert {path.parent.name for path in (ROOT / "sparsejax").glob("*/__init__.py")} == set(DEPTHS)
+
+
+@pytest.mark.parametrize("package", DEPTHS)
+def test_imports_point_down(package):
+    for path in (ROOT / "sparsejax" / package).rglob("*.py"):
+        for top, *inner in (name.split(".") for name in imports_of(path)):
+            if top == "sparsejax" and inner != ["__version__"]:
+                assert inner and DEPTHS.get(inner[0], -1) >= DEPTHS[package], f"{path} imports {'.'.join(inner)}"
+
+
+def test_the_gpu_kernels_see_arrays_only_and_have_one_user():
+    assert not importers("pallas_kernels", ("sparsejax",))
+    assert {Path(path).parent.as_posix() for path in importers("sparsejax", ("pallas_kernels",))} == {
+        "sparsejax/backends/gpu"
+    }
+
+
+def test_the_unstable_parts_of_jax_have_one_user():
+    assert importers("sparsejax", UNSTABLE_JAX) == {"sparsejax/_core/jax_compat.py"}
+    assert not importers("sparsejax", ("jax._src",)) | importers("pallas_kernels", UNSTABLE_JAX)
+
+
+def test_only_the_layers_and_what_stands_on_them_need_flax():
+    assert {path.split("/")[1] for path in importers("sparsejax", ("flax",))} <= {*LAYERS[0], *LAYERS[1]}
