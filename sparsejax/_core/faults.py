@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sparsejax._core.jax_compat import on_mesh_of
 from sparsejax._core.tracing import eagerly_if_concrete, is_concrete, numpy_for
 
 
@@ -77,8 +78,10 @@ class Recorder:
 
 def record(kind: Kind, happened: Any, value: Any = 0, limit: Any = 0) -> Any:
     xp = numpy_for(happened, value, limit)
-    fields = xp.stack([xp.asarray(field).astype(np.int32) for field in (int(kind), value, limit)])
-    return xp.where(xp.asarray(happened), fields, NONE)
+    # Not `stack`, which `vmap` cannot batch on an explicit mesh if only some operands are mapped.
+    with on_mesh_of(happened, value, limit):
+        fields = xp.concatenate([xp.asarray(field).astype(np.int32)[None] for field in (int(kind), value, limit)])
+        return xp.where(xp.asarray(happened), fields, NONE)
 
 
 def record_row(kind: Kind, bad: Any, limit: int = 0) -> Any:
@@ -96,8 +99,9 @@ def first(*records: Any) -> Any:
     if not possible:
         return NONE
     result, xp = possible[-1], numpy_for(possible)
-    for earlier in reversed(possible[:-1]):
-        result = xp.where(xp.asarray(earlier)[0] != 0, earlier, result)
+    with on_mesh_of(possible):
+        for earlier in reversed(possible[:-1]):
+            result = xp.where(xp.asarray(earlier)[0] != 0, earlier, result)
     return result
 
 

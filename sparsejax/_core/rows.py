@@ -5,15 +5,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from sparsejax._core.jax_compat import mapped_like
+
 
 def gather_rows(array: jax.Array, rows: jax.Array, *, unique: bool = False) -> jax.Array:
     """Zeros for rows out of range. If the rest are `unique`, the gradient needs no atomics."""
-    return array.at[rows].get(mode="fill", fill_value=0, unique_indices=unique, wrap_negative_indices=False)
+    source = mapped_like(array, rows)
+    return source.at[rows].get(mode="fill", fill_value=0, unique_indices=unique, wrap_negative_indices=False)
 
 
 def clipped_rows(array: jax.Array, rows: jax.Array) -> jax.Array:
     """The nearest row for those out of range, which is cheaper when the caller discards them anyway."""
-    return array.at[rows].get(mode="clip", wrap_negative_indices=False)
+    return mapped_like(array, rows).at[rows].get(mode="clip", wrap_negative_indices=False)
 
 
 def compact(values: jax.Array, keep: jax.Array, capacity: int, fill: ArrayLike) -> jax.Array:

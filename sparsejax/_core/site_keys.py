@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from sparsejax._core.rows import clipped_rows
+
 COORDINATE_LIMIT = 2**30
 PADDING = np.uint32(0xFFFFFFFF)
 
@@ -73,7 +75,7 @@ def equal(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def take(keys: jax.Array, slots: jax.Array) -> jax.Array:
-    return jnp.stack([word.at[slots].get(mode="clip", wrap_negative_indices=False) for word in keys])
+    return jnp.stack([clipped_rows(word, slots) for word in keys])
 
 
 def lower_bound(keys: jax.Array, queries: jax.Array, unroll: bool = False) -> jax.Array:

@@ -14,6 +14,7 @@ from sparsejax._core import arguments
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.dtypes import accumulator_dtype
 from sparsejax._core.epilogue import Epilogue
+from sparsejax._core.tracing import mesh_jit
 from sparsejax._values.grid import Grid
 from sparsejax._values.tensor import SparseTensor, floating_tensor
 
@@ -87,7 +88,7 @@ def index_groups(groups: Any) -> tuple[tuple[int, ...], ...] | None:
     return tuple(tuple(arguments.integer("axis_index_groups", index, 0) for index in group) for group in groups)
 
 
-@functools.partial(jax.jit, static_argnums=range(5, 10))
+@mesh_jit("use_running_average", "momentum", "epsilon", "axis_name", "groups")
 def _batch_norm(
     features: jax.Array,
     grid: Grid,

@@ -1,6 +1,7 @@
 """The convolution and its kernel's gradient, on a lattice plan."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,9 @@ from sparsejax._core import arguments, jax_compat
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.dtypes import accumulator_dtype, promoted
 from sparsejax._core.epilogue import Epilogue
+from sparsejax._core.tracing import mesh_jit
 from sparsejax._values.plan import Plan, single_plan
 from sparsejax.backends._backend import Precision
-from typing import Any
 from sparsejax.backends._settings import Settings, requested_settings
 
 
@@ -113,7 +114,7 @@ def _canonical_precision(precision: lax.PrecisionLike) -> Precision:
         raise ValueError(f"precision={precision!r} is not one that jax.lax knows: {error}") from None
 
 
-@functools.partial(jax.jit, static_argnames=("groups", "settings"))
+@mesh_jit("groups", "settings")
 def run_conv(
     features: jax.Array, kernel: jax.Array, bias: jax.Array | None, plan: Plan, groups: int, settings: Settings
 ) -> jax.Array:
@@ -124,7 +125,7 @@ def run_conv(
     return _kernels.convolve(features, kernel, None, epilogue, plan._edges, settings=settings, groups=groups)
 
 
-@functools.partial(jax.jit, static_argnames=("groups", "settings"))
+@mesh_jit("groups", "settings")
 def _run_kernel_grad(
     features: jax.Array, cotangent: jax.Array, plan: Plan, groups: int, settings: Settings
 ) -> jax.Array:

@@ -1,7 +1,6 @@
 """Convolutions on int8 codes, where `real = code * scale`."""
 
 import dataclasses
-import functools
 import math
 
 import jax
@@ -15,7 +14,7 @@ from sparsejax._core.arguments import INT32_MAX, ArrayLike
 from sparsejax._core.edges import Edges
 from sparsejax._core.epilogue import ACTIVATIONS, Epilogue
 from sparsejax._core.rows import clipped_rows, owners
-from sparsejax._core.tracing import is_concrete, numpy_for
+from sparsejax._core.tracing import is_concrete, mesh_jit, numpy_for
 from sparsejax._ops.conv import check_kernel_inputs, checked_groups
 from sparsejax._ops.samples import sample_counts
 from sparsejax._values.grid import Grid
@@ -159,7 +158,7 @@ def _scale(name: str, value: ArrayLike, other_shape: tuple[int, ...]) -> jax.Arr
     return scale
 
 
-@functools.partial(jax.jit, static_argnames=("activation", "groups", "settings"))
+@mesh_jit("activation", "groups", "settings")
 def _run(
     codes: jax.Array,
     kernel: jax.Array,

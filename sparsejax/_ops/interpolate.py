@@ -1,5 +1,6 @@
 """From voxels back to points."""
 
+import functools
 import itertools
 
 import jax
@@ -16,7 +17,7 @@ from sparsejax._core.jax_compat import vary_together
 from sparsejax._core.positions import floor_cells, lattice_positions
 from sparsejax._core.rows import fit_rows
 from sparsejax._core.segments import take_rows
-from sparsejax._core.tracing import numpy_for
+from sparsejax._core.tracing import mesh_jit, numpy_for
 from sparsejax._values.grid import Grid
 from sparsejax._values.tensor import SparseTensor, floating_tensor
 
@@ -53,7 +54,7 @@ def interpolate(
     return _blend(x.features, grid, cells - lower.astype(np.int32), fractions, batch, finite, fault)
 
 
-@jax.jit
+@mesh_jit()
 def _blend(
     features: jax.Array,
     grid: Grid,
@@ -70,7 +71,7 @@ def _blend(
     @jax.checkpoint  # or reverse mode would keep every corner's rows
     def corner_share(corner: jax.Array) -> jax.Array:
         rows = grid.lookup(cells + corner[None], batch)
-        weights = jnp.where(corner[None] == 1, fractions, 1 - fractions).prod(1, keepdims=True)
+        weights = functools.reduce(jnp.multiply, jnp.where(corner[None] == 1, fractions, 1 - fractions).T)[:, None]
         return weights * take_rows(source, jnp.where(finite & (rows >= 0), rows, len(source)))
 
     if not len(cells):

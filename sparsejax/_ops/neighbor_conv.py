@@ -1,6 +1,5 @@
 """The convolution over a neighbour list, and its kernel's gradient."""
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from sparsejax._core.dtypes import accumulator_dtype, promoted
 from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.rows import gather_rows
 from sparsejax._core.segments import reduce_runs, sum_rows, take_rows
+from sparsejax._core.tracing import mesh_jit
 from sparsejax._ops.conv import feature_rows, product_settings
 from sparsejax._values.neighbor_plan import NeighborPlan
 from sparsejax.backends._settings import Settings
@@ -110,7 +110,7 @@ def _weighing(
     return _Importances(*arrays), side
 
 
-@functools.partial(jax.jit, static_argnames=("side", "settings"))
+@mesh_jit("side", "settings")
 def _run_conv(
     features: jax.Array,
     kernel: jax.Array,
@@ -124,7 +124,7 @@ def _run_conv(
     return _kernels.convolve(features, kernel, weights, Epilogue(plan._fault), plan._edges, settings=settings, groups=1)
 
 
-@functools.partial(jax.jit, static_argnames=("side", "settings"))
+@mesh_jit("side", "settings")
 def _run_kernel_grad(
     features: jax.Array,
     cotangent: jax.Array,

@@ -1,13 +1,12 @@
 """Pooling over a plan's windows."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 
 from sparsejax import _kernels
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.dtypes import accumulator_dtype
+from sparsejax._core.tracing import mesh_jit
 from sparsejax._ops.conv import feature_rows, run_conv
 from sparsejax._values.plan import Plan, single_plan
 from sparsejax.backends._settings import Settings, requested_settings
@@ -38,7 +37,7 @@ def _checked(features: ArrayLike, plan: Plan) -> jax.Array:
     return feature_rows("features", features, single_plan("plan", plan).in_grid.capacity, "C")
 
 
-@functools.partial(jax.jit, static_argnames="settings")
+@mesh_jit("settings")
 def _sum_pool(features: jax.Array, plan: Plan, settings: Settings) -> jax.Array:
     """A depthwise convolution with ones."""
     channels = features.shape[1]
@@ -46,7 +45,7 @@ def _sum_pool(features: jax.Array, plan: Plan, settings: Settings) -> jax.Array:
     return run_conv(features, ones, None, plan, max(channels, 1), settings)
 
 
-@functools.partial(jax.jit, static_argnames=("settings", "count_inactive"))
+@mesh_jit("settings", "count_inactive")
 def _avg_pool(features: jax.Array, plan: Plan, settings: Settings, count_inactive: bool) -> jax.Array:
     wide = features.astype(accumulator_dtype(features.dtype))
     total = _sum_pool(wide, plan, settings)
@@ -56,6 +55,6 @@ def _avg_pool(features: jax.Array, plan: Plan, settings: Settings, count_inactiv
     return (total / jnp.maximum(counts, 1)).astype(features.dtype)
 
 
-@functools.partial(jax.jit, static_argnames="settings")
+@mesh_jit("settings")
 def _max_pool(features: jax.Array, plan: Plan, settings: Settings) -> jax.Array:
     return _kernels.max_pool(features, plan.out_grid._fault, plan._edges, settings=settings, with_winners=False)[0]

@@ -1,6 +1,5 @@
 """Reductions over each sample's rows."""
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -12,6 +11,7 @@ from sparsejax._core.dtypes import accumulator_dtype
 from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.rows import gather_rows, owners
 from sparsejax._core.segments import REDUCTIONS, reduce_runs, take_rows
+from sparsejax._core.tracing import mesh_jit
 from sparsejax._values.grid import Grid
 from sparsejax._values.tensor import SparseTensor, floating_tensor
 
@@ -80,7 +80,7 @@ def global_pool(x: SparseTensor, reduce: str = "mean") -> jax.Array:
     return _global_pool(x.features, x.grid, arguments.choice("reduce", reduce, REDUCTIONS))
 
 
-@functools.partial(jax.jit, static_argnames="reduce")
+@mesh_jit("reduce")
 def _global_pool(features: jax.Array, grid: Grid, reduce: str) -> jax.Array:
     epilogue = Epilogue(grid._fault, dtype=features.dtype)
     if not features.size:

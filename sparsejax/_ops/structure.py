@@ -10,7 +10,7 @@ from sparsejax._core.dtypes import promoted
 from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.rows import fit_rows, gather_rows
 from sparsejax._core.site_keys import Sites
-from sparsejax._core.tracing import eager_jit, is_concrete
+from sparsejax._core.tracing import eager_jit, is_concrete, mesh_jit
 from sparsejax._values.grid import Grid, finish_rows
 from sparsejax._values.make_grid import counted_capacity, generated_grid, kept_index, sort_sites
 from sparsejax._values.tensor import SparseTensor, single_tensor
@@ -54,7 +54,7 @@ def _kept_sites(grid: Grid, keep: jax.Array, score: jax.Array | None, most: int 
     return Sites(index.keys, index.box, (index.rows < len(kept)).sum(dtype=jnp.int32)), index.rows
 
 
-@jax.jit
+@mesh_jit()
 def _take(features: jax.Array, rows: jax.Array, grid: Grid, out: Grid) -> jax.Array:
     # The input is finished with the output's fault, so that rows which did not fit get NaN gradients too.
     source = fit_rows(Epilogue(out._fault).finish(features, grid.mask), max(grid.capacity, 1))
@@ -96,7 +96,7 @@ def _joined_sites(a: Grid, b: Grid, settings: Settings) -> tuple[Sites, jax.Arra
     return sort_sites(coords, batch, mask, a.batch_size, settings)
 
 
-@jax.jit
+@mesh_jit()
 def _add(
     features: tuple[jax.Array, jax.Array], grids: tuple[Grid, Grid], order: jax.Array, numbers: jax.Array, out: Grid
 ) -> jax.Array:

@@ -1,6 +1,5 @@
 """From points to voxels."""
 
-import functools
 from collections.abc import Sequence
 
 import jax
@@ -11,7 +10,7 @@ from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.positions import floor_cells, lattice_positions
 from sparsejax._core.rows import gather_rows
 from sparsejax._core.segments import REDUCTIONS, reduce_runs
-from sparsejax._core.tracing import eager_jit, numpy_for
+from sparsejax._core.tracing import eager_jit, mesh_jit, numpy_for
 from sparsejax._values import make_grid
 from sparsejax._values.grid import finish_rows
 from sparsejax._values.tensor import SparseTensor
@@ -74,7 +73,7 @@ def _rows(order: jax.Array, numbers: jax.Array, capacity: int) -> tuple[jax.Arra
     return jnp.where(kept, numbers, capacity), rows
 
 
-@functools.partial(jax.jit, static_argnames=("capacity", "reduce"))
+@mesh_jit("capacity", "reduce")
 def _merge(features: jax.Array, order: jax.Array, runs: jax.Array, capacity: int, reduce: str) -> jax.Array:
     if len(features):
         features = gather_rows(features, jnp.where(runs < capacity, order, len(features)), unique=True)

@@ -12,6 +12,7 @@ from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.epilogue import Epilogue, compiled_finish
 from sparsejax._core.faults import GridError, Kind, Recorder
 from sparsejax._core.pytree import PyTree, static
+from sparsejax._core.rows import clipped_rows
 from sparsejax._core.tracing import eager_jit, is_concrete
 
 
@@ -80,7 +81,7 @@ def _lookup(index: Index, coords: Any, batch: Any) -> jax.Array:
     keys = site_keys.pack(site, index.box)
     slots = site_keys.lower_bound(index.keys, keys)
     found = site_keys.inside(site, index.box) & site_keys.equal(site_keys.take(index.keys, slots), keys)
-    return jnp.where(found, index.rows.at[slots].get(mode="clip"), -1)
+    return jnp.where(found, clipped_rows(index.rows, slots), -1)
 
 
 def single_grid(name: str, grid: Any) -> Grid:

@@ -11,7 +11,7 @@ from sparsejax import _kernels
 from sparsejax._core import arguments, faults, site_keys
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.faults import Kind
-from sparsejax._core.rows import compact, fit_rows
+from sparsejax._core.rows import clipped_rows, compact, fit_rows
 from sparsejax._core.site_keys import COORDINATE_LIMIT, Sites
 from sparsejax._core.tracing import eager_jit, is_concrete, numpy_for
 from sparsejax._values.grid import Grid, Index, with_fault
@@ -99,7 +99,7 @@ def sort_sites(
 def kept_index(index: Index, kept: jax.Array) -> Index:
     """The index of the rows where `kept [capacity]` is true. Its padding has a row past the end."""
     size = len(kept)
-    chosen = kept[index.rows] if size else kept
+    chosen = clipped_rows(kept, index.rows) if size else kept
     keys = jnp.stack([compact(word, chosen, size, site_keys.PADDING) for word in index.keys])
     return Index(keys, compact(index.rows, chosen, size, size), index.box)
 

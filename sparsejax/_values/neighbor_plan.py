@@ -9,7 +9,7 @@ from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.edges import Edges, Side
 from sparsejax._core.faults import Kind, Recorder
 from sparsejax._core.pytree import PyTree, static
-from sparsejax._core.rows import owners
+from sparsejax._core.rows import clipped_rows, owners
 from sparsejax._core.site_keys import COORDINATE_LIMIT
 from sparsejax._core.tracing import eager_jit, numpy_for
 from sparsejax._values.make_grid import sort_sites
@@ -114,9 +114,14 @@ def sorted_plan(
     # The sort is stable and leaves the padding last, and the lists come in order of output.
     order = sorted_by(taps)
     source, target = (
-        Side(jnp.where(listed, rows[order], -1), jnp.arange(size, dtype=jnp.int32), jnp.int32(size))
+        Side(jnp.where(listed, clipped_rows(rows, order), -1), jnp.arange(size, dtype=jnp.int32), jnp.int32(size))
         for rows, size in ((index, num_inputs), (outputs, len(splits) - 1))
     )
     counts = jnp.zeros(kernel_volume + 1, jnp.int32).at[taps + 1].add(listed.astype(jnp.int32))
-    edges = Edges(source, target, jnp.cumsum(counts, dtype=jnp.int32), by_source=sorted_by(taps[order], source.slots))
+    edges = Edges(
+        source,
+        target,
+        jnp.cumsum(counts, dtype=jnp.int32),
+        by_source=sorted_by(clipped_rows(taps, order), source.slots),
+    )
     return NeighborPlan(index, taps, splits, outputs, edges, order, jnp.array(fault), num_inputs, kernel_volume)

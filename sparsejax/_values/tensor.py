@@ -13,7 +13,7 @@ from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.pytree import PyTree
 from sparsejax._core.rows import fit_rows, gather_rows
 from sparsejax._core.segments import take_rows
-from sparsejax._core.tracing import is_concrete
+from sparsejax._core.tracing import is_concrete, mesh_jit
 from sparsejax._values.grid import Grid, finish_rows, same_sites, single_grid, with_fault
 from sparsejax._values.make_grid import make_grid
 from sparsejax._values.plan import Plan
@@ -145,7 +145,7 @@ def _checked_plans(plans: Any) -> dict[str, Plan]:
     }
 
 
-@jax.jit
+@mesh_jit()
 def _gather(features: jax.Array, rows: jax.Array) -> jax.Array:
     capacity = len(features)
     floating = jnp.issubdtype(features.dtype, jnp.floating)
@@ -155,7 +155,7 @@ def _gather(features: jax.Array, rows: jax.Array) -> jax.Array:
     return jnp.where(((rows < -1) | (rows >= capacity))[..., None], jnp.nan, result) if floating else result
 
 
-@jax.jit
+@mesh_jit()
 def _to_dense(features: jax.Array, grid: Grid) -> jax.Array:
     assert grid.spatial_shape is not None
     dense = jnp.zeros((grid.batch_size, *grid.spatial_shape, features.shape[1]), features.dtype)
