@@ -16,7 +16,7 @@ from flax import nnx
 import sparsejax as sj
 from sparsejax import interop, models, nn, quant
 
-MODULES = (nn, models, quant, interop)
+MODULES = (sj, nn, models, quant, interop)
 # What an example may use without importing it.
 NAMES = {"jax": jax, "jnp": jnp, "np": np, "nnx": nnx, "sj": sj}
 NAMES |= {"interop": interop, "models": models, "nn": nn, "quant": quant}
@@ -65,7 +65,6 @@ def arguments(function):
 
 
 THINGS = public_things()
-del THINGS["sparsejax.quant.batch_conv_bias_activation"]  # still refers to its sibling for its arguments
 WITH_EXAMPLES = {path: value for path, value in THINGS.items() if ">>>" in own_docstring(value)}
 
 
@@ -91,6 +90,9 @@ def test_the_examples_run(path):
 
 
 def test_the_main_entry_points_have_examples():
-    main = ["nn.SubMConv3d", "nn.SparseConv3d", "nn.SparseConvTranspose3d", "nn.SparseInverseConv3d", "nn.BatchNorm"]
+    main = ["make_grid", "sparse_tensor", "collate", "voxelize", "Grid.lookup", "check", "prune", "batch_norm"]
+    main += ["submanifold_plan", "conv_plan", "conv_transpose_plan", "Plan.inverse", "conv", "max_pool"]
+    main += ["point_plan", "neighbor_conv"]
+    main += ["nn.SubMConv3d", "nn.SparseConv3d", "nn.SparseConvTranspose3d", "nn.SparseInverseConv3d", "nn.BatchNorm"]
     main += ["nn.Sequential", "nn.fit_capacities", "models.UNet", "quant.quantize", "interop.load_state_dict"]
     assert {f"sparsejax.{name}" for name in main} <= set(WITH_EXAMPLES)

@@ -19,7 +19,12 @@ class GridError(ValueError):
 
 
 class CapacityError(ValueError):
-    """There are more sites than rows, or more edges than a plan holds. A capacity of `needed` would hold them."""
+    """There are more sites than a grid has rows, or more edges than a `NeighborPlan` holds.
+
+    Args:
+        message: what overflowed.
+        needed: a capacity that would have held them, or by default `None`. It is kept as the attribute `needed`.
+    """
 
     def __init__(self, message: str, needed: int | None = None) -> None:
         super().__init__(message)
@@ -71,7 +76,10 @@ class Recorder:
 
     @property
     def ok(self) -> jax.Array:
-        """bool `[]`: false if a fault is recorded here. `check` raises it."""
+        """bool `[]`: false if a fault is recorded here, which is an error that traced code could not raise.
+
+        `check` raises it.
+        """
         with eagerly_if_concrete(self._fault):
             return jnp.asarray(self._fault)[..., 0] == 0
 
@@ -119,13 +127,29 @@ def report(*new: Any, inherited: Any = NONE) -> Any:
 
 
 def check(tree: Any) -> None:
-    """Raises the first fault recorded on any grid or plan in a pytree, stacked by `vmap` or not. Runs on the host.
+    """Raises the first fault that is recorded in a pytree, and returns `None` if there is none.
 
-    With several processes, each sees the faults of its own devices.
+    Traced code cannot raise an error that depends on the data, such as too many sites for a capacity. It records a
+    fault on the grid or plan instead, and the float features computed from that are NaN. Return the grid from the
+    jitted function, and call this outside it: it waits for the device. With several processes, each sees the faults of
+    its own devices.
+
+    Args:
+        tree: any pytree. Its grids, plans and tensors are checked, also those that `vmap` has stacked. Other leaves are
+            ignored.
 
     Raises:
         CapacityError: a grid had more sites than rows, or a plan more edges than its capacity.
         GridError: any other fault.
+
+    Example:
+        >>> downsample = jax.jit(lambda grid: sj.conv_plan(grid, 2, stride=2, capacity=1).out_grid)
+        >>> coarse = downsample(sj.make_grid([[7], [2], [3]]))  # the sites 1 and 3 need two rows
+        >>> try:
+        ...     sj.check(coarse)
+        ... except sj.CapacityError as error:
+        ...     print(error.needed)
+        2
     """
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, Recorder)):
         if not isinstance(node, Recorder):

@@ -33,20 +33,34 @@ def batch_norm(
     axis_name: Hashable | None = None,
     axis_index_groups: Sequence[Sequence[int]] | None = None,
 ) -> tuple[SparseTensor, Statistics | None]:
-    """`(x - mean) / sqrt(var + epsilon) * scale + bias` for each channel, counting active rows only.
+    """`(x - mean) / sqrt(var + epsilon) * scale + bias`, with each channel's statistics over the batch's active rows.
 
     Args:
-        x: has features `[capacity, C]`. They are normalised in float32 or wider, and keep their dtype.
-        scale, bias: `[C]`.
-        running: the running `(mean, var)`, each `[C]`.
-        use_running_average: normalise with `running` instead of the batch's statistics.
-        momentum: the share of the old value in the new running statistics.
-        axis_name: a `vmap` or `shard_map` axis to pool the statistics over. Devices count by their active rows.
-        axis_index_groups: a partition of that axis's indices, into groups that each pool alone.
+        x: a tensor with float features `[capacity, C]`. The arithmetic is float32 or wider.
+        scale: floats `[C]`, by default ones.
+        bias: floats `[C]`, by default zeros.
+        running: the running `(mean, var)`, each floats `[C]`. By default none are kept.
+        use_running_average: whether to normalise with `running`, as in inference. By default, with the batch's own
+            statistics.
+        momentum: a static number, by default 0.99. A running statistic becomes `momentum * old + (1 - momentum) * new`.
+        epsilon: a static number added to the variance, by default 1e-5.
+        axis_name: the name of a `vmap` or `shard_map` axis. The statistics are then over the active rows of all the
+            tensors along it. By default they are over `x` alone.
+        axis_index_groups: splits that axis into groups that each have their own statistics, such as `[[0, 1], [2, 3]]`.
+            Each index appears once. By default there is one group.
 
     Returns:
-        The normalised tensor and the new running statistics, whose variance is unbiased. They stay as they were
-        if the batch has fewer than two rows, is not finite or is faulty.
+        The normalised tensor, with the grid, plans and dtype of `x`, and the new running `(mean, var)`, or `None`
+        without `running`. The running variance takes the batch's unbiased variance. Both stay as they were with
+        `use_running_average`, or if the batch has fewer than two active rows, is not finite or has a fault.
+
+    Example:
+        >>> x = sj.sparse_tensor(np.float32([[1], [5], [9]]), [[7], [2], [3]], mask=[True, True, False])
+        >>> y, (mean, var) = sj.batch_norm(x, running=(jnp.zeros(1), jnp.zeros(1)), momentum=0.5, epsilon=0)
+        >>> print(y.features[:, 0].round(3))  # the active rows have mean 3 and variance 4, or 8 unbiased
+        [-1.  1.  0.]
+        >>> mean.tolist(), var.tolist()
+        ([1.5], [4.0])
     """
     channels = floating_tensor("x", x).features.shape[1:]
     scale, bias = affine_arguments(scale, bias, *channels)

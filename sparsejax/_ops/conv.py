@@ -28,20 +28,30 @@ def conv(
     precision: lax.PrecisionLike = None,
     backend: str | None = None,
 ) -> jax.Array:
-    """`out[target] = bias + sum of features[source] @ kernel[tap]` over the plan's edges.
+    """Convolves features along a plan's edges: `out[target] = bias + sum(features[source] @ kernel[tap])`.
+
+    Gradients reach `features`, `kernel` and `bias`. For `jax.jvp` and `jax.jacfwd`, see `forward_mode`.
 
     Args:
-        features: `[plan.in_grid.capacity, I]`. Padding rows may hold anything.
-        kernel: `[*plan.kernel_size, I // groups, O]`, in every direction.
-        plan: any plan, so the convolution may be submanifold, strided, transposed or inverse.
-        bias: `[O]`, added to every active output row.
-        groups: splits the channels into this many independent runs; `I` gives a depthwise convolution.
-        precision: as in `jax.lax`.
-        backend: see `backend_status`. By default, that of `default_backend` or the best for the platform.
+        features: floats `[plan.in_grid.capacity, I]`. Padding rows may hold anything.
+        kernel: floats `[*plan.kernel_size, I // groups, O]`. The layout is the same for transposed and inverse plans,
+            and the kernel is never flipped.
+        plan: any `Plan`, so the convolution may be submanifold, strided, transposed or inverse.
+        bias: floats `[O]`, added to every active output row. By default none.
+        groups: splits the input and output channels into this many independent runs, by default 1. It divides both `I`
+            and `O`; `groups=I` gives a depthwise convolution.
+        precision: of the matrix products, as in `jax.lax.dot`. By default, that of `jax.default_matmul_precision`.
+        backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
 
     Returns:
-        `[plan.out_grid.capacity, O]` in the promoted dtype of `features` and `kernel`, with zeros in the
-        padding. Sums are float32 or wider. Active rows are NaN if the plan has a fault.
+        `[plan.out_grid.capacity, O]` in the promoted dtype of `features` and `kernel`, with zeros in the padding. Sums
+        are float32 or wider. Active rows are NaN if the plan has a fault.
+
+    Example:
+        >>> x = sj.sparse_tensor(np.float32([[1], [2], [3]]), [[7], [2], [3]])
+        >>> kernel = np.float32([1, 10, 100]).reshape(3, 1, 1)  # the site before, the site itself, the site after
+        >>> sj.conv(x.features, kernel, sj.submanifold_plan(x.grid, 3)).tolist()
+        [[10.0], [320.0], [32.0]]
     """
     plan = single_plan("plan", plan)
     features = feature_rows("features", features, plan.in_grid.capacity, "I")
@@ -64,12 +74,19 @@ def conv_kernel_grad(
 ) -> jax.Array:
     """The gradient of `sum(conv(features, kernel, plan) * cotangent)` with respect to `kernel`.
 
+    `jax.grad` computes this by itself. Call it directly to get the gradient with no kernel and no forward pass.
+
     Args:
-        features: `[plan.in_grid.capacity, I]`.
-        cotangent: `[plan.out_grid.capacity, O]`. The other arguments are those of `conv`.
+        features: floats `[plan.in_grid.capacity, I]`. Padding rows may hold anything.
+        cotangent: floats `[plan.out_grid.capacity, O]`, the gradient with respect to the convolution's output.
+        plan: the convolution's `Plan`.
+        groups: splits the input and output channels into this many independent runs, by default 1. It divides both `I`
+            and `O`; `groups=I` gives a depthwise convolution.
+        precision: of the matrix products, as in `jax.lax.dot`. By default, that of `jax.default_matmul_precision`.
+        backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
 
     Returns:
-        `[*plan.kernel_size, I // groups, O]`, in the promoted dtype of the two arrays.
+        `[*plan.kernel_size, I // groups, O]`, in the promoted dtype of `features` and `cotangent`.
     """
     plan = single_plan("plan", plan)
     features = feature_rows("features", features, plan.in_grid.capacity, "I")

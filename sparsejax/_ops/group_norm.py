@@ -23,12 +23,19 @@ def group_norm(
     bias: ArrayLike | None = None,
     epsilon: float = 1e-5,
 ) -> SparseTensor:
-    """`(x - mean) / sqrt(var + epsilon) * scale + bias`, over each sample's active rows and each run of channels.
+    """`(x - mean) / sqrt(var + epsilon) * scale + bias`, with statistics for each sample and group of channels.
+
+    Only active rows count, and no sample affects another.
 
     Args:
-        x: has features `[capacity, C]`. They are normalised in float32 or wider, and keep their dtype.
-        num_groups: how many runs of consecutive channels there are; it divides `C`.
-        scale, bias: `[C]`.
+        x: a tensor with float features `[capacity, C]`. The arithmetic is float32 or wider.
+        num_groups: the number of groups, each a run of consecutive channels. It divides `C`.
+        scale: floats `[C]`, by default ones.
+        bias: floats `[C]`, by default zeros.
+        epsilon: a static number added to the variance, by default 1e-5.
+
+    Returns:
+        The normalised tensor, with the grid, plans and dtype of `x`, and zeros in the padding.
     """
     channels = floating_tensor("x", x).features.shape[1]
     groups, epsilon = group_count(num_groups, channels), arguments.number("epsilon", epsilon, 0)

@@ -39,22 +39,28 @@ def conv_bias_activation(
     groups: int = 1,
     backend: str | None = None,
 ) -> jax.Array:
-    """`round(activation((sums + bias) * in_scale * kernel_scale) / out_scale)`, with the exact sums of `conv`.
+    """An int8 convolution with its bias and activation. Each integer is a code for the real value `code * scale`.
 
-    The one rounding is half away from zero, into [-128, 127]. Integers have no NaN, so `check` the plan.
+    With `sums` the exact int32 convolution of `codes` with `kernel`, the result is
+    `round(activation((sums + bias) * in_scale * kernel_scale) / out_scale)`. It is rounded half away from zero, and
+    clipped to [-128, 127]. Integers have no NaN to show a fault, so `check` the plan.
 
     Args:
-        codes: int8 `[plan.in_grid.capacity, I]`.
+        codes: int8 `[plan.in_grid.capacity, I]`, the input. Padding rows may hold anything.
         kernel: int8 `[*plan.kernel_size, I // groups, O]`.
         bias: int32 `[O]` at the scale `in_scale * kernel_scale`, or `None`.
-        plan: any plan.
-        in_scale, kernel_scale, out_scale: positive and finite. `kernel_scale` is a number or `[O]`.
-            `out_scale=None` asks for `sums + bias` itself.
-        activation: `"identity"`, `"relu"` or `"h_swish"`.
-        groups, backend: as in `conv`. Every backend gives the same integers.
+        plan: any `Plan`, so the convolution may be submanifold, strided, transposed or inverse.
+        in_scale: the real value of one step of `codes`: a positive, finite number.
+        kernel_scale: the same for `kernel`: a number, or `[O]` with one for each output channel.
+        out_scale: the same for the result: a number. `None` asks for the int32 `sums + bias`, with no activation.
+        activation: `"identity"` (the default), `"relu"` or `"h_swish"`, which is `x * clip(x + 3, 0, 6) / 6`.
+        groups: splits the input and output channels into this many independent runs, by default 1. It divides both `I`
+            and `O`; `groups=I` gives a depthwise convolution.
+        backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
+            Every backend gives the same integers.
 
     Returns:
-        `[plan.out_grid.capacity, O]`, int8 or for `out_scale=None` int32, with zeros in the padding.
+        `[plan.out_grid.capacity, O]` with zeros in the padding: int8 codes, or int32 if `out_scale` is `None`.
     """
     scales = in_scale, kernel_scale, out_scale
     return _checked_run((), codes, kernel, bias, single_plan("plan", plan), scales, activation, groups, backend)
@@ -73,7 +79,30 @@ def batch_conv_bias_activation(
     groups: int = 1,
     backend: str | None = None,
 ) -> jax.Array:
-    """`conv_bias_activation` with a kernel for each sample: int8 `[batch_size, *plan.kernel_size, I // groups, O]`."""
+    """An int8 convolution like `conv_bias_activation`, in which each sample of the batch has its own kernel.
+
+    With `sums` the exact int32 convolution of each sample's `codes` with its kernel, the result is
+    `round(activation((sums + bias) * in_scale * kernel_scale) / out_scale)`. It is rounded half away from zero, and
+    clipped to [-128, 127]. The samples share the bias and the scales. Integers have no NaN to show a fault, so `check`
+    the plan.
+
+    Args:
+        codes: int8 `[plan.in_grid.capacity, I]`, the input. Padding rows may hold anything.
+        kernel: int8 `[plan.in_grid.batch_size, *plan.kernel_size, I // groups, O]`.
+        bias: int32 `[O]` at the scale `in_scale * kernel_scale`, or `None`.
+        plan: any `Plan`, so the convolution may be submanifold, strided, transposed or inverse.
+        in_scale: the real value of one step of `codes`: a positive, finite number.
+        kernel_scale: the same for `kernel`: a number, or `[O]` with one for each output channel.
+        out_scale: the same for the result: a number. `None` asks for the int32 `sums + bias`, with no activation.
+        activation: `"identity"` (the default), `"relu"` or `"h_swish"`, which is `x * clip(x + 3, 0, 6) / 6`.
+        groups: splits the input and output channels into this many independent runs, by default 1. It divides both `I`
+            and `O`; `groups=I` gives a depthwise convolution.
+        backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
+            Every backend gives the same integers.
+
+    Returns:
+        `[plan.out_grid.capacity, O]` with zeros in the padding: int8 codes, or int32 if `out_scale` is `None`.
+    """
     samples, scales = (single_plan("plan", plan).in_grid.batch_size,), (in_scale, kernel_scale, out_scale)
     return _checked_run(samples, codes, kernel, bias, plan, scales, activation, groups, backend)
 

@@ -25,18 +25,21 @@ from sparsejax._values.tensor import SparseTensor, floating_tensor
 def interpolate(
     x: SparseTensor, points: ArrayLike, voxel_size: ArrayLike, *, origin: ArrayLike = 0, batch: ArrayLike | None = None
 ) -> jax.Array:
-    """The features at any positions, multilinear between the voxels' centres. Absent voxels count as 0.
+    """The features at any positions, interpolated linearly along each axis between the centres of the voxels.
 
-    Voxel `i` has its centre at `origin + (i + 0.5) * voxel_size`. Gradients reach the features and the points.
+    Voxel `i` has its centre at `origin + (i + 0.5) * voxel_size`. Inactive voxels count as zeros, so the result fades
+    towards them. Gradients reach the features and the points.
 
     Args:
-        x: has features `[capacity, C]`.
-        points: `[P, D]`. Those that are not finite give zeros. Their precision is as in `voxelize`.
-        voxel_size, origin: each a number, or one for each axis.
-        batch: integers `[P]`, each point's sample; 0 by default.
+        x: a tensor with float features `[capacity, C]`, whose sites are the voxels.
+        points: `[P, x.grid.ndim]`. Those that are not finite give zeros. Float64 points keep their precision only with
+            x64 on, or as NumPy arrays outside `jit`.
+        voxel_size: a voxel's side, in the points' units: a positive number, or one for each axis.
+        origin: the position of voxel 0's low corner: a number, or one for each axis. By default 0.
+        batch: integers `[P]`, each point's sample. By default all are in sample 0.
 
     Returns:
-        `[P, C]` in the features' dtype. It is NaN if the grid is faulty, or a traced `batch` is out of range.
+        `[P, C]` in the features' dtype. It is NaN if the grid has a fault, or a traced `batch` is out of range.
     """
     grid = floating_tensor("x", x).grid
     points = arguments.reals("points", points, ("P", grid.ndim))

@@ -40,20 +40,35 @@ def neighbor_conv(
     precision: lax.PrecisionLike = None,
     backend: str | None = None,
 ) -> jax.Array:
-    """`out[o] = sum of weight * features[i] @ kernel[tap]` over the edges from `i` to `o`.
+    """Convolves features along a list of edges: `out[o] = sum(weight * features[i] @ kernel[tap])`.
 
-    An edge's weight is `edge_importance * in_importance[i] * out_importance[o] / Z`. Gradients reach all of them.
+    The sum is over the edges to the output `o`, each of which has an input `i` and a tap. Its `weight` is the product
+    of the three importances, divided as `normalize` says; by default it is 1. Gradients reach the features, the kernel
+    and the importances.
 
     Args:
-        features: `[plan.num_inputs, I]`.
-        kernel: `[..., I, O]`, whose leading axes flatten row-major into `plan.kernel_volume`.
-        edge_importance, in_importance, out_importance: `[plan.capacity]`, `[num_inputs]` and `[num_outputs]`.
-        normalize: `Z` is 1 for `None`. For `"output"` or `"input"` it is the sum of `edge_importance` over the edges of
-            `o` or of `i`. An array `[num_inputs]` gives each input's `Z`. A `Z` of 0 counts as 1.
-        precision, backend: as in `conv`.
+        features: floats `[plan.num_inputs, I]`.
+        kernel: floats `[..., I, O]`. The leading axes flatten, with the last fastest, into `plan.kernel_volume` taps.
+        plan: the edges, from `neighbor_plan` or `point_plan`.
+        edge_importance: `[plan.capacity]`, a factor for each edge, in the order of `plan.index`. By default ones.
+        in_importance: `[plan.num_inputs]`, a factor for all the edges from each input. By default ones.
+        out_importance: `[plan.num_outputs]`, a factor for all the edges to each output. By default ones.
+        normalize: what each edge's weight is divided by. `None`, the default, divides by nothing. `"output"` divides by
+            the sum of `edge_importance` over the edges that have the same output, and `"input"` over those that have
+            the same input. An array `[plan.num_inputs]` gives the divisor for each input's edges. A divisor of 0 counts
+            as 1.
+        precision: of the matrix products, as in `jax.lax.dot`. By default, that of `jax.default_matmul_precision`.
+        backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
 
     Returns:
-        `[plan.num_outputs, O]` in the promoted dtype of `features` and `kernel`; NaN if the plan has a fault.
+        `[plan.num_outputs, O]` in the promoted dtype of `features` and `kernel`. It is NaN if the plan has a fault.
+
+    Example:
+        >>> # Output 0 reads inputs 0 and 1 through taps 0 and 1. Output 1 reads input 2 through tap 1.
+        >>> plan = sj.neighbor_plan([0, 1, 2], [0, 1, 1], [0, 2, 3], num_inputs=3, kernel_volume=3)
+        >>> kernel = np.float32([1, 10, 100]).reshape(3, 1, 1)
+        >>> sj.neighbor_conv(np.float32([[1], [2], [3]]), kernel, plan).tolist()
+        [[21.0], [30.0]]
     """
     features = feature_rows("features", features, _single_plan(plan).num_inputs, "I")
     kernel = arguments.floats("kernel", kernel)
@@ -78,9 +93,26 @@ def neighbor_kernel_grad(
     precision: lax.PrecisionLike = None,
     backend: str | None = None,
 ) -> jax.Array:
-    """The gradient `[kernel_volume, I, O]` of `sum(neighbor_conv(features, kernel, plan) * cotangent)` for `kernel`.
+    """The gradient of `sum(neighbor_conv(features, kernel, plan, ...) * cotangent)` with respect to `kernel`.
 
-    `cotangent` is `[plan.num_outputs, O]`. The other arguments are those of `neighbor_conv`.
+    `jax.grad` computes this by itself. Call it directly to get the gradient with no kernel and no forward pass.
+
+    Args:
+        features: floats `[plan.num_inputs, I]`.
+        cotangent: floats `[plan.num_outputs, O]`, the gradient with respect to the convolution's output.
+        plan: the edges, from `neighbor_plan` or `point_plan`.
+        edge_importance: `[plan.capacity]`, a factor for each edge, in the order of `plan.index`. By default ones.
+        in_importance: `[plan.num_inputs]`, a factor for all the edges from each input. By default ones.
+        out_importance: `[plan.num_outputs]`, a factor for all the edges to each output. By default ones.
+        normalize: what each edge's weight is divided by. `None`, the default, divides by nothing. `"output"` divides by
+            the sum of `edge_importance` over the edges that have the same output, and `"input"` over those that have
+            the same input. An array `[plan.num_inputs]` gives the divisor for each input's edges. A divisor of 0 counts
+            as 1.
+        precision: of the matrix products, as in `jax.lax.dot`. By default, that of `jax.default_matmul_precision`.
+        backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
+
+    Returns:
+        `[plan.kernel_volume, I, O]`, in the promoted dtype of `features` and `cotangent`.
     """
     features = feature_rows("features", features, _single_plan(plan).num_inputs, "I")
     cotangent = feature_rows("cotangent", cotangent, plan.num_outputs, "O")

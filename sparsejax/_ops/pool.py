@@ -13,22 +13,58 @@ from sparsejax.backends._settings import Settings, requested_settings
 
 
 def max_pool(features: ArrayLike, plan: Plan, *, backend: str | None = None) -> jax.Array:
-    """The maximum of each window's active inputs, or 0 if it has none. A tie sends the gradient to the first tap.
+    """Each channel's maximum over the active inputs in each output's window, or 0 if there are none.
 
-    `features [plan.in_grid.capacity, C]` give `[plan.out_grid.capacity, C]`, in the same dtype.
+    Inactive sites do not count as zeros, so a maximum may be negative. In a tie, the first tap gets the gradient.
+
+    Args:
+        features: floats `[plan.in_grid.capacity, C]`. Padding rows may hold anything.
+        plan: the windows. For the usual pool of size `k`, this is `conv_plan(grid, k, stride=k)`.
+        backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
+
+    Returns:
+        `[plan.out_grid.capacity, C]` in the dtype of `features`, with zeros in the padding. Active rows are NaN if the
+        plan has a fault.
+
+    Example:
+        >>> x = sj.sparse_tensor(np.float32([[1], [2], [3]]), [[7], [2], [3]])
+        >>> plan = sj.conv_plan(x.grid, 2, stride=2)  # sites 2 and 3 share a window
+        >>> sj.max_pool(x.features, plan).tolist()
+        [[3.0], [1.0]]
     """
     return _max_pool(_checked(features, plan), plan, requested_settings(backend))
 
 
 def sum_pool(features: ArrayLike, plan: Plan, *, backend: str | None = None) -> jax.Array:
-    """The sum of each window's active inputs, with the shapes of `max_pool`. On a transposed plan it upsamples."""
+    """Each channel's sum over the active inputs in each output's window.
+
+    On a transposed or inverse plan it upsamples: each fine site gets the sum of the coarse sites that reach it.
+
+    Args:
+        features: floats `[plan.in_grid.capacity, C]`. Padding rows may hold anything.
+        plan: the windows. For the usual pool of size `k`, this is `conv_plan(grid, k, stride=k)`.
+        backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
+
+    Returns:
+        `[plan.out_grid.capacity, C]` in the dtype of `features`, with zeros in the padding. Active rows are NaN if the
+        plan has a fault.
+    """
     return _sum_pool(_checked(features, plan), plan, requested_settings(backend))
 
 
 def avg_pool(features: ArrayLike, plan: Plan, *, count_inactive: bool = False, backend: str | None = None) -> jax.Array:
-    """The mean of each window's active inputs, or 0 if it has none, with the shapes of `max_pool`.
+    """Each channel's mean over the active inputs in each output's window, or 0 if there are none.
 
-    With `count_inactive` the sum is divided by the whole window's volume instead, padding included.
+    Args:
+        features: floats `[plan.in_grid.capacity, C]`. Padding rows may hold anything.
+        plan: the windows. For the usual pool of size `k`, this is `conv_plan(grid, k, stride=k)`.
+        count_inactive: whether to divide by the number of taps, as if inactive sites and cells beyond the border held
+            zeros. By default the divisor is the number of active inputs.
+        backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
+
+    Returns:
+        `[plan.out_grid.capacity, C]` in the dtype of `features`, with zeros in the padding. Active rows are NaN if the
+        plan has a fault.
     """
     return _avg_pool(_checked(features, plan), plan, requested_settings(backend), bool(count_inactive))
 

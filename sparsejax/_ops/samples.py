@@ -75,7 +75,15 @@ def sample_tiles(grid: Grid) -> SampleTiles:
 
 
 def global_pool(x: SparseTensor, reduce: str = "mean") -> jax.Array:
-    """The `"mean"`, `"sum"` or `"max"` of each sample's active rows, as `[batch_size, C]`; 0 for an empty sample."""
+    """Reduces the active rows of each sample to one row, as a classifier's head needs.
+
+    Args:
+        x: a tensor with float features `[capacity, C]`.
+        reduce: `"mean"` (the default), `"sum"` or `"max"`.
+
+    Returns:
+        `[batch_size, C]` in the features' dtype, with zeros for an empty sample. It is NaN if the grid has a fault.
+    """
     x = floating_tensor("x", x)
     return _global_pool(x.features, x.grid, arguments.choice("reduce", reduce, REDUCTIONS))
 

@@ -20,14 +20,31 @@ from sparsejax.backends._settings import Settings, requested_settings
 def prune(
     x: SparseTensor, keep: ArrayLike, *, score: ArrayLike | None = None, capacity: int | None = None
 ) -> SparseTensor:
-    """The active rows where `keep` is true, sorted by sample and coordinates, without `plans`.
+    """Keeps some of a tensor's sites, with their features, and drops the others.
+
+    Errors that depend on traced values cannot be raised. They are recorded on the result as a fault, for `check`.
 
     Args:
-        x: has features `[rows, C]`.
-        keep: bool `[rows]`.
-        score: `[rows]`. With it, only the `capacity` highest of the kept rows stay, over the whole batch, so
-            nothing overflows. Ties go to the lower row, and NaN ranks last. It gets no gradient.
-        capacity: by default the number of kept rows, or `rows` if that number is traced.
+        x: a tensor with features `[rows, C]`.
+        keep: bool `[rows]`, true for the rows to keep. Padding is never kept.
+        score: numbers `[rows]`, which choose the rows if more are kept than `capacity`. The highest scores of the whole
+            batch stay, so nothing overflows. Ties go to the lower row, and NaN ranks last. Scores get no gradient. By
+            default too many rows are an error.
+        capacity: the result's rows, padding included. By default the number of kept rows, or `rows` if that number is
+            traced.
+
+    Returns:
+        A tensor with features `[capacity, C]`, sorted by sample and coordinates. It has no `plans`, since its sites are
+        new.
+
+    Raises:
+        CapacityError: more rows are kept than `capacity`, and there is no `score`.
+
+    Example:
+        >>> x = sj.sparse_tensor(np.float32([[1], [2], [3]]), [[7], [2], [3]])
+        >>> y = sj.prune(x, [True, False, True])
+        >>> y.grid.coords.tolist(), y.features.tolist()
+        ([[3], [7]], [[3.0], [1.0]])
     """
     grid = single_tensor("x", x).grid
     keep = arguments.booleans("keep", keep, (grid.capacity,))
@@ -64,12 +81,24 @@ def _take(features: jax.Array, rows: jax.Array, grid: Grid, out: Grid) -> jax.Ar
 def union_add(
     a: SparseTensor, b: SparseTensor, *, capacity: int | None = None, backend: str | None = None
 ) -> SparseTensor:
-    """The sum of two tensors on all the sites of either, sorted by sample and coordinates, without `plans`.
+    """Adds two tensors whose sites may differ. The result has every site of either, and a missing site counts as 0.
+
+    Errors that depend on traced values cannot be raised. They are recorded on the result as a fault, for `check`.
 
     Args:
-        a, b: have features `[rows of a, C]` and `[rows of b, C]`, and the same `ndim` and `batch_size`. The result has
-            the larger extent on each axis, and is unbounded if either is.
-        capacity: by default the number of sites, or the rows of both if that number is traced.
+        a: a tensor with features `[a.grid.capacity, C]`.
+        b: a tensor with features `[b.grid.capacity, C]`, whose grid has the same `ndim` and `batch_size`.
+        capacity: the result's rows, padding included. By default exactly those needed, or the sum of the two capacities
+            if a grid is traced.
+        backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
+            Every backend builds the same grids and plans.
+
+    Returns:
+        A tensor with features `[capacity, C]` in the promoted dtype, sorted by sample and coordinates, with no `plans`.
+        Its `spatial_shape` has the larger extent on each axis, or is `None` if either one is.
+
+    Raises:
+        CapacityError: there are more sites than `capacity`.
     """
     first, second = single_tensor("a", a).grid, single_tensor("b", b).grid
     for name, ours, theirs in [

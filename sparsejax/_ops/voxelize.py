@@ -31,20 +31,41 @@ def voxelize(
     reduce: str = "mean",
     backend: str | None = None,
 ) -> tuple[SparseTensor, jax.Array]:
-    """Merges points into the voxels `floor((points - origin) / voxel_size)`.
+    """Makes a tensor from points. Those in one voxel, `floor((points - origin) / voxel_size)`, merge into one site.
 
-    The division is float32, or float64 for float64 points. With x64 off, `jit` narrows its arguments to
-    float32 first, so voxelise survey coordinates as NumPy arrays outside `jit`, or subtract an origin before.
+    The division is float32, or float64 for float64 or integer points. With x64 off, `jit` narrows its arguments to
+    float32 first, which is too coarse for large map coordinates. Pass those as NumPy arrays outside `jit`, or subtract
+    an origin before.
+
+    Errors that depend on traced values cannot be raised. They are recorded on the result as a fault, for `check`.
 
     Args:
-        points: `[N, D]`. Those that are masked, not finite or outside `spatial_shape` are left out.
-        features: `[N, C]`, floating; `"max"` takes integers too.
-        voxel_size, origin: each a number, or one for each axis.
-        capacity: by default the number of voxels, or `N` if that number is traced.
-        reduce: `"mean"`, `"sum"` or `"max"`. The other arguments are `make_grid`'s.
+        points: `[N, D]` with `D` from 1 to 4, the positions. Those that are not finite are left out.
+        features: floats `[N, C]`, a row for each point. With `reduce="max"` they may be integers.
+        voxel_size: a voxel's side, in the points' units: a positive number, or one for each axis.
+        origin: the position of voxel 0's low corner: a number, or one for each axis. By default 0.
+        batch: integers `[N]` below `batch_size`, each point's sample. By default all are in sample 0.
+        batch_size: the number of samples, by default 1.
+        mask: bool `[N]`. Points where it is false are left out. By default none is.
+        spatial_shape: the lattice's extent in voxels along each axis. Points outside it are left out. By default the
+            lattice has no border.
+        capacity: the result's rows, padding included. By default the number of voxels, or `N` if that number is traced.
+        reduce: how the features in a voxel merge: `"mean"` (the default), `"sum"` or `"max"`.
+        backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
+            Every backend builds the same grids and plans.
 
     Returns:
-        The voxels, sorted by sample and coordinates, and each point's row `[N]`, or -1.
+        A tensor with features `[capacity, C]`, sorted by sample and coordinates, and int32 `rows [N]`: the row that
+        each point went to, or -1 if it was left out. `x.gather(rows)` gives each point its voxel's features.
+
+    Raises:
+        GridError: a sample is out of range, or a voxel's coordinates are beyond ±2^30.
+        CapacityError: there are more voxels than `capacity`.
+
+    Example:
+        >>> x, rows = sj.voxelize(np.float32([[3.7], [1.0], [1.4]]), np.float32([[1], [2], [3]]), 0.5)
+        >>> x.grid.coords.tolist(), x.features.tolist(), rows.tolist()
+        ([[2], [7]], [[2.5], [1.0]], [1, 0, 0])
     """
     points = arguments.reals("points", points, ("N", "D"))
     reduce = arguments.choice("reduce", reduce, REDUCTIONS)

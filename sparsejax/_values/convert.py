@@ -23,7 +23,33 @@ def collate(
     capacity: int | None = None,
     backend: str | None = None,
 ) -> SparseTensor:
-    """One tensor from a list of `(features [N_i, C], coords [N_i, D])`, with the samples' rows in order."""
+    """Joins samples into one tensor. They share its rows, in the order given, and `grid.batch` tells them apart.
+
+    Errors that depend on traced values cannot be raised. They are recorded on the result as a fault, for `check`.
+
+    Args:
+        samples: one or more pairs of `features [N_i, C]` and integer `coords [N_i, D]`. Only `N_i` may differ.
+        spatial_shape: the lattice's extent along each of the `D` axes, so that coordinates run from 0 to below it. By
+            default the lattice has no border, and coordinates may be negative.
+        capacity: the number of rows, padding included; by default the sum of `N_i`. Give every batch the same one, so
+            that `jit` compiles once.
+        backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
+            Every backend builds the same grids and plans.
+
+    Returns:
+        A tensor with features `[capacity, C]`, whose grid's `batch_size` is the number of samples.
+
+    Raises:
+        GridError: a site appears twice in a sample, or is out of range.
+        CapacityError: the samples have more rows than `capacity`.
+
+    Example:
+        >>> x = sj.collate([(np.float32([[1], [2]]), [[7], [2]]), (np.float32([[3]]), [[7]])], capacity=4)
+        >>> x.features[:, 0].tolist()
+        [1.0, 2.0, 3.0, 0.0]
+        >>> x.grid.batch.tolist(), x.grid.mask.tolist()
+        ([0, 0, 1, 0], [True, True, True, False])
+    """
     features: list[ArrayLike] = []
     coords: list[ArrayLike] = []
     for i, sample in enumerate(samples):
@@ -46,9 +72,16 @@ def collate(
 
 
 def uncollate(x: SparseTensor) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Each sample's `(features [N_i, C], coords [N_i, D])`, on the host and without padding.
+    """Splits a tensor into its samples, and drops the padding. It runs on the host, so call it outside `jit`.
 
     The result has no grid to record a fault on, so this calls `check` first.
+
+    Args:
+        x: a tensor with features `[capacity, C]`.
+
+    Returns:
+        For each of the `batch_size` samples, NumPy arrays `(features [N_i, C], coords [N_i, D])`, in the tensor's
+        order.
     """
     grid = single_tensor("x", x).grid
     if not is_concrete(x.features, grid):
@@ -62,12 +95,23 @@ def uncollate(x: SparseTensor) -> list[tuple[np.ndarray, np.ndarray]]:
 def from_dense(
     array: ArrayLike, *, mask: ArrayLike | None = None, capacity: int | None = None, backend: str | None = None
 ) -> SparseTensor:
-    """A tensor from `array [batch_size, *spatial_shape, C]`, sorted by sample and coordinates.
+    """A tensor of the active cells of a dense array. `SparseTensor.to_dense` goes the other way.
+
+    Errors that depend on traced values cannot be raised. They are recorded on the result as a fault, for `check`.
 
     Args:
-        array: has 1 to 4 spatial axes.
+        array: `[batch_size, *spatial_shape, C]`, with 1 to 4 spatial axes.
         mask: bool `[batch_size, *spatial_shape]`, the active cells. By default, those with a non-zero channel.
-        capacity: by default the number of active cells, or every cell if that number is traced.
+        capacity: the result's rows, padding included. By default the number of active cells, or of all cells if the
+            active ones are traced.
+        backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
+            Every backend builds the same grids and plans.
+
+    Returns:
+        A tensor with features `[capacity, C]`, sorted by sample and coordinates, on a grid with that `spatial_shape`.
+
+    Raises:
+        CapacityError: there are more active cells than `capacity`.
     """
     array = arguments.array("array", array)
     cells = array.shape[:-1]

@@ -25,16 +25,19 @@ class Index(NamedTuple):
 
 
 class Grid(PyTree, Recorder):
-    """The active sites of a batch, in a fixed number of rows. Build one with `make_grid`.
+    """The active sites of a batch, listed in a fixed number of rows. Build one with `make_grid`.
+
+    A site is a cell of the integer lattice in one sample. Rows that hold no site are padding. A grid is an immutable
+    pytree, in which `batch_size` and `spatial_shape` are static.
 
     Attributes:
-        coords: int32 `[capacity, ndim]`, zero in padding rows.
-        batch: int32 `[capacity]`, each row's sample.
-        mask: bool `[capacity]`, true for active rows.
+        coords: int32 `[capacity, ndim]`, each row's coordinates; zero in padding rows.
+        batch: int32 `[capacity]`, each row's sample; zero in padding rows.
+        mask: bool `[capacity]`, true for active rows and false for padding.
         count: int32 `[]`, the number of active rows.
-        ok: bool `[]`, false if a fault is recorded. `check` raises it.
+        ok: bool `[]`, false if a fault is recorded: an error that traced code could not raise. `check` raises it.
         batch_size: the number of samples.
-        spatial_shape: the extent of each axis, or `None` for an unbounded lattice.
+        spatial_shape: the extent of each axis, or `None` for a lattice with no border.
     """
 
     coords: jax.Array
@@ -57,7 +60,20 @@ class Grid(PyTree, Recorder):
         return self.coords.shape[-1]
 
     def lookup(self, coords: ArrayLike, batch: ArrayLike | None = None) -> jax.Array:
-        """The row `[Q]` of each site in `coords [Q, ndim]` and `batch [Q]` (default: sample 0), or -1."""
+        """Finds the rows that hold some sites.
+
+        Args:
+            coords: integers `[Q, ndim]`, the sites to find. They may repeat, and may lie outside the lattice.
+            batch: integers `[Q]`, each site's sample. By default all are in sample 0.
+
+        Returns:
+            int32 `[Q]`: each site's row, or -1 if it is not active. `SparseTensor.gather` takes these.
+
+        Example:
+            >>> grid = sj.make_grid([[7], [2], [3]])
+            >>> grid.lookup([[3], [5], [7]]).tolist()
+            [2, -1, 0]
+        """
         coords = arguments.integers("coords", coords, ("Q", single_grid("grid", self).ndim))
         batch = np.zeros(len(coords), np.int32) if batch is None else arguments.integers("batch", batch, (len(coords),))
         return _lookup(self._index, coords, batch)

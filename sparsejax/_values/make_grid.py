@@ -31,19 +31,33 @@ def make_grid(
     capacity: int | None = None,
     backend: str | None = None,
 ) -> Grid:
-    """A grid whose row `i` is row `i` of `coords`.
+    """Makes a grid, the list of active sites, from their coordinates. Its row `i` is row `i` of `coords`.
+
+    Errors that depend on traced values cannot be raised. They are recorded on the result as a fault, for `check`.
 
     Args:
-        coords: integers `[N, D]` within ±2^30, with `D` from 1 to 4.
-        batch: integers `[N]`, each row's sample, in any order. By default every row is in sample 0.
-        batch_size: the number of samples.
-        spatial_shape: the extent of each axis, or `None` for an unbounded lattice.
-        mask: bool `[N]`; rows where it is false are padding and may hold anything.
-        capacity: the number of rows, `N` by default.
+        coords: integers `[N, D]` within ±2^30, with `D` from 1 to 4. No site may appear twice; `voxelize` merges those
+            that do.
+        batch: integers `[N]` below `batch_size`, each row's sample, in any order. By default every row is in sample 0.
+        batch_size: the number of samples, by default 1.
+        spatial_shape: the lattice's extent along each of the `D` axes, so that coordinates run from 0 to below it. By
+            default the lattice has no border, and coordinates may be negative.
+        mask: bool `[N]`. Rows where it is false are padding, and may hold anything. By default all are active.
+        capacity: the number of rows, by default `N`. Padding is added or dropped at the end to reach it.
+        backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
+            Every backend builds the same grids and plans.
+
+    Returns:
+        A `Grid` with `capacity` rows.
 
     Raises:
-        GridError: a site is a duplicate or out of range. With traced values the grid records it instead.
-        CapacityError: an active row lies past `capacity`. The same holds.
+        GridError: a site is a duplicate or out of range.
+        CapacityError: an active row lies past `capacity`.
+
+    Example:
+        >>> grid = sj.make_grid([[7], [2], [3]], capacity=4)
+        >>> grid.coords.tolist(), grid.mask.tolist()
+        ([[7], [2], [3], [0]], [True, True, True, False])
     """
     coords = arguments.integers("coords", coords, ("N", "D"))
     batch, mask, batch_size, spatial_shape = site_arguments("coords", coords, batch, mask, batch_size, spatial_shape)

@@ -17,13 +17,17 @@ from sparsejax.backends._settings import Settings, requested_settings
 
 
 class NeighborPlan(PyTree, Recorder):
-    """Edges listed by output. Build one with `neighbor_plan` or `point_plan`.
+    """A list of edges, each from an input row to an output row through a tap, for `neighbor_conv`.
+
+    Unlike a `Plan`, it needs no lattice, and an output may have many edges through one tap. Build one with
+    `neighbor_plan` or `point_plan`. It is an immutable pytree.
 
     Attributes:
-        index: int32 `[capacity]`, each edge's input row. Edges past `row_splits[-1]` are padding, and hold 0.
+        index: int32 `[capacity]`, each edge's input row. Edges from `row_splits[-1]` on are padding, and hold 0.
         kernel_index: int32 `[capacity]`, each edge's tap.
-        row_splits: int32 `[num_outputs + 1]`; output `o` has the edges from `row_splits[o]` up to `row_splits[o + 1]`.
-        num_inputs, kernel_volume: the numbers of input rows and of taps.
+        row_splits: int32 `[num_outputs + 1]`. Output `o` has the edges `row_splits[o]:row_splits[o + 1]`.
+        num_inputs: the number of input rows.
+        kernel_volume: the number of taps.
     """
 
     index: jax.Array
@@ -60,16 +64,25 @@ def neighbor_plan(
     kernel_volume: int,
     backend: str | None = None,
 ) -> NeighborPlan:
-    """A plan from lists of edges, by output.
+    """Makes a plan for `neighbor_conv` from your own list of edges, grouped by output row as in a CSR matrix.
+
+    Errors that depend on traced values cannot be raised. They are recorded on the result as a fault, for `check`.
 
     Args:
-        index: integers `[E]`, each edge's input row, below `num_inputs`.
-        kernel_index: integers `[E]`, each edge's tap, below `kernel_volume`.
-        row_splits: integers `[M + 1]` that start at 0 and never fall. Edges past the last are padding, and may
-            hold anything.
+        index: integers `[E]`, each edge's input row, from 0 to below `num_inputs`.
+        kernel_index: integers `[E]`, each edge's tap, from 0 to below `kernel_volume`.
+        row_splits: integers `[M + 1]` that start at 0 and never fall. Output `o` has the edges
+            `row_splits[o]:row_splits[o + 1]`. Edges from `row_splits[-1]` on are padding, and may hold anything.
+        num_inputs: the number of input rows.
+        kernel_volume: the number of taps, each of which has its own matrix in the kernel.
+        backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
+            Every backend builds the same grids and plans.
+
+    Returns:
+        A `NeighborPlan` with `M` outputs and a capacity of `E` edges.
 
     Raises:
-        GridError: an index, tap or split is out of range. With traced values the plan records it instead.
+        GridError: an index, tap or split is out of range.
     """
     index = arguments.whole_rows("index", arguments.integers("index", index, ("E",)))
     taps = arguments.integers("kernel_index", kernel_index, (len(index),))

@@ -24,14 +24,18 @@ _FIRST_GUESS = 8  # generated sites for each input row
 
 
 class Plan(PyTree):
-    """The edges `fine = stride * coarse - padding + dilation * tap` between two grids.
+    """Which input row reaches which output row, through which tap of a window. Each such entry is an edge.
 
-    A plan serves any weights and any channel count. Build one with `submanifold_plan`, `conv_plan` or
-    `conv_transpose_plan`.
+    A plan joins two grids: a fine one, and a coarse one. Two sites of a sample have an edge if, on each axis,
+    `fine = stride * coarse - padding + dilation * tap`, where `tap` counts from 0 along that axis.
+
+    It depends only on the sites and the window, so it serves any weights and any channel count. Build one with
+    `submanifold_plan`, `conv_plan` or `conv_transpose_plan`, and run it with `conv` or a pool. It is an immutable
+    pytree, in which the window is static.
 
     Attributes:
         in_grid: the grid that features come from.
-        transposed: whether they go from the coarse grid to the fine one.
+        transposed: true if they go from the coarse grid to the fine one, and false if from fine to coarse.
     """
 
     in_grid: Grid
@@ -50,7 +54,7 @@ class Plan(PyTree):
 
     @property
     def out_grid(self) -> Grid:
-        """The grid that features go to. It carries the faults of both grids."""
+        """The grid that features go to. A fault of `in_grid` is recorded here too, so `check` needs only this one."""
         return self.in_grid if self._out_grid is None else self._out_grid
 
     @property
@@ -60,22 +64,39 @@ class Plan(PyTree):
 
     @property
     def kernel_size(self) -> tuple[int, ...]:
+        """The window's number of taps along each axis."""
         return self._window.kernel_size
 
     @property
     def stride(self) -> tuple[int, ...]:
+        """Along each axis, how many fine cells lie between the windows of adjacent coarse cells."""
         return self._window.stride
 
     @property
     def padding(self) -> tuple[int, ...]:
+        """Along each axis, how many fine cells before coordinate 0 the window of coarse cell 0 starts."""
         return self._window.padding
 
     @property
     def dilation(self) -> tuple[int, ...]:
+        """Along each axis, the step between taps, in fine cells."""
         return self._window.dilation
 
     def inverse(self) -> "Plan":
-        """The same edges the other way, through the same taps: from `out_grid` back to `in_grid`."""
+        """Reverses every edge and keeps its tap, as a U-Net's decoder needs. It searches for nothing, so it is cheap.
+
+        Returns:
+            A plan from `out_grid` back to the sites and rows of `in_grid`. It restores the sites, not their features.
+
+        Example:
+            >>> grid = sj.make_grid([[7], [2], [3]])
+            >>> down = sj.conv_plan(grid, 2, stride=2)  # sites 2 and 3 go to row 0, and site 7 to row 1
+            >>> up = down.inverse()
+            >>> up.out_grid.coords.tolist()
+            [[7], [2], [3]]
+            >>> sj.sum_pool(np.float32([[10], [20]]), up).tolist()
+            [[20.0], [10.0], [10.0]]
+        """
         back = None if self.submanifold else with_fault(single_grid("plan", self.in_grid), self.out_grid._fault)
         return Plan(self.out_grid, back, self._edges.transpose(), self._window, not self.transposed)
 
@@ -109,7 +130,27 @@ def linked_plan(in_grid: Grid, out_grid: Grid | None, window: Window, transposed
 
 
 def submanifold_plan(grid: Grid, kernel_size: Ints, *, dilation: Ints = 1, backend: str | None = None) -> Plan:
-    """A plan whose output sites are its input sites, with `padding = dilation * ((kernel_size - 1) // 2)`."""
+    """The plan of a convolution whose output sites are exactly its input sites, in the same rows.
+
+    Each output reads the active sites in the window centred on it: the stride is 1, and the padding is
+    `dilation * ((kernel_size - 1) // 2)`.
+
+    Args:
+        grid: the sites.
+        kernel_size: the window's size: an int, or one for each axis. An even size has its extra tap on the high side.
+        dilation: the step between taps: an int, or one for each axis. By default 1.
+        backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
+            Every backend builds the same grids and plans.
+
+    Returns:
+        A `Plan` whose `in_grid` and `out_grid` are both `grid`.
+
+    Example:
+        >>> grid = sj.make_grid([[7], [2], [3]])
+        >>> plan = sj.submanifold_plan(grid, 3)
+        >>> sj.sum_pool(np.float32([[1], [2], [3]]), plan).tolist()  # sites 2 and 3 see each other
+        [[1.0], [5.0], [5.0]]
+    """
     window = geometry.submanifold_window(single_grid("grid", grid).ndim, kernel_size, dilation)
     return linked_plan(grid, None, window, False, requested_settings(backend))
 
@@ -125,18 +166,37 @@ def conv_plan(
     out_grid: Grid | None = None,
     backend: str | None = None,
 ) -> Plan:
-    """A plan from `grid`, the fine lattice, to a coarse one.
+    """The plan of an ordinary or strided convolution. It generates an output site wherever the window holds an input.
+
+    An input and an output have an edge if `input = stride * output - padding + dilation * tap` on each axis. If `grid`
+    has a `spatial_shape`, the output has that of a dense convolution, and no sites outside it.
+
+    Errors that depend on traced values cannot be raised. They are recorded on the result as a fault, for `check`.
 
     Args:
         grid: the input sites.
-        kernel_size, stride, padding, dilation: each an int, or one for each axis.
-        capacity: the rows of the generated output grid. By default, exactly those needed for a concrete
-            `grid`; for a traced one, `capacity_bound` if that is no more than `grid.capacity`.
-        out_grid: the output sites, which overrides `capacity`. By default they are all the sites that have
-            an edge, sorted by sample and coordinates.
+        kernel_size: the window's size: an int, or one for each axis.
+        stride: the step between windows: an int, or one for each axis. By default 1.
+        padding: the cells that the window reaches before coordinate 0, and past the end of a `spatial_shape`: an int,
+            or one for each axis. By default 0.
+        dilation: the step between taps: an int, or one for each axis. By default 1.
+        capacity: the output grid's rows, padding included. By default, exactly those needed. If `grid` is traced the
+            default is `capacity_bound`, provided that is at most `grid.capacity`; otherwise `capacity` must be given.
+        out_grid: a grid to use as the output, with the `ndim` and `batch_size` of `grid`. Nothing is then generated,
+            and `capacity` is ignored.
+        backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
+            Every backend builds the same grids and plans.
+
+    Returns:
+        A `Plan` from `grid` to `plan.out_grid`. Generated sites are sorted by sample and coordinates.
 
     Raises:
-        CapacityError: the sites do not fit. With a traced `grid` the output grid records it instead.
+        CapacityError: more sites are generated than `capacity`.
+
+    Example:
+        >>> grid = sj.make_grid([[7], [2], [3]])
+        >>> sj.conv_plan(grid, 2, stride=2).out_grid.coords.tolist()  # 2 // 2 = 3 // 2 = 1, and 7 // 2 = 3
+        [[1], [3]]
     """
     window = geometry.make_window(single_grid("grid", grid).ndim, kernel_size, stride, padding, dilation)
     return window_plan(grid, window, False, 0, capacity, out_grid, backend)
@@ -154,9 +214,40 @@ def conv_transpose_plan(
     out_grid: Grid | None = None,
     backend: str | None = None,
 ) -> Plan:
-    """A plan from `grid`, the coarse lattice, to a fine one. The arguments are those of `conv_plan`.
+    """The plan of a transposed convolution, in which each input generates an output site for each tap.
 
-    `output_padding` lengthens the high end of a bounded output, and `out_grid` overrides it.
+    Those sites are `stride * input - padding + dilation * tap`. If `grid` has a `spatial_shape`, the output has that of
+    a dense transposed convolution, and no sites outside it. To return to the sites that an earlier plan started from,
+    use `Plan.inverse` instead.
+
+    Errors that depend on traced values cannot be raised. They are recorded on the result as a fault, for `check`.
+
+    Args:
+        grid: the input sites.
+        kernel_size: the window's size: an int, or one for each axis.
+        stride: the factor by which the output's lattice is finer: an int, or one for each axis. By default 1.
+        padding: the cells cut from the output's low end, and from the high end of a `spatial_shape`: an int, or one for
+            each axis. By default 0.
+        dilation: the step between taps: an int, or one for each axis. By default 1.
+        output_padding: the cells added to the high end of the output's `spatial_shape`: an int, or one for each axis.
+            By default 0. It is ignored if `grid` has no `spatial_shape`, or `out_grid` is given.
+        capacity: the output grid's rows, padding included. By default, exactly those needed. If `grid` is traced the
+            default is `capacity_bound`, provided that is at most `grid.capacity`; otherwise `capacity` must be given.
+        out_grid: a grid to use as the output, with the `ndim` and `batch_size` of `grid`. Nothing is then generated,
+            and `capacity` is ignored.
+        backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
+            Every backend builds the same grids and plans.
+
+    Returns:
+        A `Plan` from `grid` to `plan.out_grid`. Generated sites are sorted by sample and coordinates.
+
+    Raises:
+        CapacityError: more sites are generated than `capacity`.
+
+    Example:
+        >>> grid = sj.make_grid([[7], [2], [3]])
+        >>> sj.conv_transpose_plan(grid, 2, stride=2).out_grid.coords[:, 0].tolist()
+        [4, 5, 6, 7, 14, 15]
     """
     window = geometry.make_window(single_grid("grid", grid).ndim, kernel_size, stride, padding, dilation)
     return window_plan(grid, window, True, output_padding, capacity, out_grid, backend)
@@ -172,7 +263,22 @@ def capacity_bound(
     output_padding: Ints = 0,
     transposed: bool = False,
 ) -> int:
-    """The most rows that a plan of this geometry can generate from any grid of this capacity and shape."""
+    """A capacity that a generated grid cannot overflow, whatever the input's sites are. Real data needs far less.
+
+    Args:
+        grid: the input grid. Only its capacity, axes, `batch_size` and `spatial_shape` count, so it may be traced.
+        kernel_size: the window's size: an int, or one for each axis.
+        stride: the plan's stride: an int, or one for each axis. By default 1.
+        padding: the plan's padding: an int, or one for each axis. By default 0.
+        dilation: the step between taps: an int, or one for each axis. By default 1.
+        output_padding: the cells added to the high end of a transposed plan's `spatial_shape`: an int, or one for each
+            axis. By default 0.
+        transposed: true for `conv_transpose_plan`, and false, the default, for `conv_plan`.
+
+    Returns:
+        `grid.capacity` times the most sites that one input can generate, or the number of cells in the output's
+        lattices if that is less.
+    """
     ndim = arguments.instance("grid", grid, Grid).ndim
     window = geometry.make_window(ndim, kernel_size, stride, padding, dilation)
     extra = geometry.make_output_padding(ndim, output_padding)

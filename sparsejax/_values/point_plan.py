@@ -33,22 +33,43 @@ def point_plan(
     capacity: int | None = None,
     backend: str | None = None,
 ) -> NeighborPlan:
-    """Joins each output point to the input points in its window.
+    """Makes a plan for `neighbor_conv` that joins each output point to the input points in a box around it.
 
-    With `u = (input - output) / voxel_size + offset`, a pair is an edge if `|u| <= 0.51 * kernel_size` on every axis,
-    and its tap is `clip(floor(u + kernel_size / 2), 0, kernel_size - 1)`. `transposed` swaps the two points in `u`.
+    The box is `kernel_size` voxels wide, and each of its voxels is a tap. Exactly: with
+    `u = (input - output) / voxel_size + offset`, two points have an edge if `|u| <= 0.51 * kernel_size` on every axis,
+    and its tap along an axis is `clip(floor(u + kernel_size / 2), 0, kernel_size - 1)`.
+
+    The arithmetic is float32, or float64 if either set of positions is float64 or integer. With x64 off, float64 needs
+    NumPy arrays outside `jit`. Positions get no gradient.
+
+    Errors that depend on traced values cannot be raised. They are recorded on the result as a fault, for `check`.
 
     Args:
-        in_positions, out_positions: `[N, D]` and `[M, D]`. Those that are not finite are padding. They get no
-            gradient. The arithmetic is float32, or float64 for float64 positions, which with x64 off must be
-            NumPy arrays outside `jit`.
-        voxel_size: a number, or one for each axis.
-        kernel_size: an int, or one for each axis. Window axes follow the position columns.
-        offset: in voxels, a number or one for each axis. By default 0 for an odd size and -0.5 for an even one.
-        capacity: the number of edges. By default exactly those needed; traced values must be given one.
+        in_positions: `[N, D]` with `D` from 1 to 4, the input points. Those that are not finite are padding, and get no
+            edges.
+        out_positions: `[M, D]`, the output points, with padding marked in the same way.
+        voxel_size: a voxel's side, in the positions' units: a positive number, or one for each axis.
+        kernel_size: the box's size in voxels: an int, or one for each column of the positions.
+        offset: added to `u`, in voxels: a number, or one for each axis. By default 0 for an odd size and -0.5 for an
+            even one.
+        transposed: whether `u` has `output - input` instead, as a transposed convolution needs. By default false.
+        capacity: the number of edges, padding included. By default exactly those needed. It must be given if the
+            positions, `voxel_size` or `offset` are traced.
+        backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
+            Every backend builds the same grids and plans.
+
+    Returns:
+        A `NeighborPlan` with `N` inputs, `M` outputs and `prod(kernel_size)` taps, numbered with the last axis fastest.
 
     Raises:
-        CapacityError: the edges do not fit. With traced values the plan records it instead.
+        CapacityError: there are more edges than `capacity`.
+
+    Example:
+        >>> plan = sj.point_plan(np.float32([[0.1], [1.2], [5.0]]), np.float32([[1.0], [5.0]]), 1.0, 3)
+        >>> plan.row_splits.tolist()  # the first output has two edges, and the second has one
+        [0, 2, 3]
+        >>> plan.index.tolist(), plan.kernel_index.tolist()
+        ([0, 1, 2], [0, 1, 1])
     """
     points = arguments.whole_rows("in_positions", arguments.reals("in_positions", in_positions, ("N", "D")))
     if not 1 <= points.shape[1] <= MOST_AXES:

@@ -15,9 +15,24 @@ from sparsejax.backends._settings import requested_settings
 
 
 def coarsen(grid: Grid, factor: Ints, *, capacity: int | None = None, backend: str | None = None) -> Grid:
-    """The sorted sites `coords // factor`. Each extent becomes ⌈n / factor⌉, so no site is dropped.
+    """The grid of the distinct sites `coords // factor`, as if the voxels were `factor` times as large.
 
-    `capacity` is by default the number of those sites, or `grid.capacity` if that number is traced.
+    Errors that depend on traced values cannot be raised. They are recorded on the result as a fault, for `check`.
+
+    Args:
+        grid: the fine sites.
+        factor: a positive int, or one for each axis.
+        capacity: the result's rows, padding included. By default exactly those needed, or `grid.capacity` if `grid` is
+            traced.
+        backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
+            Every backend builds the same grids and plans.
+
+    Returns:
+        A grid sorted by sample and coordinates. Each extent `n` of a `spatial_shape` becomes `ceil(n / factor)`, so no
+        site is dropped.
+
+    Raises:
+        CapacityError: there are more sites than `capacity`.
     """
     window = factor_window("factor", factor, single_grid("grid", grid).ndim)
     shape = grid.spatial_shape and tuple(-(-n // f) for n, f in zip(grid.spatial_shape, window.stride, strict=True))
@@ -30,13 +45,24 @@ def coarsen(grid: Grid, factor: Ints, *, capacity: int | None = None, backend: s
 def refine(
     grid: Grid, factor: Ints, *, mask: ArrayLike | None = None, capacity: int | None = None, backend: str | None = None
 ) -> Grid:
-    """The sorted children of every site: all `fine` with `fine // factor` in `grid`. Extents grow by `factor`.
+    """Splits each site into its children: the sites `fine` for which `fine // factor` is that site.
+
+    Errors that depend on traced values cannot be raised. They are recorded on the result as a fault, for `check`.
 
     Args:
         grid: the coarse sites.
-        factor: an int, or one for each axis.
-        mask: bool `[grid.capacity]`, the rows to refine.
-        capacity: by default the number of children. It is needed if the sites or the mask are traced.
+        factor: a positive int, or one for each axis.
+        mask: bool `[grid.capacity]`, the rows to split. The others leave nothing in the result. By default, all rows.
+        capacity: the result's rows, padding included. By default exactly those needed. It must be given if `grid` or
+            `mask` is traced.
+        backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
+            Every backend builds the same grids and plans.
+
+    Returns:
+        The grid of the children, sorted by sample and coordinates. A `spatial_shape` is multiplied by `factor`.
+
+    Raises:
+        CapacityError: there are more children than `capacity`.
     """
     window = factor_window("factor", factor, single_grid("grid", grid).ndim)
     index = grid._index

@@ -20,7 +20,17 @@ from sparsejax._values.plan import Plan
 
 
 class SparseTensor(PyTree):
-    """`features [capacity, C]` on a grid, with the plans that layers have kept by `indice_key`."""
+    """A grid of active sites, with a row of features for each. It is an immutable pytree.
+
+    To start from coordinates, use `sparse_tensor`, `collate`, `voxelize` or `from_dense`. The arguments here become
+    attributes of the same names.
+
+    Args:
+        features: `[grid.capacity, C]`, in the order of the grid's rows. Padding rows may hold anything.
+        grid: the sites.
+        plans: plans by name; by default none. A layer with an `indice_key` keeps its plan here, for later layers to
+            reuse.
+    """
 
     features: jax.Array
     grid: Grid
@@ -32,24 +42,43 @@ class SparseTensor(PyTree):
 
     @property
     def plans(self) -> Mapping[str, Plan]:
-        """The kept plans, by key, in a new dict."""
+        """The plans that layers have kept, by `indice_key`. It is a copy: use `with_plans` to add one."""
         return dict(self._plans)
 
     def with_features(self, features: ArrayLike) -> "SparseTensor":
-        """This grid and these plans, with other `features [capacity, C]`."""
+        """Replaces the features, for example after a function that acts on each row.
+
+        Args:
+            features: `[capacity, C]`, with any number of channels and any dtype. Padding rows may hold anything.
+
+        Returns:
+            A new tensor with this one's grid and plans.
+        """
         result = object.__new__(SparseTensor)
         features = _feature_rows(features, self.grid)
         vars(result).update(vars(self), features=features, _children=(features, *self._flatten()[0][1:]))
         return result
 
     def with_plans(self, mapping: Mapping[str, Plan]) -> "SparseTensor":
-        """This tensor with more plans. They override those under the same keys."""
+        """Adds plans, for layers with those `indice_key`s to find.
+
+        Args:
+            mapping: plans by key. Each replaces any plan that is already kept under its key.
+
+        Returns:
+            A new tensor with this one's features and grid.
+        """
         return SparseTensor(self.features, self.grid, self._plans | _checked_plans(mapping))
 
     def gather(self, rows: ArrayLike) -> jax.Array:
-        """The features `[..., C]` of integer `rows [...]`, with zeros for -1 and for padding.
+        """Reads the features of some rows, such as those that `voxelize` or `Grid.lookup` returns.
 
-        Any other row outside the grid raises, or gives NaN if it is traced.
+        Args:
+            rows: integers of any shape, from -1 to `capacity - 1`. Any other value raises a `ValueError`, or if `rows`
+                is traced gives NaN for float features.
+
+        Returns:
+            `[*rows.shape, C]` in the features' dtype, with zeros for -1 and for padding rows.
         """
         capacity = single_grid("the tensor", self.grid).capacity
         rows = arguments.integers("rows", rows)
@@ -60,13 +89,27 @@ class SparseTensor(PyTree):
         return _gather(finish_rows(self.features, self.grid), rows)
 
     def to_dense(self) -> jax.Array:
-        """`[batch_size, *spatial_shape, C]`, with zeros at inactive sites. All NaN if the grid is faulty."""
+        """Writes the features into a dense array. The grid must have a `spatial_shape`.
+
+        Returns:
+            `[batch_size, *spatial_shape, C]`, with zeros at inactive sites. Floats are all NaN if the grid has a fault.
+        """
         if single_grid("the tensor", self.grid).spatial_shape is None:
             raise ValueError("to_dense needs a grid with a spatial_shape; this one is unbounded")
         return _to_dense(self.features, self.grid)
 
     def __add__(self, other: "SparseTensor") -> "SparseTensor":
-        """The sum of two tensors that have the same sites in the same rows."""
+        """Adds the features of two tensors that have the same sites. For different sites, use `union_add`.
+
+        Args:
+            other: a tensor with the same sites in the same rows, and features of the same shape.
+
+        Returns:
+            A tensor on those sites with the plans of both. Where both have a key, this tensor's plan stays.
+
+        Raises:
+            GridError: the grids differ. If only traced values show that, the result records it for `check` instead.
+        """
         if not isinstance(other, SparseTensor):
             return NotImplemented
         grid, plans = _common_grid([self, other], "the operands of +")
@@ -94,7 +137,35 @@ def sparse_tensor(
     capacity: int | None = None,
     backend: str | None = None,
 ) -> SparseTensor:
-    """`features [N, C]` at `coords [N, D]`, padded to `capacity`. The other arguments are `make_grid`'s."""
+    """Makes a tensor from features and the coordinates of their sites. The rows keep their order.
+
+    Errors that depend on traced values cannot be raised. They are recorded on the result as a fault, for `check`.
+
+    Args:
+        features: `[N, C]`, a row for each row of `coords`. Convolutions need floats.
+        coords: integers `[N, D]` within ±2^30, with `D` from 1 to 4. No site may appear twice; `voxelize` merges those
+            that do.
+        batch: integers `[N]` below `batch_size`, each row's sample, in any order. By default every row is in sample 0.
+        batch_size: the number of samples, by default 1.
+        spatial_shape: the lattice's extent along each of the `D` axes, so that coordinates run from 0 to below it. By
+            default the lattice has no border, and coordinates may be negative.
+        mask: bool `[N]`. Rows where it is false are padding, and may hold anything. By default all are active.
+        capacity: the number of rows, by default `N`. Padding is added or dropped at the end to reach it.
+        backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
+            Every backend builds the same grids and plans.
+
+    Returns:
+        A `SparseTensor` with features `[capacity, C]`, which are zero in the padding.
+
+    Raises:
+        GridError: a site is a duplicate or out of range.
+        CapacityError: an active row lies past `capacity`.
+
+    Example:
+        >>> x = sj.sparse_tensor(np.float32([[1], [2], [3]]), [[7], [2], [3]], capacity=4)
+        >>> x.features[:, 0].tolist(), x.grid.mask.tolist()
+        ([1.0, 2.0, 3.0, 0.0], [True, True, True, False])
+    """
     coords = arguments.array("coords", coords, ("N", "D"))
     features = arguments.array("features", features, (len(coords), "C"))
     grid = make_grid(
@@ -104,7 +175,18 @@ def sparse_tensor(
 
 
 def concat(tensors: Iterable[SparseTensor]) -> SparseTensor:
-    """Joins the channels of tensors that have the same sites in the same rows. Their plans are merged."""
+    """Joins the channels of tensors, as a U-Net's skip connection does. To join samples, use `collate`.
+
+    Args:
+        tensors: one or more tensors with features `[capacity, C_i]`, and the same sites in the same rows.
+
+    Returns:
+        A tensor with features `[capacity, sum(C_i)]` and the plans of all. Where several have a key, the first one's
+        plan stays.
+
+    Raises:
+        GridError: the grids differ. If only traced values show that, the result records it for `check` instead.
+    """
     if not isinstance(tensors, Iterable):
         raise TypeError(f"tensors must be a sequence of SparseTensors; got {type(tensors).__name__}")
     parts = [arguments.instance(f"tensors[{i}]", each, SparseTensor) for i, each in enumerate(tensors)]
