@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from sparsejax._core import jax_compat
 from sparsejax._core.tracing import is_concrete, numpy_for
@@ -17,12 +18,13 @@ T = TypeVar("T")
 Ints = int | Sequence[int]
 # What users pass for an array: anything that `numpy.asarray` takes, or a JAX array or tracer.
 ArrayLike = Any
+Array = jax.Array | np.ndarray  # once checked; NumPy's stay on the host
 
 INT32_MAX = 2**31 - 1
 _FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
 
 
-def instance(name: str, value: Any, kind: type[T]) -> T:
+def instance(name: str, value: object, kind: type[T]) -> T:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be a {kind.__name__}; got {type(value).__name__}")
     return value
@@ -41,7 +43,7 @@ def integer(name: str, value: Any, least: int, most: int = INT32_MAX) -> int:
     return whole
 
 
-def number(name: str, value: Any, least: float, most: float = math.inf) -> float:
+def number(name: str, value: object, least: float, most: float = math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a static number; got {value!r}")
     if not (least <= float(value) <= most and math.isfinite(value)):
@@ -63,7 +65,7 @@ def per_axis(name: str, value: Any, ndim: int, least: int, most: int = INT32_MAX
     return tuple(integer(name, item, least, most) for item in values)
 
 
-def choice(name: str, value: Any, options: Sequence[str]) -> str:
+def choice(name: str, value: object, options: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}")
     return value
@@ -99,7 +101,7 @@ def whole_rows(name: str, value: T) -> T:
     return value
 
 
-def float_dtype(name: str, dtype: Any) -> Any:
+def float_dtype(name: str, dtype: DTypeLike) -> DTypeLike:
     try:
         known = np.dtype(dtype) in _FLOATS
     except TypeError:

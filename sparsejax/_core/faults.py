@@ -4,11 +4,11 @@ A record is int32 `[kind, value, limit]`, with kind 0 for none.
 """
 
 import enum
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from sparsejax._core.jax_compat import on_mesh_of
 from sparsejax._core.tracing import eagerly_if_concrete, is_concrete, numpy_for
@@ -84,7 +84,7 @@ class Recorder:
             return jnp.asarray(self._fault)[..., 0] == 0
 
 
-def record(kind: Kind, happened: Any, value: Any = 0, limit: Any = 0) -> Any:
+def record(kind: Kind, happened: ArrayLike, value: ArrayLike = 0, limit: ArrayLike = 0) -> Record:
     xp = numpy_for(happened, value, limit)
     # Not `stack`, which `vmap` cannot batch on an explicit mesh if only some operands are mapped.
     with on_mesh_of(happened, value, limit):
@@ -92,16 +92,16 @@ def record(kind: Kind, happened: Any, value: Any = 0, limit: Any = 0) -> Any:
         return xp.where(xp.asarray(happened), fields, NONE)
 
 
-def record_row(kind: Kind, bad: Any, limit: int = 0) -> Any:
+def record_row(kind: Kind, bad: jax.Array | np.ndarray, limit: int = 0) -> Record:
     """A record of the first true row of `bad`, if there is one."""
     return record(kind, bad.any(), bad.argmax(), limit) if len(bad) else NONE
 
 
-def record_overflow(needed: Any, capacity: int, kind: Kind = Kind.CAPACITY) -> Any:
+def record_overflow(needed: ArrayLike, capacity: int, kind: Kind = Kind.CAPACITY) -> Record:
     return record(kind, numpy_for(needed).asarray(needed) > capacity, needed, capacity)
 
 
-def first(*records: Any) -> Any:
+def first(*records: Record) -> Record:
     """The first record that holds a fault."""
     possible = [each for each in records if not known_sound(each)]
     if not possible:
@@ -113,11 +113,11 @@ def first(*records: Any) -> Any:
     return result
 
 
-def known_sound(fault: Any) -> bool:
+def known_sound(fault: Record) -> bool:
     return is_concrete(fault) and not np.asarray(fault).any()
 
 
-def report(*new: Any, inherited: Any = NONE) -> Any:
+def report(*new: Record, inherited: Record = NONE) -> Record:
     """Raises a concrete new fault, unless it may just follow from an inherited one. Returns what to record."""
     if known_sound(inherited) or not is_concrete(inherited):
         for fault in new:
@@ -126,7 +126,7 @@ def report(*new: Any, inherited: Any = NONE) -> Any:
     return first(inherited, *new)
 
 
-def check(tree: Any) -> None:
+def check(tree: object) -> None:
     """Raises the first fault that is recorded in a pytree, and returns `None` if there is none.
 
     Traced code cannot raise an error that depends on the data, such as too many sites for a capacity. It records a
@@ -162,7 +162,7 @@ def check(tree: Any) -> None:
             raise_recorded(faults[tuple(position)], f" (in tree{jax.tree_util.keystr(path)}{mapped})")
 
 
-def _local_records(fault: Any) -> np.ndarray:
+def _local_records(fault: jax.Array) -> np.ndarray:
     records = np.zeros(fault.shape, np.int32)
     if getattr(fault, "is_fully_addressable", True):
         records[...] = fault
@@ -173,7 +173,7 @@ def _local_records(fault: Any) -> np.ndarray:
     return records if records.shape[-1] == len(NONE) else records.reshape(*records.shape[:-1], -1, len(NONE))
 
 
-def raise_recorded(fault: Any, where: str = "") -> None:
+def raise_recorded(fault: Record, where: str = "") -> None:
     kind, value, limit = np.asarray(fault).tolist()
     if kind:
         message = _MESSAGES[Kind(kind)].format(value=value, limit=limit) + where

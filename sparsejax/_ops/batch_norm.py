@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +18,7 @@ from sparsejax._values.grid import Grid
 from sparsejax._values.tensor import SparseTensor, floating_tensor
 
 Statistics = tuple[jax.Array, jax.Array]
+Sums = tuple[jax.Array, jax.Array]
 
 
 def batch_norm(
@@ -87,14 +87,16 @@ def batch_norm(
     return x.with_features(features), running
 
 
-def affine_arguments(scale: Any, bias: Any, channels: int) -> tuple[Any, Any]:
+def affine_arguments(
+    scale: ArrayLike | None, bias: ArrayLike | None, channels: int
+) -> tuple[jax.Array | None, jax.Array | None]:
     return (
         None if scale is None else arguments.floats("scale", scale, (channels,)),
         None if bias is None else arguments.floats("bias", bias, (channels,)),
     )
 
 
-def index_groups(groups: Any) -> tuple[tuple[int, ...], ...] | None:
+def index_groups(groups: object) -> tuple[tuple[int, ...], ...] | None:
     if groups is None:
         return None
     if not isinstance(groups, Sequence | np.ndarray) or not all(np.ndim(group) == 1 for group in groups):
@@ -163,7 +165,7 @@ def _updated(running: Statistics, batch: Statistics, rows: jax.Array, momentum: 
     return mean, var
 
 
-def _pool(sums: Any, axis_name: Hashable | None, groups: tuple[tuple[int, ...], ...] | None) -> Any:
+def _pool(sums: Sums, axis_name: Hashable | None, groups: tuple[tuple[int, ...], ...] | None) -> Sums:
     if axis_name is None:
         return sums
     if groups is None:

@@ -12,7 +12,7 @@ from sparsejax._core import arguments, faults
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.dtypes import accumulator_dtype
 from sparsejax._core.epilogue import Epilogue
-from sparsejax._core.faults import Kind
+from sparsejax._core.faults import Kind, Record
 from sparsejax._core.jax_compat import vary_together
 from sparsejax._core.positions import floor_cells, lattice_positions
 from sparsejax._core.rows import fit_rows
@@ -65,7 +65,7 @@ def _blend(
     fractions: jax.Array,
     batch: jax.Array,
     finite: jax.Array,
-    fault: jax.Array,
+    fault: Record,
 ) -> jax.Array:
     wide = accumulator_dtype(features.dtype)
     source = fit_rows(Epilogue(fault, dtype=wide).finish(features, grid.mask), max(grid.capacity, 1))

@@ -10,7 +10,7 @@ import numpy as np
 from sparsejax._core import arguments, faults, site_keys
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.epilogue import Epilogue, compiled_finish
-from sparsejax._core.faults import GridError, Kind, Recorder
+from sparsejax._core.faults import GridError, Kind, Record, Recorder
 from sparsejax._core.pytree import PyTree, static
 from sparsejax._core.rows import clipped_rows
 from sparsejax._core.tracing import eager_jit, is_concrete
@@ -90,7 +90,7 @@ class Grid(PyTree, Recorder):
 
 
 @eager_jit()
-def _lookup(index: Index, coords: Any, batch: Any) -> jax.Array:
+def _lookup(index: Index, coords: ArrayLike, batch: ArrayLike) -> jax.Array:
     if not len(index.rows):
         return jnp.full(len(coords), -1, jnp.int32)
     site = [batch, *coords.T]
@@ -100,13 +100,13 @@ def _lookup(index: Index, coords: Any, batch: Any) -> jax.Array:
     return jnp.where(found, clipped_rows(index.rows, slots), -1)
 
 
-def single_grid(name: str, grid: Any) -> Grid:
+def single_grid(name: str, grid: Grid) -> Grid:
     if arguments.instance(name, grid, Grid).coords.ndim != 2:
         raise ValueError(f"{name} is a stack of grids, with coords {list(grid.coords.shape)}; use it under vmap")
     return grid
 
 
-def with_fault(grid: Grid, fault: Any) -> Grid:
+def with_fault(grid: Grid, fault: Record) -> Grid:
     """The grid with `fault` recorded, unless it has an earlier one."""
     if fault is grid._fault or faults.known_sound(fault):
         return grid
@@ -115,14 +115,14 @@ def with_fault(grid: Grid, fault: Any) -> Grid:
 
 
 @eager_jit()
-def _record(earlier: jax.Array, fault: jax.Array, mask: jax.Array, count: jax.Array) -> tuple[jax.Array, ...]:
+def _record(earlier: jax.Array, fault: Record, mask: jax.Array, count: jax.Array) -> tuple[Any, jax.Array, jax.Array]:
     fault = faults.first(earlier, fault)
     # A faulty grid keeps a row active, so that its NaN reaches the loss.
     revived = (fault[0] != 0) & (count == 0) & (len(mask) > 0)
     return fault, mask | (revived & (jnp.arange(len(mask)) == 0)), count + revived.astype(jnp.int32)
 
 
-def same_sites(grid: Grid, other: Grid, names: str) -> Any:
+def same_sites(grid: Grid, other: Grid, names: str) -> Record:
     """The fault to record if `grid` is used in place of `other`: either one's own, or a difference."""
     if grid is other:
         return grid._fault
@@ -141,7 +141,7 @@ def same_sites(grid: Grid, other: Grid, names: str) -> Any:
 
 
 @eager_jit()
-def _difference(a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]) -> jax.Array:
+def _difference(a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]) -> Record:
     return faults.record_row(Kind.MISMATCH, (a[0] != b[0]).any(1) | (a[1] != b[1]) | (a[2] != b[2]))
 
 

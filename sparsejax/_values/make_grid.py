@@ -9,8 +9,8 @@ import numpy as np
 
 from sparsejax import _kernels
 from sparsejax._core import arguments, faults, site_keys
-from sparsejax._core.arguments import ArrayLike
-from sparsejax._core.faults import Kind
+from sparsejax._core.arguments import Array, ArrayLike
+from sparsejax._core.faults import Kind, Record
 from sparsejax._core.rows import clipped_rows, compact, fit_rows
 from sparsejax._core.site_keys import COORDINATE_LIMIT, Sites
 from sparsejax._core.tracing import eager_jit, is_concrete, numpy_for
@@ -68,7 +68,12 @@ def make_grid(
 
 
 def site_arguments(
-    name: str, sites: Any, batch: Any, mask: Any, batch_size: Any, spatial_shape: Any
+    name: str,
+    sites: Array,
+    batch: ArrayLike | None,
+    mask: ArrayLike | None,
+    batch_size: int,
+    spatial_shape: Sequence[int] | None,
 ) -> tuple[Any, Any, int, Shape]:
     """Checks the arguments that go with `sites [N, D]`, and fills in their defaults."""
     rows, ndim = arguments.whole_rows(name, sites).shape
@@ -82,11 +87,11 @@ def site_arguments(
     )
 
 
-def outside(coords: Any, spatial_shape: tuple[int, ...]) -> Any:
+def outside(coords: Array, spatial_shape: tuple[int, ...]) -> Any:
     return ((coords < 0) | (coords >= np.array([spatial_shape], np.int32))).any(1)
 
 
-def range_faults(coords: Any, batch: Any, mask: Any, batch_size: int, spatial_shape: Shape) -> list[Any]:
+def range_faults(coords: Array, batch: Array, mask: Array, batch_size: int, spatial_shape: Shape) -> list[Record]:
     coords, batch, mask = (numpy_for(each).asarray(each) for each in (coords, batch, mask))
     too_far = ((coords < -COORDINATE_LIMIT) | (coords > COORDINATE_LIMIT)).any(1)
     return [
@@ -96,7 +101,7 @@ def range_faults(coords: Any, batch: Any, mask: Any, batch_size: int, spatial_sh
     ]
 
 
-def _overflow(mask: Any, capacity: int) -> Any:
+def _overflow(mask: Array, capacity: int) -> Record:
     if capacity >= len(mask):
         return faults.NONE
     return faults.record_overflow(numpy_for(mask).where(mask, np.arange(1, len(mask) + 1), 0).max(), capacity)
@@ -118,7 +123,7 @@ def kept_index(index: Index, kept: jax.Array) -> Index:
     return Index(keys, compact(index.rows, chosen, size, size), index.box)
 
 
-def _volume_fault(sites: Sites) -> jax.Array:
+def _volume_fault(sites: Sites) -> Record:
     return faults.record(Kind.VOLUME, site_keys.too_many_cells(sites.box))
 
 
@@ -131,7 +136,7 @@ def _index_rows(
     spatial_shape: Shape,
     capacity: int,
     settings: Settings,
-) -> tuple[Grid, jax.Array]:
+) -> tuple[Grid, Record]:
     coords, batch, mask = (fit_rows(array, capacity) for array in (coords, batch, mask))
     coords, batch = jnp.where(mask[:, None], coords, 0), jnp.where(mask, batch, 0)
     sites, order, numbers = sort_sites(coords, batch, mask, batch_size, settings)
@@ -145,7 +150,7 @@ def _index_rows(
     return Grid(coords, batch, mask, count, index, jnp.asarray(faults.NONE), batch_size, spatial_shape), fault
 
 
-def counted_capacity(needed: jax.Array, capacity: int | None, traced_default: int, fault: Any) -> int:
+def counted_capacity(needed: jax.Array, capacity: int | None, traced_default: int, fault: Record) -> int:
     """The capacity of a generated grid: as given, or exactly the rows needed, or else the default."""
     if capacity is not None:
         return capacity
@@ -154,14 +159,14 @@ def counted_capacity(needed: jax.Array, capacity: int | None, traced_default: in
     return max(int(needed), int(is_concrete(fault) and not faults.known_sound(fault)))
 
 
-def generated_grid(sites: Sites, capacity: int, batch_size: int, spatial_shape: Shape, inherited: Any) -> Grid:
+def generated_grid(sites: Sites, capacity: int, batch_size: int, spatial_shape: Shape, inherited: Record) -> Grid:
     """The grid of some distinct sites, in their order."""
     grid, fault = _index_sites(sites, capacity, batch_size, spatial_shape)
     return with_fault(grid, faults.report(fault, inherited=inherited))
 
 
 @eager_jit("capacity", "batch_size", "spatial_shape")
-def _index_sites(sites: Sites, capacity: int, batch_size: int, spatial_shape: Shape) -> tuple[Grid, jax.Array]:
+def _index_sites(sites: Sites, capacity: int, batch_size: int, spatial_shape: Shape) -> tuple[Grid, Record]:
     keys = fit_rows(sites.keys.T, capacity, site_keys.PADDING).T
     rows = jnp.arange(capacity, dtype=jnp.int32)
     count = jnp.minimum(sites.needed, capacity)

@@ -7,7 +7,7 @@ import numpy as np
 from sparsejax._core import arguments, faults
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.edges import Edges, Side
-from sparsejax._core.faults import Kind, Recorder
+from sparsejax._core.faults import Kind, Record, Recorder
 from sparsejax._core.pytree import PyTree, static
 from sparsejax._core.rows import clipped_rows, owners
 from sparsejax._core.site_keys import COORDINATE_LIMIT
@@ -109,7 +109,7 @@ def sorted_plan(
     index: jax.Array,
     taps: jax.Array,
     splits: jax.Array,
-    fault: jax.Array,
+    fault: Record,
     num_inputs: int,
     kernel_volume: int,
     settings: Settings,

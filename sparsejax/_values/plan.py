@@ -9,7 +9,7 @@ from sparsejax import _kernels
 from sparsejax._core import arguments, faults
 from sparsejax._core.arguments import Ints
 from sparsejax._core.edges import Edges, Side
-from sparsejax._core.faults import Kind
+from sparsejax._core.faults import Kind, Record
 from sparsejax._core.pytree import PyTree, static
 from sparsejax._core.rows import clipped_rows
 from sparsejax._core.site_keys import Sites
@@ -334,7 +334,7 @@ def reached_grid(
 @eager_jit("window", "transposed", "batch_size", "out_shape", "settings", "capacity")
 def _reach(
     index: Index, window: Window, transposed: bool, batch_size: int, out_shape: Shape, settings: Settings, capacity: int
-) -> tuple[Sites, jax.Array]:
+) -> tuple[Sites, Record]:
     sites, far_slot = _kernels.reach_sites(
         index.keys,
         index.box,

@@ -11,7 +11,7 @@ from jax import lax
 from sparsejax import _kernels
 from sparsejax._core import arguments, faults, site_keys
 from sparsejax._core.arguments import ArrayLike, Ints
-from sparsejax._core.faults import Kind
+from sparsejax._core.faults import Kind, Record
 from sparsejax._core.positions import lattice_arguments
 from sparsejax._core.search_keys import search_keys
 from sparsejax._core.tracing import eager_jit, is_concrete, numpy_for
@@ -124,7 +124,7 @@ def _search(
     kernel_size: tuple[int, ...],
     capacity: int,
     settings: Settings,
-) -> tuple[jax.Array, ...]:
+) -> tuple[jax.Array, jax.Array, jax.Array, Record]:
     points, centres, rule = points.astype(rule.dtype), centres.astype(rule.dtype), lax.stop_gradient(rule)
     keys, columns, depths = search_keys(points, centres, rule)
     finite = jnp.isfinite(points).all(1)

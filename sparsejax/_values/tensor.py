@@ -1,7 +1,6 @@
 """Features on a grid."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -121,7 +120,7 @@ class SparseTensor(PyTree):
         return SparseTensor(finish_rows(self.features + other.features, grid), grid, plans)
 
     def __repr__(self) -> str:
-        features: Any = self.features
+        features = self.features
         described = f"{features.dtype}{list(features.shape)}" if hasattr(features, "shape") else repr(features)
         return f"SparseTensor(features={described}, grid={self.grid}, plans={list(self._plans)})"
 
@@ -196,12 +195,13 @@ def concat(tensors: Iterable[SparseTensor]) -> SparseTensor:
     return SparseTensor(finish_rows(jnp.concatenate([part.features for part in parts], axis=1), grid), grid, plans)
 
 
-def single_tensor(name: str, x: Any) -> SparseTensor:
-    single_grid(name, arguments.instance(name, x, SparseTensor).grid)
-    return x
+def single_tensor(name: str, x: object) -> SparseTensor:
+    tensor = arguments.instance(name, x, SparseTensor)
+    single_grid(name, tensor.grid)
+    return tensor
 
 
-def floating_tensor(name: str, x: Any) -> SparseTensor:
+def floating_tensor(name: str, x: SparseTensor) -> SparseTensor:
     arguments.float_dtype(f"the features of {name}", single_tensor(name, x).features.dtype)
     return x
 
@@ -218,7 +218,7 @@ def _feature_rows(features: ArrayLike, grid: Grid) -> jax.Array:
     return jnp.asarray(arguments.array("features", features, (*grid.mask.shape, "C")))
 
 
-def _checked_plans(plans: Any) -> dict[str, Plan]:
+def _checked_plans(plans: object) -> dict[str, Plan]:
     if not isinstance(plans, Mapping):
         raise TypeError(f"plans must be a mapping from keys to plans; got {type(plans).__name__}")
     return {
