@@ -19,6 +19,7 @@ from flax import nnx
 
 import sparsejax as sj
 from benchmarks.clouds import load_clouds
+from benchmarks.instruction_sets import instruction_sets
 from benchmarks.int8 import int8
 from benchmarks.measure import in_fresh_process, peak_memory, take_turns
 from benchmarks.points import points
@@ -168,7 +169,10 @@ def measure_memory(coords: np.ndarray) -> list[tuple[str, str, float]]:
     return figures
 
 
-SUITES = {suite.__name__: suite for suite in (layers, plans, unet, backward, shapes, scaling, memory, pools, int8)}
+SUITES = {
+    suite.__name__: suite
+    for suite in (layers, plans, unet, backward, shapes, scaling, memory, pools, int8, instruction_sets)
+}
 # These take the folder of scans, and not each cloud's voxels.
 SCAN_SUITES = {suite.__name__: suite for suite in (second, points)}
 
