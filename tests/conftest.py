@@ -1,5 +1,4 @@
 import gc
-import sys
 
 import jax
 import numpy as np
@@ -22,26 +21,6 @@ settings.load_profile("seeded")
 # `native` is never left out for being missing: a failed build must fail the suite.
 ON_GPU = [name for name in ("pallas", "triton") if name in sj.available_backends()]
 BACKENDS = ["reference", "xla", "pallas-interpret", *(ON_GPU or ["native"])]
-
-
-class SkipOnImport:
-    """An import hook. The skip reaches pytest from whichever module or test asked for one of the names."""
-
-    def __init__(self, names):
-        self.names = names
-
-    def find_spec(self, name, path, target=None):
-        if name in self.names:
-            pytest.skip(f"needs {name}", allow_module_level=True)
-
-
-def pytest_addoption(parser):
-    parser.addoption("--without", action="append", metavar="MODULE", help="skip the tests that import this module")
-
-
-def pytest_configure(config):
-    if names := config.getoption("--without"):
-        sys.meta_path.insert(0, SkipOnImport(names))
 
 
 def pytest_collection_modifyitems(items):
