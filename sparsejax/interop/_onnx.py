@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import onnx
 
 _OPSET, _IR_VERSION = 18, 8
+_FAR = 2**20  # in voxels
 _ACTIVATIONS: dict[Callable[[jax.Array], jax.Array], str] = {
     jax.nn.relu: "Relu",
     jax.nn.leaky_relu: "LeakyRelu",
@@ -61,15 +62,20 @@ def to_onnx(
         return add("Less", magnitude, constant(np.inf))
 
     # The node has no voxel size, and OpenVINO reads a negative x as the end of the input. So positions count from
-    # the inputs' low corner, and padding moves to infinity, where it has no edges.
+    # the inputs' low corner.
     real_outputs = is_real("out_positions")
     inputs = add("Where", is_real("in_positions"), "in_positions", constant(np.inf))
-    far = constant(np.full((1, 3), np.finfo(np.float32).max))  # serves if there is no input
-    corner = add("ReduceMin", add("Concat", inputs, far, axis=0), constant([0], np.int64))
-    positions = [add("Div", add("Sub", each, corner), constant(size)) for each in (inputs, "out_positions")]
+    largest = constant(np.full((1, 3), np.finfo(np.float32).max))  # serves if there is no input
+    corner = add("ReduceMin", add("Concat", inputs, largest, axis=0), constant([0], np.int64))
+    inputs, outputs = (add("Div", add("Sub", each, corner), constant(size)) for each in (inputs, "out_positions"))
+    # OpenVINO crashes on positions that are not finite, as padding is and as those steps can make others. Such
+    # outputs move far below all inputs. Such inputs lose their features, so it does not matter whom they meet.
+    usable = is_real(inputs)
+    features = add("Where", usable, "features", constant(0))
+    positions = add("Where", usable, inputs, constant(_FAR)), add("Where", is_real(outputs), outputs, constant(-_FAR))
     kernel = constant(np.asarray(layer.kernel[...]).transpose(2, 1, 0, 3, 4), name="kernel")
     offset = constant(np.array(layer.offset) * (-1 if layer.transposed and target == "openvino" else 1), name="offset")
-    out = add("SparseConvTranspose" if layer.transposed else "SparseConv", "features", *positions, kernel, offset)
+    out = add("SparseConvTranspose" if layer.transposed else "SparseConv", features, *positions, kernel, offset)
     if layer.bias is not None:
         out = add("Add", out, constant(layer.bias[...], name="bias"))
     if layer.activation is not None:

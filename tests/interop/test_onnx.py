@@ -17,6 +17,7 @@ from support.peer_cases import cases, load
 
 def node(target, transposed, features, points, centres, kernel, offset):
     """How each runtime reads the node."""
+    assert all(np.isfinite(each).all() for each in (features, points, centres)), "OpenVINO may crash"
     kernel = kernel.transpose(2, 1, 0, 3, 4)
     if target == "openvino":
         points = points[: np.argmax(np.append(points[:, 0], -1) < 0)]
@@ -64,6 +65,17 @@ def test_a_file_gives_the_layers_output(rng, kind, target, size, options):
         features, points, centres = normal(rng, inputs, 2), normal(rng, inputs, 3) - 9, normal(rng, outputs, 3) - 9
         points[1:2, 0], points[2:3], centres[3] = -np.inf, np.nan, np.nan
         assert_close(evaluate(model, target, features, points, centres), layer(features, points, centres, voxel_size))
+
+
+@pytest.mark.parametrize("bad", [np.inf, -np.inf, np.nan])
+def test_positions_that_are_not_finite_never_reach_the_node(bad):
+    layer = nn.PointConv(1, 9, 1, rngs=nnx.Rngs(0))
+    kernel, bias = np.asarray(layer.kernel[...]).ravel(), np.asarray(layer.bias[...])
+    points = np.float32([[0, 0, 0], [bad, 0, 0], [bad] * 3])
+    # The fourth overflows when it is divided by the voxel size, and the last lies where the padding is put.
+    centres = np.float32([*points, [3e38, 0, 0], [2**19] * 3])
+    out = evaluate(to_onnx(layer, 0.5), "openvino", np.float32([[5], [np.nan], [7]]), points, centres)
+    assert_close(out, np.stack([5 * kernel + bias, 0 * bias, 0 * bias, bias, bias]))
 
 
 @pytest.mark.parametrize("name", ["leaky_relu", "elu", "selu", "sigmoid", "tanh", "softplus", "hard_swish"])
