@@ -5,9 +5,11 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from sparsejax._core import arguments
 from sparsejax._core.arguments import ArrayLike, Ints
+from sparsejax._core.tracing import is_concrete
 from sparsejax._values.make_grid import MOST_AXES
 
 Weight = jax.Array | np.ndarray
@@ -15,10 +17,12 @@ Weight = jax.Array | np.ndarray
 # A weight's axes, for a convolution and for a transposed one: `k` is the window, and `r` the window in reverse order.
 LAYOUTS: dict[str, dict[str | None, tuple[str, str]]] = {
     "spconv": {"KRSC": ("OkI", "OkI"), "RSKC": ("kOI", "kOI"), "RSCK": ("kIO", "kIO")},
-    "fvdb": {"0.3": ("OIr", "IOr"), "0.4": ("OIk", "IOk"), "0.6": ("OIk", "OIk")},
+    "fvdb": {"0.3": ("OIr", "IOr"), "0.4": ("OIk", "OIk"), "0.6": ("OIk", "OIk")},
     "open3d": {None: ("rIO", "rIO")},
     "megengine": {None: ("OIk", "IOk")},
 }
+MIXED = "2.1"  # that version of spconv chooses each layer's layout by its number of taps
+_MOST_KRSC_TAPS = 32
 _WINDOW_AXES = {"spconv": (1, MOST_AXES), "fvdb": (3, 3), "open3d": (1, 3), "megengine": (1, 3)}
 
 
@@ -39,7 +43,7 @@ def import_kernel(
         source: `"spconv"`, `"fvdb"`, `"open3d"` or `"megengine"`. A five-axis MegEngine weight is grouped.
         layout: for spconv `"KRSC"` (the default), `"RSKC"` or `"RSCK"`; for fVDB `"0.3"`, `"0.4"` or `"0.6"`.
         transposed: whether the layer is a transposed convolution.
-        stride, submanifold: the layer's. spconv reshapes a one-tap `"KRSC"` weight where it should transpose it,
+        stride, submanifold: the layer's. spconv reshapes a one-tap weight to `[I, O]` whatever its layout,
             if the stride is 1 or the layer is submanifold.
         flip: reverses each window axis, as for MegEngine's `conv_mode="convolution"`.
 
@@ -48,16 +52,42 @@ def import_kernel(
         (3, 3, 3, 2, 8)
     """
     layout = checked_layout(source, layout)
-    return jnp.asarray(to_kernel(host_array("weight", weight), source, layout, transposed, stride, submanifold, flip))
+    if layout == MIXED:
+        raise ValueError(
+            f"layout={MIXED!r} depends on the layer, so it is for load_state_dict; here pass 'RSKC' for a window of "
+            f"more than {_MOST_KRSC_TAPS} taps, and otherwise 'KRSC'"
+        )
+    kernel = to_kernel(host_array("weight", weight), source, layout, transposed, stride, submanifold, flip)
+    return copy_as("weight", kernel, kernel.dtype)
+
+
+def copy_as(name: str, value: Weight, dtype: DTypeLike) -> jax.Array:
+    """A copy in the dtype that JAX has for `dtype`. Floats may round, but not overflow, and integers stay exact."""
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    if value.dtype == dtype or not is_concrete(value):
+        return jnp.array(value, dtype)
+    given = np.asarray(value)
+    with np.errstate(all="ignore"):
+        new = given.astype(dtype)
+        if jnp.issubdtype(given.dtype, jnp.inexact):
+            lost = np.isfinite(given) & ~np.isfinite(new)
+        else:
+            lost = (new.astype(given.dtype) != given) | ((new < 0) != (given < 0))
+    if lost.any():
+        raise ValueError(f"{name} has the {given.dtype} value {given[lost][0]}, which {dtype} cannot hold")
+    return jnp.array(new)
+
+
+def layout_of_2_1(taps: int) -> str:
+    return "RSKC" if taps > _MOST_KRSC_TAPS else "KRSC"
 
 
 def checked_layout(source: str, layout: str | None) -> str | None:
     known = LAYOUTS[arguments.choice("source", source, list(LAYOUTS))]
     if None not in known:
         default = "KRSC" if source == "spconv" else None  # fVDB's shapes agree, so a guess would be silently wrong
-        return arguments.choice(
-            f"layout for source={source!r}", default if layout is None else layout, list(map(str, known))
-        )
+        options = [*map(str, known), *[MIXED] * (source == "spconv")]
+        return arguments.choice(f"layout for source={source!r}", default if layout is None else layout, options)
     if layout is not None:
         raise ValueError(f"layout must be None for source={source!r}, which has only one; got {layout!r}")
     return None
@@ -95,7 +125,7 @@ def to_kernel(
         kernel = _arranged(weight, axes)
     window = kernel.shape[:-2]
     unit_stride = set(arguments.per_axis("stride", stride, len(window), 1)) == {1}
-    if layout == "KRSC" and math.prod(window) == 1 and (submanifold or unit_stride):
+    if source == "spconv" and math.prod(window) == 1 and (submanifold or unit_stride):
         return weight.reshape(kernel.shape)
     return kernel[(slice(None, None, -1),) * len(window)] if flip else kernel
 

@@ -1,6 +1,7 @@
 """Loads a whole model from a mapping of dotted names to arrays."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -14,14 +15,23 @@ from flax import nnx
 from sparsejax._core import arguments
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.publish import publish
-from sparsejax.interop._layouts import LAYOUTS, Weight, checked_layout, host_array, to_kernel
+from sparsejax.interop._layouts import (
+    LAYOUTS,
+    MIXED,
+    Weight,
+    checked_layout,
+    copy_as,
+    host_array,
+    layout_of_2_1,
+    to_kernel,
+)
 from sparsejax.nn._conv import _Conv, _SparseConvTranspose, _SparseInverseConv, _SubMConv
 from sparsejax.nn._module import Model
 from sparsejax.nn._points import _PointConv
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
 
-_NORMS = nn.BatchNorm | nn.GroupNorm | nnx.BatchNorm | nnx.GroupNorm | nnx.LayerNorm | nnx.RMSNorm
+_NORMS = nn.BatchNorm | nn.GroupNorm | nnx.BatchNorm | nnx.GroupNorm | nnx.InstanceNorm | nnx.LayerNorm | nnx.RMSNorm
 _NORM_NAMES = {"scale": "weight", "mean": "running_mean", "var": "running_var"}
 
 
@@ -43,11 +53,12 @@ def load_state_dict(
         state: NumPy arrays or torch tensors. `weight`, `running_mean` and `running_var` load into `kernel` or `scale`,
             `mean` and `var`, and `num_batches_tracked` is ignored.
         source: the library that wrote it: `"spconv"`, `"fvdb"`, `"open3d"` or `"megengine"`.
-        layout: for spconv `"KRSC"` (the default), `"RSKC"` or `"RSCK"`; for fVDB `"0.3"`, `"0.4"` or `"0.6"`.
+        layout: for spconv `"KRSC"` (the default), `"RSKC"`, `"RSCK"`, or `"2.1"` for that version's mixture of the
+            first two; for fVDB `"0.3"`, `"0.4"` or `"0.6"`.
         rename: a mapping or a function from a name in `state` to the model's, or to `None` to skip it.
 
     Raises:
-        ValueError: an entry is missing, unused or misshapen. The model is then unchanged.
+        ValueError: an entry is missing, unused, misshapen or beyond the model's dtype. The model is then unchanged.
 
     Example:
         >>> model = nn.Sequential(nn.SubMConv1d(1, 8, use_bias=False, rngs=nnx.Rngs(0)))
@@ -129,7 +140,9 @@ def _children(node: object) -> Iterator[tuple[object, object]]:
 def _state_names(module: object, attribute: str) -> tuple[str, ...]:
     if attribute == "kernel" and isinstance(module, _Conv | _PointConv):
         return "weight", "kernel"  # the second is Open3D's
-    if attribute in ("kernel", "embedding") and isinstance(module, nnx.Linear | nnx.Conv | nnx.Embed):
+    if attribute in ("kernel", "embedding") and isinstance(
+        module, nnx.Linear | nnx.Conv | nnx.ConvTranspose | nnx.Embed
+    ):
         return ("weight",)
     return (_NORM_NAMES.get(attribute, attribute) if isinstance(module, _NORMS) else attribute,)
 
@@ -147,6 +160,11 @@ def _converted(label: str, value: Weight, slot: _Slot, source: str, layout: str 
         hint = " or ".join(f"source={name!r}" + f", layout={version!r}" * bool(version) for name, version in others)
     elif slot.attribute == "kernel" and isinstance(module, nnx.Linear | nnx.Conv) and value.ndim >= 2:
         new = value.transpose(*range(2, value.ndim), 1, 0)
+    elif slot.attribute == "kernel" and isinstance(module, nnx.ConvTranspose) and value.ndim >= 2:
+        # torch's is `[I, O, *window]`, and acts as the gradient of a convolution. Flax's does only if it is told to.
+        new = value.transpose(*range(2, value.ndim), 1, 0)
+        if not module.transpose_kernel:
+            new = new.swapaxes(-1, -2)[(slice(None, None, -1),) * (value.ndim - 2)]
     elif source == "megengine" and old.ndim == 1 and value.shape[:2] == (1, value.size):
         new = value.ravel()
     if new is None or new.shape != old.shape:
@@ -155,7 +173,7 @@ def _converted(label: str, value: Weight, slot: _Slot, source: str, layout: str 
             f"{label} has shape {list(value.shape)}, which from {origin} does not give the model's {slot.attribute} "
             f"{list(old.shape)}" + f"; it would fit {hint}" * bool(hint)
         )
-    new = jnp.array(new, old.dtype)  # a copy, since torch may write to its own
+    new = copy_as(label, new, old.dtype)  # a copy, since torch may write to its own
     return jax.device_put(new, old.sharding) if getattr(old, "committed", False) else new
 
 
@@ -174,6 +192,8 @@ def _fitting_kernels(weight: Weight, layer: _Conv | _PointConv) -> dict[tuple[st
         for layout in layouts:
             with contextlib.suppress(ValueError):  # the wrong number of axes
                 kernels[source, layout] = to_kernel(weight, source, layout, *geometry)
+    if (origin := ("spconv", layout_of_2_1(math.prod(layer.kernel_size)))) in kernels:
+        kernels["spconv", MIXED] = kernels[origin]
     return {origin: kernel for origin, kernel in kernels.items() if kernel.shape == layer.kernel.shape}
 
 

@@ -25,7 +25,7 @@ from support.peer_cases import PEERS, grid_of, load
         ("fvdb", {"layout": "0.3"}, "oizyx"),
         ("fvdb", {"layout": "0.3", "transposed": True}, "iozyx"),
         ("fvdb", {"layout": "0.4"}, "oixyz"),
-        ("fvdb", {"layout": "0.4", "transposed": True}, "ioxyz"),
+        ("fvdb", {"layout": "0.4", "transposed": True}, "oixyz"),
         ("fvdb", {"layout": "0.6", "transposed": True}, "oixyz"),
         ("open3d", {}, "zyxio"),
     ],
@@ -46,7 +46,64 @@ def test_spconvs_one_tap_weight():
     assert_equal(layer(sj.sparse_tensor(np.float32([[1, 10]]), [[0, 0, 0]])).features, [[20, 31]])
     assert_equal(import_kernel(weight, "spconv", stride=(1, 2, 1))[0, 0, 0], [[0, 2], [1, 3]])
     assert_equal(import_kernel(weight, "spconv", stride=2, submanifold=True)[0, 0, 0], [[0, 1], [2, 3]])
-    assert_equal(import_kernel(weight.reshape(1, 1, 1, 2, 2), "spconv", layout="RSKC")[0, 0, 0], [[0, 2], [1, 3]])
+    assert_equal(import_kernel(weight.reshape(1, 1, 1, 2, 2), "spconv", layout="RSKC")[0, 0, 0], [[0, 1], [2, 3]])
+
+
+@pytest.mark.parametrize(
+    ("source", "layout", "shape", "expected"),
+    [
+        ("fvdb", "0.4", (2, 2, 1, 1, 1), [10, 32]),
+        ("fvdb", "0.4", (2, 2), [10, 32]),
+        ("spconv", "RSKC", (1, 1, 1, 2, 2), [20, 31]),
+        ("spconv", "RSCK", (1, 1, 1, 2, 2), [20, 31]),
+        ("spconv", "2.1", (2, 1, 1, 1, 2), [20, 31]),
+    ],
+)
+def test_one_transposed_tap_by_hand(source, layout, shape, expected):
+    layer = nn.SparseConvTranspose3d(2, 2, 1, use_bias=False, rngs=nnx.Rngs(0))
+    load_state_dict(layer, {"weight": np.arange(4.0).reshape(shape)}, source=source, layout=layout)
+    assert_equal(np.float32([1, 10]) @ np.asarray(layer.kernel[...])[0, 0, 0], expected)
+
+
+def test_spconv_2_1_mixes_two_layouts(rng):
+    model = nn.Sequential(*(nn.SparseConv1d(2, 3, size, use_bias=False, rngs=nnx.Rngs(0)) for size in (32, 33)))
+    small, large = normal(rng, 32, 2, 3), normal(rng, 33, 2, 3)
+    state = {"0.weight": np.einsum("kio->oki", small), "1.weight": np.einsum("kio->koi", large)}
+    for layout in ("KRSC", "RSKC"):
+        with pytest.raises(ValueError, match=r"would fit .*layout='2\.1'"):
+            load_state_dict(model, state, source="spconv", layout=layout)
+    load_state_dict(model, state, source="spconv", layout="2.1")
+    assert_equal(model.layers[0].kernel[...], small)
+    assert_equal(model.layers[1].kernel[...], large)
+
+
+@pytest.mark.parametrize("transpose_kernel", [False, True])
+def test_flaxs_transposed_convolution(rng, transpose_kernel):
+    options = {"padding": "VALID", "use_bias": False, "transpose_kernel": transpose_kernel}
+    layer = nnx.eval_shape(lambda: nnx.ConvTranspose(2, 3, (2, 3), (2, 3), **options, rngs=nnx.Rngs(0)))
+    weight, image = normal(rng, 2, 3, 2, 3), normal(rng, 1, 2, 2, 2)
+    load_state_dict(layer, {"weight": weight}, source="spconv")
+    # In torch each pixel stamps `weight[i, o]` onto its own block.
+    assert_close(layer(image), np.einsum("nhwi,ioab->nhawbo", image, weight).reshape(1, 4, 6, 3))
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [(1e300, "float32"), (7e4, "float16"), (2**24 + 1, "float32"), (2**32 + 1, "int32"), (-1, "uint32")],
+)
+def test_a_value_that_the_model_cannot_hold_is_refused(value, dtype):
+    model = nnx.Dict(count=nnx.Variable(np.zeros(1, dtype)))
+    with pytest.raises((TypeError, ValueError), match=r"^state\['count'\]"):
+        load_state_dict(model, {"count": np.array([value])}, source="spconv")
+
+
+def test_an_imported_kernel_is_exact_and_shares_no_buffer():
+    for value in (1e300, 2**32 + 1):
+        with pytest.raises(ValueError, match=r"^weight has the \w+64 value"):
+            import_kernel(np.full((1, 1, 1), value), "open3d")
+    weight = jnp.ones((3, 1, 1))
+    import_kernel(weight, "spconv", layout="RSCK").delete()
+    assert not weight.is_deleted()
 
 
 def test_an_old_layout_is_named_and_never_reshaped(rng):
@@ -200,6 +257,7 @@ def test_open3ds_offset_must_be_the_layers():
         ("source", "torch", None, 5),
         ("layout", "fvdb", None, 5),
         ("layout", "open3d", "KRSC", 5),
+        ("layout", "spconv", "2.1", 5),
         ("weight", "spconv", None, 2),
     ],
 )
