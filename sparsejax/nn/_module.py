@@ -5,10 +5,16 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from flax import linen, nnx
+from jax import lax
 
 from sparsejax._core import arguments
-from sparsejax._core.tracing import Function
+from sparsejax._core.epilogue import Epilogue
+from sparsejax._core.faults import Record
+from sparsejax._core.rows import clipped_rows
+from sparsejax._core.tracing import Function, mesh_jit
 from sparsejax._values.grid import finish_rows
 from sparsejax._values.tensor import SparseTensor, single_tensor
 
@@ -55,13 +61,31 @@ def tensor_argument(x: object, channels: int | None = None, argument: str = "") 
     return x
 
 
+@mesh_jit()
+def with_harmless_padding(features: jax.Array, active: jax.Array, fault: Record) -> jax.Array:
+    """`features [rows, C]` for a function of each row, with a copy of the first `active` row in all the others.
+
+    Zeros would not do. Where the function has no finite slope, as a norm has none at 0, the zero cotangent of a
+    discarded row still makes the gradients of its parameters NaN.
+    """
+    if not features.size:
+        return features
+    first = clipped_rows(lax.stop_gradient(features), active.argmax()[None])
+    # If no row is active, distinct values between 0 and 1 suit most functions.
+    ordinary = np.linspace(0.25, 0.75, features.shape[1]).astype(features.dtype)[None]
+    return jnp.where(
+        active[:, None], Epilogue(fault).finish(features, active), jnp.where(active.any(), first, ordinary)
+    )
+
+
 class Sequential(SparseModule):
     """Runs layers in turn.
 
     Args:
         *layers: modules or functions. A `SparseModule` gets the tensor. Anything else (`nnx.relu`, `nnx.Linear`,
-            `nnx.Dropout`) gets the features `[capacity, C]`, with the padding zeroed before and after it, so it
-            must treat each row alone. After a layer that returns an array, such as `GlobalPool`, it gets that array.
+            `nnx.Dropout`) gets the features `[capacity, C]`, and must treat each row alone. It sees a copy of an
+            active row in the padding, which is zeroed after it and reaches no gradient. After a layer that returns an
+            array, such as `GlobalPool`, it gets that array.
 
     Example:
         >>> x = sj.sparse_tensor(np.float32([[1], [3], [8]]), [[0], [1], [4]])
@@ -93,7 +117,8 @@ class Sequential(SparseModule):
             if isinstance(layer, SparseModule) or (position and not isinstance(x, SparseTensor)):
                 x = layer(x)
             else:
-                x = tensor_argument(x).with_features(layer(finish_rows(x.features, x.grid)))
+                x = tensor_argument(x)
+                x = x.with_features(layer(with_harmless_padding(x.features, x.grid.mask, x.grid._fault)))
                 x = x.with_features(finish_rows(x.features, x.grid))
         return x
 

@@ -19,7 +19,7 @@ from sparsejax._values.make_grid import MOST_AXES
 from sparsejax._values.neighbor_plan import NeighborPlan
 from sparsejax._values.point_plan import default_offset, point_plan, point_window
 from sparsejax.nn._conv import uniform
-from sparsejax.nn._module import GeneratingModule, scoped
+from sparsejax.nn._module import GeneratingModule, scoped, with_harmless_padding
 from sparsejax.nn._observer import generate, plan_ready
 
 
@@ -128,7 +128,11 @@ class _PointConv(GeneratingModule):
         xp = numpy_for(out_positions)
         real = xp.isfinite(xp.asarray(out_positions)).all(1)
         out = compiled_finish(Epilogue(plan._fault, shift=None if self.bias is None else self.bias[...]), out, real)
-        return out if self.activation is None else jnp.where(real[:, None], self.activation(out), 0)
+        if self.activation is None:
+            return out
+        # An activation such as `where(out > 0, out, 0)` would hide a fault's NaN, so the fault is applied again.
+        out = self.activation(with_harmless_padding(out, real, plan._fault))
+        return compiled_finish(Epilogue(plan._fault), out, real)
 
 
 class PointConv(_PointConv):

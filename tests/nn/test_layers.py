@@ -153,6 +153,27 @@ def test_sequential_keeps_padding_from_plain_layers():
     assert (gradients["kernel"][...].tolist(), gradients["bias"][...].tolist()) == ([[12]], [6])
 
 
+class UnitRows(nnx.Module):
+    def __init__(self):
+        self.linear = nnx.Linear(2, 2, kernel_init=lambda *_: jnp.eye(2), rngs=nnx.Rngs(0))
+
+    def __call__(self, rows):
+        rows = self.linear(rows)
+        return rows / jnp.linalg.norm(rows, axis=1, keepdims=True)
+
+
+@pytest.mark.parametrize("active", [True, False])
+def test_padding_reaches_no_gradient_of_a_plain_module(active):
+    grid = sj.make_grid([[0], [1]], mask=np.array([False, active]))
+    model, features = nn.Sequential(UnitRows()), np.float32([[np.nan, 0], [3, 4]])
+    slopes = jax.jit(jax.grad(lambda model, rows: model(sj.SparseTensor(rows, grid)).features[:, 0].sum(), (0, 1)))
+    d_model, d_features = slopes(model, features)
+    slope = np.float32([16, -12]) / 125 * active  # of a / hypot(a, b) at (3, 4)
+    assert_close(d_model.layers[0].linear.bias[...], slope)
+    assert_close(d_model.layers[0].linear.kernel[...], np.outer([3, 4], slope))
+    assert_close(d_features, np.stack([0 * slope, slope]))
+
+
 def test_fit_capacities():
     rngs = nnx.Rngs(0)
     model = nn.Sequential(

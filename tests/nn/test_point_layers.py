@@ -52,6 +52,19 @@ def test_padded_clouds_under_vmap(rng, kind):
         assert not both[1, 7:].any()
 
 
+def test_an_activation_neither_sees_padding_nor_hides_a_fault():
+    points, features = np.float32([[0], [np.nan]]), channel([2, 2])
+
+    def total(gain, points, activation):
+        layer = nn.PointConv(1, 1, (1,), use_bias=False, activation=activation(gain), capacity=1, rngs=nnx.Rngs(0))
+        layer.kernel[...] = jnp.ones((1, 1, 1))
+        return layer(features, points, points, 1).sum()
+
+    assert jax.grad(total)(3.0, points, lambda gain: lambda out: gain / out) == 0.5
+    step = jax.jit(lambda points: total(1, points, lambda _: lambda out: jnp.where(out > 0, out, 0)))
+    assert np.isnan(step(np.zeros((2, 1), "f")))
+
+
 @pytest.mark.parametrize(
     ("name", "call"),
     [
