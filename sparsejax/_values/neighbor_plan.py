@@ -15,6 +15,9 @@ from sparsejax._core.tracing import eager_jit, numpy_for
 from sparsejax._values.make_grid import sort_sites
 from sparsejax.backends._settings import Settings, requested_settings
 
+# `kernel_size`, `transposed`, and `offset` unless it was traced. A plain tuple, so that a pickle names no private class.
+PointWindow = tuple[tuple[int, ...], bool, tuple[float, ...] | None]
+
 
 class NeighborPlan(PyTree, Recorder):
     """A list of edges, each from an input row to an output row through a tap, for `neighbor_conv`.
@@ -39,6 +42,7 @@ class NeighborPlan(PyTree, Recorder):
     _fault: jax.Array
     num_inputs: int = static()
     kernel_volume: int = static()
+    _window: PointWindow | None = static(default=None)  # of a plan from `point_plan`
 
     @property
     def capacity(self) -> int:

@@ -1,6 +1,7 @@
 """Neighbour lists from float positions."""
 
 import contextlib
+import dataclasses
 import math
 
 import jax
@@ -16,7 +17,7 @@ from sparsejax._core.positions import lattice_arguments
 from sparsejax._core.search_keys import search_keys
 from sparsejax._core.tracing import eager_jit, is_concrete, numpy_for
 from sparsejax._values.make_grid import MOST_AXES, counted_capacity, sort_sites
-from sparsejax._values.neighbor_plan import NeighborPlan, sorted_plan
+from sparsejax._values.neighbor_plan import NeighborPlan, PointWindow, sorted_plan
 from sparsejax.backends._settings import Settings, requested_settings
 
 _REACH = 0.51  # of the kernel's size, either way
@@ -102,7 +103,15 @@ def point_plan(
             capacity = counted_capacity(numpy_for(splits).asarray(splits)[-1], capacity, 0, faults.NONE)
         index, taps, splits, overflow = _search(points, centres, rule, sizes, capacity, settings)
     fault = faults.report(faults.record(Kind.VOXEL_SIZE, ~sound), overflow)
-    return sorted_plan(index, taps, splits, fault, len(points), math.prod(sizes), settings)
+    plan = sorted_plan(index, taps, splits, fault, len(points), math.prod(sizes), settings)
+    return dataclasses.replace(plan, _window=described_window(sizes, transposed, offset))
+
+
+def described_window(kernel_size: tuple[int, ...], transposed: bool, offset: ArrayLike) -> PointWindow:
+    """What a layer compares with its own. The offset is rounded to float32, so that its dtype does not matter."""
+    if not is_concrete(offset):
+        return kernel_size, bool(transposed), None
+    return kernel_size, bool(transposed), tuple(np.full(len(kernel_size), np.asarray(offset), np.float32).tolist())
 
 
 def point_window(kernel_size: Ints, ndim: int) -> tuple[int, ...]:

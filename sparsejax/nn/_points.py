@@ -17,7 +17,7 @@ from sparsejax._core.tracing import numpy_for
 from sparsejax._ops.neighbor_conv import neighbor_conv
 from sparsejax._values.make_grid import MOST_AXES
 from sparsejax._values.neighbor_plan import NeighborPlan
-from sparsejax._values.point_plan import default_offset, point_plan, point_window
+from sparsejax._values.point_plan import default_offset, described_window, point_plan, point_window
 from sparsejax.nn._conv import uniform
 from sparsejax.nn._module import GeneratingModule, scoped, with_harmless_padding
 from sparsejax.nn._observer import generate, plan_ready
@@ -102,7 +102,8 @@ class _PointConv(GeneratingModule):
             in_positions, out_positions: `[N, D]` and `[M, D]`. Those that are not finite are padding.
             voxel_size: the size of a tap's cell: a number, or `[D]`.
             importance: a factor for each input, `[N]`, or in the transpose for each output, `[M]`.
-            plan: from `make_plan` on these positions, which saves the search.
+            plan: from `make_plan` on these positions and this `voxel_size`, which saves the search. One of another
+                `kernel_size`, `offset` or direction is refused.
         """
         in_positions = arguments.reals("in_positions", in_positions, ("N", len(self.kernel_size)))
         out_positions = arguments.reals("out_positions", out_positions, ("M", len(self.kernel_size)))
@@ -115,6 +116,7 @@ class _PointConv(GeneratingModule):
         wanted = len(in_positions), len(out_positions), math.prod(self.kernel_size)
         if (got := (plan.num_inputs, plan.num_outputs, plan.kernel_volume)) != wanted:
             raise ValueError(f"plan must have (inputs, outputs, taps) = {wanted}; got {got}")
+        self._check_window(plan)
         plan_ready(self, plan)
 
         out = neighbor_conv(
@@ -133,6 +135,14 @@ class _PointConv(GeneratingModule):
         # An activation such as `where(out > 0, out, 0)` would hide a fault's NaN, so the fault is applied again.
         out = self.activation(with_harmless_padding(out, real, plan._fault))
         return compiled_finish(Epilogue(plan._fault), out, real)
+
+    def _check_window(self, plan: NeighborPlan) -> None:
+        if plan._window is None:  # a list of the user's own
+            return
+        own = described_window(self.kernel_size, self.transposed, self.offset)
+        for name, got, wanted in zip(("kernel_size", "transposed", "offset"), plan._window, own, strict=True):
+            if got is not None and got != wanted:
+                raise ValueError(f"plan has {name}={got}, but the layer has {name}={wanted}")
 
 
 class PointConv(_PointConv):

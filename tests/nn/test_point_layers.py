@@ -1,5 +1,7 @@
 """The layers that convolve points at float positions."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -50,6 +52,25 @@ def test_padded_clouds_under_vmap(rng, kind):
     for both, wanted in zip(jax.jit(jax.vmap(passes))(features, points, importance), alone, strict=True):
         assert_close(both[1, :7], wanted)
         assert not both[1, 7:].any()
+
+
+def test_a_plan_of_another_window_is_refused():
+    def layer(kind=nn.PointConv, size=(1, 3), **options):
+        return kind(1, 1, size, use_bias=False, **options, rngs=nnx.Rngs(0))
+
+    points, own = np.zeros((1, 2), "f"), layer()
+    arguments = channel([1]), points, points, 1
+    plan = pickle.loads(pickle.dumps(jax.jit(lambda plan: plan)(own.make_plan(*arguments[1:]))))
+    others = {
+        "transposed": layer(nn.PointConvTranspose),
+        "kernel_size": layer(size=(3, 1)),
+        "offset": layer(offset=0.1),
+    }
+    for name, other in others.items():
+        with pytest.raises(ValueError, match=f"^plan has {name}="):
+            other(*arguments, plan=plan)
+    for fitting in (plan, sj.neighbor_plan([0], [1], [0, 1], num_inputs=1, kernel_volume=3)):
+        assert_equal(own(*arguments, plan=fitting), own.kernel[0, 1])
 
 
 def test_an_activation_neither_sees_padding_nor_hides_a_fault():
