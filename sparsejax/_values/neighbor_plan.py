@@ -15,7 +15,7 @@ from sparsejax._core.tracing import eager_jit, numpy_for
 from sparsejax._values.make_grid import sort_sites
 from sparsejax.backends._settings import Settings, requested_settings
 
-# `kernel_size`, `transposed`, and `offset` unless it was traced. A plain tuple, so that a pickle names no private class.
+# `kernel_size`, `transposed`, and `offset` unless it was traced. A plain tuple, since pickles name no private class.
 PointWindow = tuple[tuple[int, ...], bool, tuple[float, ...] | None]
 
 

@@ -12,8 +12,8 @@ from sparsejax._core.tracing import is_concrete
 from sparsejax._values.grid import Grid
 from sparsejax._values.neighbor_plan import NeighborPlan
 from sparsejax._values.plan import Plan
-from sparsejax.nn._module import GeneratingModule, Model, named_modules
-from sparsejax.nn._observer import Generated, Observer, sample_arguments, watched_copy
+from sparsejax.nn._module import GeneratingModule, Model, is_users, named_modules
+from sparsejax.nn._observer import Call, Generated, Observer, sample_arguments, watched_copy
 from sparsejax.nn._plans import edge_counts
 
 _FIRST_TRY = 64
@@ -23,7 +23,8 @@ def fit_capacities(model: Model, samples: Iterable[object], *, headroom: float =
     """Sets each generating layer's `capacity` to the most rows it needs on `samples`, times `headroom`.
 
     The model runs eagerly, and its norms pool over no device axis. Parameters, statistics and RNGs stay as they were.
-    So does the capacity of a layer that generates nothing on these samples, or of a `Prune` called with `score`.
+    So does the capacity of a layer that these samples do not reach, or of a `Prune` called with `score`. No capacity
+    is set to 0. A subclass whose `__call__` passes `self.capacity` to a function such as `conv_plan` is fitted too.
 
     Args:
         model: changed in place, and returned.
@@ -46,7 +47,7 @@ def fit_capacities(model: Model, samples: Iterable[object], *, headroom: float =
         trial(*sample)
     layers = _generating_layers(model)
     for name, need in fitter.most.items():
-        layers[name].capacity = math.ceil(need * headroom)
+        layers[name].capacity = max(math.ceil(need * headroom), 1)  # a fault needs a row to carry its NaN
     return model
 
 
@@ -95,6 +96,35 @@ class _Fitter(Observer):
     def __init__(self) -> None:
         self.most: dict[str, int] = {}
         self._room: dict[str, int] = {}
+        self._overflowed: set[str] = set()
+
+    def follows(self, module: nnx.Module) -> bool:
+        return isinstance(module, GeneratingModule) and is_users(module)
+
+    def call(self, name: str, call: Call) -> object:
+        """A user's subclass may read its `capacity` without calling `generate`. Then only overflows show its need."""
+        layer = call.module
+        assert isinstance(layer, GeneratingModule)
+        own, room = layer.capacity, max(self.most.get(name, 0), 1)
+        while True:
+            vars(layer)["capacity"] = room  # Flax refuses `setattr` inside a transformation
+            try:
+                result = call.run()
+            except CapacityError as error:
+                if error.needed is None or error.needed <= room:
+                    raise
+                room = error.needed
+                self._overflowed.add(name)
+                continue
+            except (TypeError, ValueError):  # the capacity may decide a shape, and the run below will tell
+                if name in self._overflowed:
+                    raise
+            finally:
+                vars(layer)["capacity"] = own
+            if name not in self._overflowed:  # so the capacity is unused, or is a choice, as with a `score`
+                return call.run()
+            self.most[name] = max(self.most.get(name, 0), room)
+            return result
 
     def generate(self, name: str, build: Callable[[int | None], Generated], capacity: int | None) -> Generated:
         while True:

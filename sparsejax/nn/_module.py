@@ -37,6 +37,11 @@ def named_modules(model: nnx.Module) -> dict[str, nnx.Module]:
     return {".".join(map(str, path)): module for path, module in modules}
 
 
+def is_users(module: nnx.Module) -> bool:
+    """Whether its class is neither ours nor Flax's, so that nothing is known of what it does."""
+    return type(module).__module__.partition(".")[0] not in ("sparsejax", "flax")
+
+
 def change_class(module: nnx.Module, kind: type[nnx.Module]) -> None:
     """Converts a layer in place, so that every holder of it sees the change."""
     object.__setattr__(module, "__class__", kind)

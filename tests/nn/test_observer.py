@@ -83,6 +83,29 @@ def test_fitting_runs_a_few_shapes_and_finds_the_exact_need():
     assert seen == [64, 64, 128, 128, 128, 128]
 
 
+def test_no_capacity_is_fitted_to_0():
+    nothing = sj.sparse_tensor(np.ones((1, 1), "f"), [[0]], mask=np.zeros(1, bool))
+    assert nn.fit_capacities(nn.MaxPool(2), [nothing]).capacity == 1
+
+
+def test_a_subclass_that_reads_its_own_capacity_is_fitted():
+    class Spread(nn.MaxPool):
+        def __call__(self, x):
+            plan = sj.conv_plan(x.grid, 3, padding=1, capacity=self.capacity)
+            return sj.SparseTensor(sj.max_pool(x.features, plan), plan.out_grid)
+
+    class Best(nn.Prune):
+        def __call__(self, x):
+            return super().__call__(x, x.grid.mask, x.features[:, 0])
+
+    class Plain(nn.UpsamplingNearest):
+        pass
+
+    model = nn.Sequential(Spread(3), Best(capacity=2), Plain(2))
+    nn.fit_capacities(model, [line([0, 9]), line([0, 1])], headroom=1.5)
+    assert nn.get_capacities(model) == {"layers.0": 9, "layers.1": 2, "layers.2": 6}
+
+
 def test_a_layer_that_is_given_its_sites_is_not_fitted():
     class Model(nn.SparseModule):
         def __init__(self):
