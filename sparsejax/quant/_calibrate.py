@@ -1,25 +1,64 @@
-"""Learns from samples what each convolution takes in."""
+"""Learns from samples what each convolution takes in, and checks the result against them."""
 
 from collections.abc import Container, Iterable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from sparsejax._core.faults import CapacityError
 from sparsejax._core.tracing import is_concrete
 from sparsejax._values.plan import Plan
+from sparsejax._values.tensor import SparseTensor
 from sparsejax.nn._observer import Arguments, Arithmetic, Observer, watched_copy
 
+_MOST_ERROR = 0.1  # a deep network's rounding gives a few percent
+_SITES = "coords", "batch", "mask"
 
-def input_ranges(
+
+def calibrate(
     model: nnx.Module, convolutions: Container[str], samples: Iterable[Arguments]
-) -> dict[str, np.ndarray]:
-    """For each of these convolutions that gets an active row, the largest magnitude `[I]` in each input channel."""
+) -> tuple[dict[str, np.ndarray], list[object]]:
+    """The largest input magnitudes `[I]` of each of these convolutions that gets an active row, and the results."""
     ranges = _Ranges(convolutions)
     trial = watched_copy(model, ranges)
-    for arguments in samples:
-        trial(*arguments)
-    return ranges.largest
+    return ranges.largest, [trial(*arguments) for arguments in samples]
+
+
+def discrepancy(model: nnx.Module, samples: Iterable[Arguments], expected: Iterable[object]) -> str | None:
+    """How the model's results on the samples stray from those `expected`, if it is by more than rounding explains."""
+    trial = watched_copy(model, Observer())
+    for position, (arguments, wanted) in enumerate(zip(samples, expected, strict=True)):
+        try:
+            result = trial(*arguments)
+        except CapacityError as error:  # sites that follow from features may be more than they were
+            return f"on sample {position} it overflows ({error})"
+        if (share := _relative_error(result, wanted)) > _MOST_ERROR:
+            return f"on sample {position} its result is off by {share:.0%}"
+    return None
+
+
+def _relative_error(result: object, expected: object) -> float:
+    """The worst over the float arrays and tensors in two trees, in the 2-norm. Those on other sites are left out."""
+    worst = 0.0
+    leaves = (jax.tree.leaves(each, lambda node: isinstance(node, SparseTensor)) for each in (result, expected))
+    for got, wanted in zip(*leaves, strict=False):
+        if isinstance(got, SparseTensor) and isinstance(wanted, SparseTensor):
+            if not all(np.array_equal(*(getattr(x.grid, name) for x in (got, wanted))) for name in _SITES):
+                continue
+            got, wanted = (np.asarray(x.features)[np.asarray(x.grid.mask)] for x in (got, wanted))
+        if all(map(_is_floats, (got, wanted))) and got.shape == wanted.shape:
+            got, wanted = np.asarray(got, np.float64), np.asarray(wanted, np.float64)
+            finite = np.isfinite(wanted)
+            if size := np.linalg.norm(wanted[finite]):
+                error = np.linalg.norm(got[finite] - wanted[finite]) / size
+                worst = max(worst, np.inf if np.isnan(error) else float(error))
+    return worst
+
+
+def _is_floats(value: object) -> bool:
+    return isinstance(value, jax.Array | np.ndarray) and jnp.issubdtype(value.dtype, jnp.floating)
 
 
 class _Ranges(Observer):

@@ -1,7 +1,7 @@
 """Finds the norms that can be folded into a convolution, from the model's dataflow.
 
 The model is traced with a mark on each convolution's result and on each norm's input. The jaxpr then shows who
-reads what.
+reads what. It cannot show a Python branch that no sample takes, so `in_users_reach` says where there may be one.
 """
 
 import collections
@@ -17,6 +17,7 @@ from sparsejax._core.jax_compat import Jaxpr, Var
 from sparsejax._values.plan import Plan
 from sparsejax._values.tensor import SparseTensor
 from sparsejax.nn import BatchNorm
+from sparsejax.nn._module import is_users, named_modules
 from sparsejax.nn._observer import Arguments, Arithmetic, Call, Generated, Observer, watched_copy
 
 _MARK = "sparsejax.quant:"  # and then the layer's path
@@ -25,6 +26,16 @@ _MARK = "sparsejax.quant:"  # and then the layer's path
 def can_fold(module: object) -> TypeGuard[BatchNorm]:
     """Whether this is a norm that, in evaluation mode, only scales and shifts each channel."""
     return isinstance(module, BatchNorm) and type(module).__call__ is BatchNorm.__call__ and module.mean is not None
+
+
+def in_users_reach(model: nnx.Module) -> set[int]:
+    """The `id` of each module that a user's module is or holds. The library's containers have no branches."""
+    return {
+        id(held)
+        for module in named_modules(model).values()
+        if is_users(module)
+        for held in named_modules(module).values()
+    }
 
 
 def safe_folds(

@@ -13,14 +13,16 @@ from flax import nnx
 
 from sparsejax._core import arguments
 from sparsejax._core.arguments import ArrayLike
-from sparsejax._core.dtypes import promoted
+from sparsejax._core.dtypes import accumulator_dtype, promoted
 from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.publish import publish
+from sparsejax._core.tracing import mesh_jit
 from sparsejax._ops.integer_conv import conv_bias_activation
+from sparsejax._values.grid import Grid
 from sparsejax._values.plan import Plan
-from sparsejax._values.tensor import SparseTensor
+from sparsejax._values.tensor import SparseTensor, floating_tensor
 from sparsejax.nn._conv import StandIn, _Conv
-from sparsejax.nn._module import SparseModule, change_class
+from sparsejax.nn._module import SparseModule, change_class, tensor_argument
 
 _LIMIT = 127
 _NOT_FINITE = -128
@@ -84,7 +86,7 @@ class Int8(StandIn):
         param_dtype: DTypeLike = jnp.float32,
     ) -> None:
         self.kernel, self.in_scale, self.out_scale, self.bias = (
-            nnx.Variable(jnp.asarray(each)) for each in (kernel, in_scale, out_scale, bias)
+            nnx.Variable(jnp.array(each)) for each in (kernel, in_scale, out_scale, bias)
         )
         self.groups, self.dtype, self.param_dtype = groups, dtype, param_dtype
 
@@ -109,11 +111,13 @@ def _convolve(
     codes = jnp.clip(jnp.rint(values * (1 / weights.in_scale)[None]), -_LIMIT, _LIMIT)
     # The spare code marks what is not finite, which is then found without reading the floats again.
     codes = jnp.where(jnp.isfinite(values), codes, _NOT_FINITE).astype(jnp.int8)
-    scale = jnp.where(codes.min(initial=0) == _NOT_FINITE, jnp.nan, weights.out_scale)
+    spoiled = jnp.where(
+        codes.min(initial=0) == _NOT_FINITE, 1, plan.out_grid._fault
+    )  # the epilogue takes it for a fault
     sums = conv_bias_activation(
         codes, weights.kernel, None, plan, in_scale=1, kernel_scale=1, out_scale=None, groups=groups
     )
-    epilogue = Epilogue(plan.out_grid._fault, scale, jnp.asarray(weights.bias), dtype=dtype)
+    epilogue = Epilogue(spoiled, jnp.asarray(weights.out_scale), jnp.asarray(weights.bias), dtype=dtype)
     return epilogue.finish(sums.astype(jnp.float32), plan.out_grid.mask)
 
 
@@ -124,27 +128,52 @@ def install(layer: _Conv, weights: Weights) -> None:
 
 
 class FoldedNorm(SparseModule):
-    """What `quantize` makes of a `BatchNorm` whose work the convolution before it now does.
+    """What `quantize` makes of a `BatchNorm` that follows a convolution.
+
+    Where only the library's containers can call the two, the convolution's weights do the norm's work, and this does
+    nothing. Where your own module can, it might take the convolution's result without the norm. So there this keeps a
+    `gain` and a `shift`, which `jit` fuses with the convolution's own scale and bias.
 
     Attributes:
-        folded: bool `[]`, always true. It is there so that a saved state tells `restore` of the fold.
+        folded: bool `[]` and true, if the convolution does the work; otherwise `None`. It tells `restore` of the fold.
+        gain, shift: float32 `[C]`, only if `folded` is `None`.
     """
 
-    folded: nnx.Variable
+    folded: nnx.Variable | None
+    gain: nnx.Variable
+    shift: nnx.Variable
 
     def __call__(self, x: SparseTensor, use_running_average: bool | None = None) -> SparseTensor:
-        """`x` itself.
+        """`x` itself if the norm is `folded`, and otherwise `x * gain + shift`.
 
         Args:
             x: has features `[capacity, C]`.
-            use_running_average: ignored. It lets callers of the norm stay as they are.
+            use_running_average: lets callers of the norm stay as they are. False is refused.
         """
-        return x
+        if use_running_average is not None and not use_running_average:
+            raise ValueError(
+                "use_running_average=False needs a BatchNorm, but quantize has folded this one; name it in skip="
+            )
+        if self.folded is not None:
+            return x
+        x = floating_tensor("x", tensor_argument(x, self.gain.shape[0], "num_features"))
+        return x.with_features(_scaled(x.features, x.grid, self.gain[...], self.shift[...]))
 
 
-def retire(norm: nn.BatchNorm) -> None:
-    """Makes the norm a `FoldedNorm`, in place."""
-    _set_children(norm, scale=None, bias=None, mean=None, var=None, folded=nnx.Variable(jnp.ones((), bool)))
+@mesh_jit()
+def _scaled(features: jax.Array, grid: Grid, gain: jax.Array, shift: jax.Array) -> jax.Array:
+    epilogue = Epilogue(grid._fault, gain, shift, dtype=features.dtype)
+    return epilogue.finish(features.astype(accumulator_dtype(features.dtype)), grid.mask)
+
+
+def retire(norm: nn.BatchNorm, kept: tuple[np.ndarray, np.ndarray] | None = None) -> None:
+    """Makes the norm a `FoldedNorm`, in place. `kept` is its gain and shift, unless the convolution has taken them."""
+    _set_children(norm, scale=None, bias=None, mean=None, var=None)
+    if kept is None:
+        _set_children(norm, folded=nnx.Variable(jnp.ones((), bool)))
+    else:
+        gain, shift = (nnx.Variable(jnp.array(each.astype(np.float32))) for each in kept)
+        _set_children(norm, folded=None, gain=gain, shift=shift)
     change_class(norm, FoldedNorm)
 
 

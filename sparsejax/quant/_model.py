@@ -13,13 +13,14 @@ from sparsejax import nn  # isort: skip  (first, since it explains a missing Fla
 from flax import nnx
 
 from sparsejax._core import arguments
+from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.publish import publish
 from sparsejax._ops.integer_conv import MOST_PRODUCTS
 from sparsejax.nn._conv import _Conv
 from sparsejax.nn._module import Model, named_modules
 from sparsejax.nn._observer import sample_arguments
-from sparsejax.quant._calibrate import input_ranges
-from sparsejax.quant._folds import can_fold, safe_folds
+from sparsejax.quant._calibrate import calibrate, discrepancy
+from sparsejax.quant._folds import can_fold, in_users_reach, safe_folds
 from sparsejax.quant._layers import Weights, install, quantize_weights, retire
 
 
@@ -29,11 +30,12 @@ def quantize(model: Model, samples: Iterable[object], *, skip: Iterable[str] = (
     It takes and returns the same things. A warning names any layer left in floating point that is not in `skip`, and
     `float_layers` lists them all.
 
-    Each `BatchNorm` that is the only reader of a convolution's result is folded into it. That is found by tracing the
-    model on the samples, so they must take every Python branch that it will take later.
+    Each `BatchNorm` that is the only reader of a convolution's result becomes a `FoldedNorm`, in a way that holds on
+    Python branches that no sample takes too. The copy is then run on the samples, with a warning if a result is more
+    than 10% from the float model's.
 
     Args:
-        model: is left as it was.
+        model: is left as it was, and shares no array with the copy.
         samples: typical tensors, or tuples of the model's arguments. The model runs on them eagerly, and each
             layer's input saturates a little beyond what they give it.
         skip: dotted paths of modules to leave in floating point, with all that they hold.
@@ -51,16 +53,23 @@ def quantize(model: Model, samples: Iterable[object], *, skip: Iterable[str] = (
     wanted = {name: module for name, module in modules.items() if name not in skipped and _can_quantize(module)}
     norms = {name: module for name, module in modules.items() if name not in skipped and can_fold(module)}
     calls = list(sample_arguments(samples))
-    ranges = input_ranges(result, wanted, calls)
+    ranges, expected = calibrate(result, wanted, calls)
     folds = {conv: norms[norm] for conv, norm in safe_folds(result, ranges, norms, calls).items()}
+    exposed = in_users_reach(result)
     for name, largest in ranges.items():
         layer, norm = wanted[name], folds.get(name)
-        kernel, bias = _folded(layer, norm)
-        if not (np.isfinite(kernel).all() and np.isfinite(bias).all()):
+        kernel, bias = _read(layer.kernel), _read(layer.bias, np.zeros(layer.out_features))
+        gain, shift = (np.ones(1), np.zeros(1)) if norm is None else _gain_and_shift(norm)
+        if not all(np.isfinite(each).all() for each in (kernel, bias, gain, shift)):
             raise ValueError(f"model must have finite parameters and statistics, but those of {name!r} are not")
-        install(layer, quantize_weights(kernel, bias, largest, layer.groups))
-        if norm is not None:
+        if norm is not None and exposed & {id(layer), id(norm)}:
+            retire(norm, (gain, shift))
+        elif norm is not None:
+            kernel, bias = kernel * gain, bias * gain + shift
             retire(norm)
+        install(layer, quantize_weights(kernel, bias, largest, layer.groups))
+    if ranges and (how := discrepancy(result, calls, expected)):
+        warnings.warn(f"quantize changed the model: {how}; skip= leaves layers in floating point", stacklevel=2)
     if left := [name for name in float_layers(result) if name not in skipped]:
         described = ", ".join(f"{name} ({type(modules[name]).__name__})" for name in left)
         warnings.warn(f"quantize left these layers in floating point: {described}", stacklevel=2)
@@ -104,6 +113,8 @@ def restore(model: Model, state: Mapping[Any, object]) -> Model:
             install(module, Weights(np.zeros(module.kernel.shape, np.int8), *vectors))
         elif isinstance(module, nn.BatchNorm) and f"{prefix}folded" in saved:
             retire(module)
+        elif isinstance(module, nn.BatchNorm) and f"{prefix}gain" in saved and can_fold(module):
+            retire(module, (np.ones(module.num_features), np.zeros(module.num_features)))
     leaves = {".".join(map(str, path)): (path, leaf) for path, leaf in nnx.to_flat_state(nnx.state(result))}
     if set(leaves) != set(saved):
         missing, unknown = sorted(set(leaves) - set(saved)), sorted(set(saved) - set(leaves))
@@ -113,7 +124,7 @@ def restore(model: Model, state: Mapping[Any, object]) -> Model:
         old, new = jax.tree.leaves(leaf)[0], arguments.array(f"state[{name!r}]", saved[name], leaf.shape)
         if new.dtype != old.dtype:
             raise TypeError(f"state[{name!r}] must be {old.dtype}; got {new.dtype}")
-        values[path] = jnp.asarray(new)
+        values[path] = jnp.array(new)
     nnx.update(result, nnx.from_flat_state(values))
     return result
 
@@ -127,9 +138,15 @@ def _flattened(state: Mapping[Any, object]) -> dict[str, object]:
 
 def _evaluating_copy(model: Model) -> Model:
     arguments.instance("model", model, nnx.Module)
-    result = nnx.clone(model)
+    graph, state = nnx.split(model)
+    result = nnx.merge(graph, jax.tree.map(_own_copy, state))
     result.eval()
     return result
+
+
+def _own_copy(leaf: Any) -> Any:
+    """In a buffer of its own, so that either can be donated."""
+    return jnp.copy(leaf) if isinstance(leaf, jax.Array) else leaf
 
 
 def _skipped(modules: dict[str, nnx.Module], skip: Iterable[str]) -> set[str]:
@@ -149,22 +166,15 @@ def _can_quantize(module: nnx.Module) -> TypeGuard[_Conv]:
     return math.prod(module.kernel.shape[:-1]) <= MOST_PRODUCTS
 
 
-def _folded(layer: _Conv, norm: nn.BatchNorm | None) -> tuple[np.ndarray, np.ndarray]:
-    """The float64 kernel and bias that do the work of the layer and then of the norm."""
+def _read(variable: nnx.Variable | None, absent: ArrayLike = None) -> np.ndarray:
+    return np.asarray(absent if variable is None else variable[...], np.float64)
 
-    def read(variable: nnx.Variable | None, absent: float = 0) -> np.ndarray:
-        return (
-            np.full(layer.out_features, absent, np.float64)
-            if variable is None
-            else np.asarray(variable[...], np.float64)
-        )
 
-    kernel, bias = read(layer.kernel), read(layer.bias)
-    if norm is None:
-        return kernel, bias
+def _gain_and_shift(norm: nn.BatchNorm) -> tuple[np.ndarray, np.ndarray]:
+    """float64 `[C]`: what the norm multiplies by and then adds, in evaluation mode."""
     with np.errstate(all="ignore"):
-        gain = read(norm.scale, 1) / np.sqrt(read(norm.var) + norm.epsilon)
-        return kernel * gain, (bias - read(norm.mean)) * gain + read(norm.bias)
+        gain = _read(norm.scale, 1) / np.sqrt(_read(norm.var) + norm.epsilon)
+        return gain, _read(norm.bias, 0) - _read(norm.mean) * gain
 
 
 publish("sparsejax.quant", float_layers, quantize, restore)

@@ -144,6 +144,56 @@ def test_a_branch_that_one_sample_takes_prevents_a_fold(rng, x):
     assert_near(small(x, False), model(x, False))
 
 
+class Reaching(nn.SparseModule):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.body = nn.Sequential(nn.SubMConv2d(2, 2, rngs=rngs), nn.BatchNorm(2, rngs=rngs))
+
+    def __call__(self, x, only=None):
+        return self.body(x) if only is None else self.body.layers[only](x)
+
+
+def test_a_branch_that_no_sample_takes_stays_right(rng, x):
+    model = trained(Pair(lambda model, y, raw: y if raw else model.norm(y)), rng)
+    small = quant.quantize(model, [(x, False)])
+    for raw in (True, False):
+        assert_close(small(x, raw).features, model(x, raw).features, 0.02)
+    with pytest.raises(ValueError, match=r"^use_running_average=False"):
+        small.norm(x, False)
+
+    model = trained(Reaching(), rng)
+    small = quant.restore(Reaching(), nnx.state(quant.quantize(model, [x])))
+    for only in (None, 0, 1):
+        assert_close(small(x, only).features, model(x, only).features, 0.02)
+
+
+def test_a_result_far_from_the_float_models_is_reported(x):
+    layer = nn.SubMConv2d(2, 2, 1, use_bias=False, rngs=nnx.Rngs(0))
+    layer.kernel[...] = jnp.array([[[[1.0, 1], [-1, -1]]]])
+    # The channels nearly cancel, and their difference is less than one step of a code.
+    close = x.with_features(x.features[:, :1] + np.float32([[0, 0.01]]))
+    with pytest.warns(UserWarning, match="quantize changed the model: on sample 0 its result is off by"):
+        quant.quantize(layer, [close])
+
+
+def test_the_copies_share_no_buffer(x):
+    model = nn.Sequential(nn.SubMConv2d(2, 2, rngs=nnx.Rngs(0)), nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
+    small = quant.quantize(model, [x], skip=["layers.1"])
+    expected, restored = np.asarray(small(x).features), quant.restore(model, nnx.state(small))
+    for donated, survivor in [(model, small), (small, restored)]:
+        for leaf in jax.tree.leaves(nnx.state(donated)):
+            leaf.delete()  # as donation does
+        assert_equal(survivor(x).features, expected)
+
+
+def test_a_sound_model_holds_no_nan_for_debug_nans_to_find():
+    x = sj.sparse_tensor(np.float32([[1.1], [-999]]), [[0], [1]])
+    layer = quant.Int8(np.int8([[[3]]]), np.float32([0.5]), np.float32([2]), np.float32([1]))
+    plan = sj.submanifold_plan(x.grid, 1)
+    with jax.debug_nans(), jax.disable_jit():
+        assert_equal(layer(x.features, plan), [[13], [-761]])
+
+
 def test_a_model_that_cannot_be_traced_keeps_its_norms(rng, x):
     model = trained(Pair(lambda model, y: y if np.isnan(np.asarray(y.features)).any() else model.norm(y)), rng)
     with pytest.warns(UserWarning, match="norm .BatchNorm"), pytest.warns(UserWarning, match="cannot trace the model"):
