@@ -231,3 +231,6 @@ def test_linen(rng):
     assert_close(updates["batch_stats"]["norm"]["mean"], mid.mean(0))
     unit = (mid - mid.mean(0)) / np.sqrt(mid.var(0) + 1e-5)
     assert_close(out.features, oracle.conv(unit, up["kernel"], up["bias"], x.features, plan.inverse())[0])
+    assert "float32[2,2,2,3]" in Net().tabulate(
+        jax.random.key(0), x, console_kwargs={"width": 400, "no_color": True, "force_terminal": False}
+    )
