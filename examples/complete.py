@@ -76,8 +76,11 @@ def train_step(model: Completer, optimizer: nnx.Optimizer, batch: Batch) -> sj.G
         ]
         return jnp.stack(errors).sum(), shape.grid
 
+    before = nnx.state(nnx.clone((model, optimizer)))
     gradients, grid = nnx.grad(loss, has_aux=True)(model)
     optimizer.update(model, gradients)
+    after = nnx.state((model, optimizer))  # a faulty step changes nothing
+    nnx.update((model, optimizer), jax.tree.map(lambda new, old: jnp.where(grid.ok, new, old), after, before))
     return grid
 
 

@@ -46,8 +46,11 @@ def train_step(model: Segmenter, optimizer: nnx.Optimizer, window: Window) -> tu
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(window.targets, 0))
         return losses.mean(where=known), grid
 
+    before = nnx.state(nnx.clone((model, optimizer)))
     (loss, grid), gradients = nnx.value_and_grad(mean_loss, has_aux=True)(model)
     optimizer.update(model, gradients)
+    after = nnx.state((model, optimizer))  # a faulty step changes nothing
+    nnx.update((model, optimizer), jax.tree.map(lambda new, old: jnp.where(grid.ok, new, old), after, before))
     return loss, grid
 
 
@@ -84,7 +87,7 @@ def train(scans: Sequence[Scan], settings: dict[str, Any], steps: int) -> Segmen
 
     schedule = optax.warmup_cosine_decay_schedule(0, 4e-3, steps // 20, steps + 1)
     adam = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, weight_decay=0.05))
-    # A window that overflows has NaN gradients, so it changes nothing. One flat vector compiles faster than many.
+    # One flat vector compiles faster than many.
     optimizer = nnx.Optimizer(model, optax.flatten(optax.apply_if_finite(adam, 100)), wrt=nnx.Param)
     for _ in (bar := tqdm(range(steps), desc="training", unit="step")):
         loss, _ = run_to_fit(train_step, random_window(), model, optimizer)

@@ -1,5 +1,7 @@
 """Flax NNX layers. In Linen, wrap them with `flax.nnx.bridge.ToLinen`.
 
+That builds a layer anew in each `apply`, in training mode, so give a `BatchNorm` its `use_running_average` there.
+
 The examples assume `import numpy as np`, `import sparsejax as sj`, `from flax import nnx` and
 `from sparsejax import nn`.
 """
