@@ -19,8 +19,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 # `native` is never left out for being missing: a failed build must fail the suite.
-ON_GPU = [name for name in ("pallas", "triton") if name in sj.available_backends()]
-BACKENDS = ["reference", "xla", "pallas-interpret", *(ON_GPU or ["native"])]
+BACKENDS = sorted({*sj.available_backends(), "native"} - ({"native"} if jax.default_backend() == "gpu" else set()))
 
 
 def pytest_collection_modifyitems(items):

@@ -29,7 +29,7 @@ class Epilogue(PyTree):
 
     Attributes:
         fault: a record. After a fault the active rows are NaN, and so are the gradients of all that went into them.
-        scale, shift: `[C]`, or with as many axes as the sums.
+        scale, shift: `[C]`. Outside a kernel they may also have as many axes as the sums.
         residual: shaped like the sums.
         gate_scale: for codes and `"h_swish"`, `[C]`: from a total to the real value that decides the gate.
         activation: one of `ACTIVATIONS`.

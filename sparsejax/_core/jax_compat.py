@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 from jax import lax
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
@@ -99,6 +101,28 @@ def mapped_like(array: jax.Array, rows: jax.Array) -> jax.Array:
 def device_order(sharding: jax.sharding.Sharding) -> Sequence[jax.Device]:
     """The devices as a program numbers them."""
     return sharding._device_assignment
+
+
+def partitioned(
+    function: Callable[..., T],
+    partition: Callable[..., object],
+    operands: Sequence[tuple[int, Sequence[str]]],
+    results: Sequence[tuple[int, Sequence[str]]],
+) -> Callable[..., T]:
+    """`custom_partitioning`. Each array comes as its rank, and the names of the leading axes that may be split."""
+    whole: list[str] = []  # each of the other axes is a factor of its own
+
+    def factors(rank: int, names: Sequence[str]) -> ArrayMapping:
+        own = [f"whole{len(whole) + axis}" for axis in range(rank - len(names))]
+        whole.extend(own)
+        return ArrayMapping(*names, *own)
+
+    inputs, outputs = (tuple(itertools.starmap(factors, arrays)) for arrays in (operands, results))
+    split = custom_partitioning(lambda *leaves: function(*leaves))
+    split.def_partition(
+        partition, sharding_rule=SdyShardingRule(inputs, outputs, need_replication_factors=tuple(whole))
+    )
+    return split
 
 
 def abstract_result(

@@ -19,8 +19,8 @@ class Mapped(NamedTuple):
 
     levels: tuple[tuple[bool, ...], ...] = ()
 
-    def inside(self, axes: Sequence[int | None]) -> Self:
-        """With one more `vmap` around it."""
+    def with_outer(self, axes: Sequence[int | None]) -> Self:
+        """With a new outermost level, which maps the leaves that have an axis here."""
         return self._replace(levels=(tuple(axis is not None for axis in axes), *self.levels))
 
     def levels_of(self, leaf: int) -> list[int]:

@@ -58,6 +58,7 @@ class _Sum:
         return kernel_grad(*operands, settings=self.settings, groups=self.groups)
 
     def for_weights(self) -> jax.Array:
+        assert self.groups == 1, "a neighbour list has no groups"
         return edge_dots(self.features, self.kernel, self.cotangent, self.fault, self.edges, settings=self.settings)
 
     def for_shift(self) -> jax.Array:
@@ -168,7 +169,11 @@ def convolve(
     settings: Settings,
     groups: int,
 ) -> jax.Array:
-    """`conv` as the public functions call it: under a `jax.custom_vjp`, unless forward mode was asked for."""
+    """`conv` as the public functions call it: under a `jax.custom_vjp`, unless forward mode was asked for.
+
+    The kernel's own rules give the same gradients. The wrapper states the backward pass outright, so that training does
+    not depend on how a release of JAX splits and transposes those rules.
+    """
     if settings.forward_mode or not epilogue.only_shifts:
         return conv(features, kernel, weights, epilogue, edges, settings=settings, groups=groups)
     return _conv_with_vjp(settings, groups, vary_together((features, kernel, weights, epilogue, edges)))

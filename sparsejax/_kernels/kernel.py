@@ -41,7 +41,7 @@ class _Use(NamedTuple):
 class Kernel(Generic[Result]):
     """A function `kernel(*operands, settings, **parameters)` of array pytrees and hashable parameters.
 
-    Each function below is written for one sample. `vmap` and sharding are dealt with here, for all kernels alike.
+    Each function below is written for one element of a `vmap`. Batching and sharding are done here, for all kernels.
 
     Args:
         definition: its function in `backends.reference`, which also stands for it in the other backends' tables.
@@ -51,6 +51,7 @@ class Kernel(Generic[Result]):
         examples: small calls that cover its cases. The conformance tests run them on every backend.
         transposes: for each operand in which it is linear, `(cotangent, *operands, settings, **parameters)` to that
             operand's cotangent. The operand itself is then only a shape. They give derivatives of every order.
+            A kernel that has any must have a single result.
         jvp: `(operands, tangents, settings, **parameters)` to the result and its tangent, if the kernel is not just
             linear in each of those operands. A tangent that is zero is `None`.
         builds_plans: every backend gives the same bits, so one that was named but cannot run is passed over.
@@ -96,6 +97,8 @@ class Kernel(Generic[Result]):
     def _linear_jvp(
         self, operands: Sequence[object], tangents: Sequence[object], **options: Any
     ) -> tuple[Result, object]:
+        changing = {index for index, tangent in enumerate(tangents) if jax.tree.leaves(tangent)}
+        assert changing <= set(self.transposes), f"{self.name} is not linear in all of the operands {changing}"
         return self(*operands, **options), jax.tree.map(add_all, *self.linear_terms(operands, tangents, **options))
 
     def _abstract_eval(self, *arrays: AbstractArray, use: _Use) -> list[AbstractArray]:
@@ -105,7 +108,7 @@ class Kernel(Generic[Result]):
 
     def _batch(self, leaves: Sequence[jax.Array], axes: Sequence[int | None], *, use: _Use) -> Sequence[jax.Array]:
         moved = [leaf if axis is None else jnp.moveaxis(leaf, axis, 0) for leaf, axis in zip(leaves, axes, strict=True)]
-        return self._primitive.bind(*moved, use=use._replace(mapped=use.mapped.inside(axes)))
+        return self._primitive.bind(*moved, use=use._replace(mapped=use.mapped.with_outer(axes)))
 
     def _differentiate(
         self, leaves: Sequence[jax.Array], tangents: Sequence[jax.Array | None], *, use: _Use

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
-from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.sharding import Mesh, NamedSharding
 
 from sparsejax._core import jax_compat
@@ -26,7 +25,7 @@ def on_each_device(run: OnLeaves, mapped: Mapped, leaves: Sequence[jax.Array]) -
     """`run`, which takes any number of samples, with a rule that splits it along the levels and along nothing else."""
     if not mapped.levels or any(leaf.size == 0 for leaf in leaves):
         return run
-    run = jax.jit(run)  # which hides its constants, as `custom_partitioning` needs
+    run = jax.jit(run)  # which traces it once, and hides its constants from `custom_partitioning`
     results = jax.eval_shape(run, *leaves)
     every_level = list(range(len(mapped.levels)))
     operand_levels = [mapped.levels_of(leaf) for leaf in range(len(leaves))]
@@ -35,25 +34,17 @@ def on_each_device(run: OnLeaves, mapped: Mapped, leaves: Sequence[jax.Array]) -
         mesh = _mesh_of(shapes[0], len(every_level))
 
         def sharded(levels: list[int]) -> NamedSharding:
-            return NamedSharding(mesh, jax.P(*(f"level{level}" for level in levels)))
+            return NamedSharding(mesh, jax.P(*_names(levels)))
 
         return mesh, run, [sharded(every_level) for _ in shapes], tuple(map(sharded, operand_levels))
 
-    # An axis that no level maps is a factor of its own, and must be whole on each device.
-    whole: list[str] = []
+    operands = [(leaf.ndim, _names(levels)) for leaf, levels in zip(leaves, operand_levels, strict=True)]
+    outputs = [(result.ndim, _names(every_level)) for result in results]
+    return jax_compat.partitioned(run, partition, operands, outputs)
 
-    def factors(array: jax.Array, levels: list[int]) -> ArrayMapping:
-        own = [f"whole{len(whole) + axis}" for axis in range(array.ndim - len(levels))]
-        whole.extend(own)
-        return ArrayMapping(*(f"level{level}" for level in levels), *own)
 
-    operands = tuple(map(factors, leaves, operand_levels))
-    outputs = tuple(factors(result, every_level) for result in results)
-    split = custom_partitioning(lambda *leaves: run(*leaves))
-    split.def_partition(
-        partition, sharding_rule=SdyShardingRule(operands, outputs, need_replication_factors=tuple(whole))
-    )
-    return split
+def _names(levels: list[int]) -> list[str]:
+    return [f"level{level}" for level in levels]
 
 
 def _mesh_of(result: jax.ShapeDtypeStruct, levels: int) -> Mesh:

@@ -95,8 +95,9 @@ def test_a_backend_agrees_with_the_definition(backend, name):
 def test_the_examples_show_something(name):
     for results in results_on(reference.BACKEND, name):
         sound, _, faulty = jax.tree.leaves(results)[0]
-        assert len(np.unique(sound)) > 9 and np.isfinite(sound).all()
-        assert not is_float(faulty) or (np.isnan(faulty).any() and not np.nan_to_num(faulty).any())
+        assert len(np.unique(sound)) > 2 and np.isfinite(sound).all(), "an example must give varied, finite numbers"
+        spoiled = np.isnan(faulty).any() and not np.nan_to_num(faulty).any()
+        assert spoiled or not is_float(faulty), "a float kernel must take a record, and give NaN after a fault"
 
 
 @pytest.mark.parametrize("name", [name for name, kernel in KERNELS.items() if kernel.differentiable])

@@ -24,10 +24,9 @@ def _load() -> ctypes.CDLL | str:
     try:
         library = ctypes.CDLL(spec.origin)
         handlers = {f"sparsejax_{name}": getattr(library, f"sparsejax_{name}") for name in _HANDLERS}
-        library.sparsejax_instruction_set.restype = ctypes.c_char_p
+        library.sparsejax_instruction_set.restype = library.sparsejax_jaxlib_version.restype = ctypes.c_char_p
     except (OSError, AttributeError) as error:
         return f"its C++ library does not load ({error}); reinstall sparsejax"
-    library.sparsejax_jaxlib_version.restype = ctypes.c_char_p
     built_for = library.sparsejax_jaxlib_version().decode()
     # Registering a handler built on newer headers stops JAX's CPU backend from starting.
     if _release(built_for) > _release(jax.lib.__version__):
