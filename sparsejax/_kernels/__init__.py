@@ -4,9 +4,11 @@ from sparsejax._kernels.convolution import conv, convolve, edge_dots, integer_co
 from sparsejax._kernels.kernel import Kernel
 from sparsejax._kernels.plans import find_neighbors, link, reach_sites, sort_sites
 from sparsejax._kernels.pooling import max_pool, pick, unpool
+from sparsejax._kernels.rows import best_rows, sum_rows, take_rows
 
 __all__ = [
     "Kernel",
+    "best_rows",
     "conv",
     "convolve",
     "edge_dots",
@@ -18,5 +20,7 @@ __all__ = [
     "pick",
     "reach_sites",
     "sort_sites",
+    "sum_rows",
+    "take_rows",
     "unpool",
 ]

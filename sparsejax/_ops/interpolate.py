@@ -16,9 +16,9 @@ from sparsejax._core.faults import Kind, Record
 from sparsejax._core.jax_compat import vary_together
 from sparsejax._core.positions import floor_cells, lattice_positions
 from sparsejax._core.rows import fit_rows
-from sparsejax._core.segments import take_rows
 from sparsejax._core.tracing import mesh_jit, numpy_for
 from sparsejax._values.grid import Grid
+from sparsejax._values.segments import take_rows
 from sparsejax._values.tensor import SparseTensor, floating_tensor
 
 

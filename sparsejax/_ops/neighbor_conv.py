@@ -14,10 +14,10 @@ from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.dtypes import accumulator_dtype, promoted
 from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.rows import gather_rows
-from sparsejax._core.segments import reduce_runs, sum_rows, take_rows
 from sparsejax._core.tracing import mesh_jit
 from sparsejax._ops.conv import feature_rows, product_settings
 from sparsejax._values.neighbor_plan import NeighborPlan
+from sparsejax._values.segments import reduce_runs, sum_rows, take_rows
 from sparsejax.backends._settings import Settings
 
 

@@ -10,9 +10,9 @@ from sparsejax._core import arguments
 from sparsejax._core.dtypes import accumulator_dtype
 from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.rows import gather_rows, owners
-from sparsejax._core.segments import REDUCTIONS, reduce_runs, take_rows
 from sparsejax._core.tracing import mesh_jit
 from sparsejax._values.grid import Grid
+from sparsejax._values.segments import REDUCTIONS, reduce_runs, take_rows
 from sparsejax._values.tensor import SparseTensor, floating_tensor
 
 _LARGEST_TILE = 256
@@ -47,7 +47,7 @@ class SampleTiles(NamedTuple):
 
     def spread(self, values: jax.Array) -> jax.Array:
         """`[batch_size, C]` to `[tiles, 1, C]`."""
-        return take_rows(values, self.samples)[:, None]
+        return take_rows(values, self.samples, rising=True)[:, None]
 
 
 def sample_counts(grid: Grid) -> jax.Array:

@@ -9,10 +9,10 @@ from sparsejax._core import arguments, faults
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.positions import floor_cells, lattice_positions
 from sparsejax._core.rows import gather_rows
-from sparsejax._core.segments import REDUCTIONS, reduce_runs
 from sparsejax._core.tracing import eager_jit, mesh_jit, numpy_for
 from sparsejax._values import make_grid
 from sparsejax._values.grid import finish_rows
+from sparsejax._values.segments import REDUCTIONS, reduce_runs
 from sparsejax._values.tensor import SparseTensor
 from sparsejax.backends._settings import requested_settings
 

@@ -11,11 +11,11 @@ from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.pytree import PyTree
 from sparsejax._core.rows import fit_rows, gather_rows
-from sparsejax._core.segments import take_rows
 from sparsejax._core.tracing import is_concrete, mesh_jit
 from sparsejax._values.grid import Grid, finish_rows, same_sites, single_grid, with_fault
 from sparsejax._values.make_grid import make_grid
 from sparsejax._values.plan import Plan
+from sparsejax._values.segments import take_rows
 
 
 class SparseTensor(PyTree):

@@ -9,13 +9,13 @@ import numpy as np
 
 from sparsejax._core import arguments
 from sparsejax._core.arguments import ArrayLike, Ints
-from sparsejax._core.segments import REDUCTIONS
 from sparsejax._ops.pool import avg_pool, max_pool, sum_pool
 from sparsejax._ops.samples import global_pool
 from sparsejax._values import geometry
 from sparsejax._values.grid import Grid
 from sparsejax._values.plan import Plan, window_plan
 from sparsejax._values.resample import factor_window, refine
+from sparsejax._values.segments import REDUCTIONS
 from sparsejax._values.tensor import SparseTensor
 from sparsejax.nn._module import GeneratingModule, SparseModule, scoped, tensor_argument
 from sparsejax.nn._observer import generate, plan_ready

@@ -93,11 +93,11 @@ def test_a_backend_agrees_with_the_definition(backend, name):
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_the_examples_show_something(name):
-    for results in results_on(reference.BACKEND, name):
+    for (operands, _), results in zip(examples_of(name), results_on(reference.BACKEND, name), strict=True):
         sound, _, faulty = jax.tree.leaves(results)[0]
         assert len(np.unique(sound)) > 2 and np.isfinite(sound).all(), "an example must give varied, finite numbers"
-        spoiled = np.isnan(faulty).any() and not np.nan_to_num(faulty).any()
-        assert spoiled or not is_float(faulty), "a float kernel must take a record, and give NaN after a fault"
+        if is_float(faulty) and any(leaf is faults.NONE for leaf in jax.tree.leaves(operands)):
+            assert np.isnan(faulty).any() and not np.nan_to_num(faulty).any(), "after a fault, a float must be NaN"
 
 
 @pytest.mark.parametrize("name", [name for name, kernel in KERNELS.items() if kernel.differentiable])

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 import sparsejax as sj
+from sparsejax._core import runs
+from sparsejax.backends.reference import _rows
 from support.oracle import assert_close, assert_equal, channel, column, normal
 
 # Part of jit's cache key, so each test has traces of its own and leaves the others' alone.
@@ -15,11 +17,12 @@ own_traces = jax.make_user_context()
 def as_on_a_gpu(monkeypatch, request):
     taken = []
 
-    def take_default(*operands, cpu, default):
-        taken.append(default)
-        return default(*operands)
+    def run_totals(*arguments):
+        taken.append(None)
+        return runs.run_totals(*arguments)
 
-    monkeypatch.setattr(jax.lax, "platform_dependent", take_default)
+    monkeypatch.setattr(_rows, "SCATTERS_IN_ORDER", ())
+    monkeypatch.setattr(_rows, "run_totals", run_totals)
     with own_traces(request.node.name):
         yield
     assert taken

@@ -5,9 +5,11 @@ from sparsejax.backends.reference._conv import conv, edge_dots, integer_conv, ke
 from sparsejax.backends.reference._link import link
 from sparsejax.backends.reference._neighbors import find_neighbors
 from sparsejax.backends.reference._pool import max_pool, pick, unpool
+from sparsejax.backends.reference._rows import best_rows, sum_rows, take_rows
 from sparsejax.backends.reference._sites import reach_sites, sort_sites
 
 __all__ = [
+    "best_rows",
     "conv",
     "edge_dots",
     "find_neighbors",
@@ -18,6 +20,8 @@ __all__ = [
     "pick",
     "reach_sites",
     "sort_sites",
+    "sum_rows",
+    "take_rows",
     "unpool",
 ]
 

@@ -9,7 +9,7 @@ from sparsejax._core.edges import Edges
 from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.products import apply_tap, tap_gradient
 from sparsejax._core.rows import clipped_rows, gather_rows
-from sparsejax._core.segments import combine_runs
+from sparsejax._core.runs import combine_runs
 from sparsejax.backends._backend import Call
 from sparsejax.backends.xla._tiles import Tile, add_to_rows, fold_tiles, set_rows
 
