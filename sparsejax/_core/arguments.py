@@ -1,9 +1,9 @@
 """Checks on arguments. Each error names the argument and what came."""
 
 import math
-import numbers
 import operator
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any, TypeVar
 
 import jax
@@ -11,16 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from sparsejax._core import jax_compat
+from sparsejax._core import jax_compat, limits, numbers
 from sparsejax._core.tracing import is_concrete, numpy_for
 
 T = TypeVar("T")
 Ints = int | Sequence[int]
 # What users pass for an array: anything that `numpy.asarray` takes, or a JAX array or tracer.
 ArrayLike = Any
-Array = jax.Array | np.ndarray  # once checked; NumPy's stay on the host
+Array = numbers.Array
 
-INT32_MAX = 2**31 - 1
+INT32_MAX = numbers.INT32_MAX
 _FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
 
 
@@ -44,7 +44,7 @@ def integer(name: str, value: Any, least: int, most: int = INT32_MAX) -> int:
 
 
 def number(name: str, value: object, least: float, most: float = math.inf) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a static number; got {value!r}")
     if not (least <= float(value) <= most and math.isfinite(value)):
         bound = f"finite and at least {least}" if most == math.inf else f"from {least} to {most}"
@@ -53,7 +53,7 @@ def number(name: str, value: object, least: float, most: float = math.inf) -> fl
 
 
 def optional_capacity(value: object) -> int | None:
-    return None if value is None else integer("capacity", value, 0)
+    return None if value is None else integer("capacity", value, 0, limits.MOST_ROWS)
 
 
 def per_axis(name: str, value: Any, ndim: int, least: int, most: int = INT32_MAX) -> tuple[int, ...]:
@@ -111,10 +111,15 @@ def float_dtype(name: str, dtype: DTypeLike) -> DTypeLike:
     return dtype
 
 
+def features(name: str, value: ArrayLike, shape: Sequence[int | str] | None = None) -> Any:
+    """Of any dtype."""
+    return numbers.as_features(name, array(name, value, shape))
+
+
 def floats(name: str, value: ArrayLike, shape: Sequence[int | str] | None = None) -> Any:
     value = array(name, value, shape)
     float_dtype(name, value.dtype)
-    return value
+    return numbers.as_features(name, value)
 
 
 def reals(name: str, value: ArrayLike, shape: Sequence[int | str] | None = None) -> Any:
@@ -136,8 +141,4 @@ def integers(name: str, value: ArrayLike, shape: Sequence[int | str] | None = No
     value = array(name, value, shape)
     if not jnp.issubdtype(value.dtype, jnp.integer):
         raise TypeError(f"{name} must have an integer dtype; got {value.dtype}")
-    if value.dtype == np.int32:
-        return value
-    xp, limits = numpy_for(value), jnp.iinfo(value.dtype)
-    least, most = (np.array(bound, value.dtype) for bound in (max(limits.min, -INT32_MAX), min(limits.max, INT32_MAX)))
-    return xp.clip(xp.asarray(value), least, most).astype(np.int32)
+    return numbers.as_indices(value)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
+import numpy as np
 from jax import lax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.extend import core
@@ -199,7 +200,9 @@ def _lowering_rule(lower: Callable[..., object], platform: str, ctx: Any, *value
     local = [AbstractArray(each.shape, each.dtype) for each in ctx.avals_in]
     ctx = ctx.replace(avals_in=local, module_context=module.replace(axis_context=axes))
     function = functools.partial(lower, Lowering(platform, exporting, partitioned), use=use)
-    with warnings.catch_warnings():
+    # The library computes positions in float64 even where x64 is off.
+    wide = jax.enable_x64.value or any(each.dtype == np.float64 for each in local)
+    with jax.enable_x64(wide), warnings.catch_warnings():
         # Users can do nothing about this one, and the supported versions of JAX all still have that backend.
         warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
         return mlir.lower_fun(function, multiple_results=True)(ctx, *values)

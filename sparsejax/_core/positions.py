@@ -1,6 +1,6 @@
 """From float positions to the cells of a lattice."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from sparsejax._core import arguments, faults
+from sparsejax._core import arguments, faults, numbers
 from sparsejax._core.arguments import Array, ArrayLike
 from sparsejax._core.faults import Kind, Record
 from sparsejax._core.tracing import is_concrete, numpy_for
@@ -16,25 +16,31 @@ from sparsejax._core.tracing import is_concrete, numpy_for
 _FAR = 2**31 - 128  # the largest float32 that fits in an int32
 
 
-def lattice_positions(points: Array, voxel_size: ArrayLike, origin: ArrayLike) -> tuple[Any, Any, Record]:
-    """The points in voxels, whether each is finite, and a fault if the lattice makes no sense."""
-    xp = numpy_for(points, voxel_size, origin)
-    narrow = jnp.issubdtype(points.dtype, jnp.floating) and points.dtype.itemsize < 8
-    dtype = np.float32 if narrow else np.float64 if xp is np else jax.dtypes.canonicalize_dtype(np.float64)
-    size, start, sound = lattice_arguments(voxel_size, "origin", origin, points.shape[1], dtype)
-    with np.errstate(all="ignore"):
+class Cells(NamedTuple):
+    """Where `N` points lie on a lattice."""
+
+    cells: Any  # int32 [N, D]
+    offsets: Any  # [N, D]; from the cell's centre, in voxels
+    finite: Any  # bool [N]
+    fault: Record  # if the lattice makes no sense
+
+
+def lattice_cells(points: Array, voxel_size: ArrayLike, origin: ArrayLike) -> Cells:
+    xp, widest = numpy_for(points, voxel_size, origin), jax.dtypes.canonicalize_dtype(np.float64)
+    with numbers.position_precision(points=points) as dtype, np.errstate(all="ignore"):
+        size, start, sound = lattice_arguments(voxel_size, "origin", origin, points.shape[1], dtype)
         points = xp.asarray(points).astype(dtype)
         finite = xp.isfinite(points).all(1)
-        offsets, divisor = xp.where(finite[:, None], points - start, 0), xp.broadcast_to(size, points.shape)
+        shifted, divisor = xp.where(finite[:, None], points, start) - start, xp.broadcast_to(size, points.shape)
         if xp is jnp:
             # Without the barrier XLA multiplies by the reciprocal, which misplaces points on voxel borders.
-            offsets, divisor = lax.optimization_barrier((offsets, divisor))
-        return offsets / divisor, finite, faults.record(Kind.VOXEL_SIZE, ~sound)
-
-
-def floor_cells(positions: Array) -> Any:
-    xp = numpy_for(positions)
-    return xp.clip(xp.nan_to_num(xp.floor(positions)), -_FAR, _FAR).astype(np.int32)
+            shifted, divisor = lax.optimization_barrier((shifted, divisor))
+        positions = shifted / divisor
+        cells = xp.clip(xp.nan_to_num(xp.floor(positions)), -_FAR, _FAR)
+        # Taking the half from the fraction, not from the position, rounds little.
+        offsets = xp.where(abs(positions) < 2.0**31, positions - cells, 0) - 0.5
+        cells, offsets = cells.astype(np.int32), offsets if dtype == np.float32 else offsets.astype(widest)
+    return Cells(cells, offsets, finite, faults.record(Kind.VOXEL_SIZE, ~sound))
 
 
 def lattice_arguments(

@@ -14,7 +14,7 @@ from sparsejax._core.dtypes import accumulator_dtype
 from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.faults import Kind, Record
 from sparsejax._core.jax_compat import vary_together
-from sparsejax._core.positions import floor_cells, lattice_positions
+from sparsejax._core.positions import lattice_cells
 from sparsejax._core.rows import fit_rows
 from sparsejax._core.tracing import mesh_jit, numpy_for
 from sparsejax._values.grid import Grid
@@ -44,16 +44,14 @@ def interpolate(
     grid = floating_tensor("x", x).grid
     points = arguments.reals("points", points, ("P", grid.ndim))
     batch = np.zeros(len(points), np.int32) if batch is None else arguments.integers("batch", batch, (len(points),))
-    positions, finite, bad_lattice = lattice_positions(points, voxel_size, origin)
+    cells, offsets, finite, bad_lattice = lattice_cells(points, voxel_size, origin)
     batch = numpy_for(batch).asarray(batch)
     bad_sample = faults.record_row(Kind.SAMPLE, finite & ((batch < 0) | (batch >= grid.batch_size)), grid.batch_size)
     fault = faults.first(grid._fault, faults.report(bad_lattice, bad_sample))
 
-    # Taking the half from the fraction, not from the position, rounds nothing.
-    xp, cells = numpy_for(positions), floor_cells(positions)
-    fractions = xp.where(abs(positions) < 2.0**31, positions - cells.astype(positions.dtype), 0)
-    lower = fractions < 0.5
-    fractions = xp.where(lower, fractions + 0.5, fractions - 0.5)
+    # A point lies between the centre of its own cell and that of the nearer neighbour.
+    lower = offsets < 0
+    fractions = offsets + lower.astype(offsets.dtype)
     return _blend(x.features, grid, cells - lower.astype(np.int32), fractions, batch, finite, fault)
 
 

@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from sparsejax import _kernels
-from sparsejax._core import arguments
+from sparsejax._core import arguments, numbers
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.dtypes import accumulator_dtype, promoted
 from sparsejax._core.epilogue import Epilogue
@@ -138,7 +138,10 @@ def _weighing(
         ("out_importance", outputs, plan.num_outputs),
         ("normalize", None if side else normalize, plan.num_inputs),
     ]
-    arrays = (None if value is None else arguments.reals(name, value, (size,)) for name, value, size in given)
+    arrays = (
+        None if value is None else numbers.as_features(name, arguments.reals(name, value, (size,)))
+        for name, value, size in given
+    )
     return _Importances(*arrays), side
 
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sparsejax._core import arguments, faults
+from sparsejax._core import arguments, faults, numbers
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.dtypes import promoted
 from sparsejax._core.epilogue import Epilogue
@@ -50,7 +50,7 @@ def prune(
     keep = arguments.booleans("keep", keep, (grid.capacity,))
     capacity = arguments.optional_capacity(capacity)
     if score is not None:
-        score = arguments.reals("score", score, (grid.capacity,))
+        score = numbers.as_scores(arguments.reals("score", score, (grid.capacity,)))
         score = score if is_concrete(score) else lax.stop_gradient(score)
     ranked = score is not None and capacity is not None and capacity < grid.capacity
     sites, rows = _kept_sites(grid, keep, *((score, capacity) if ranked else (None, None)))
@@ -110,11 +110,11 @@ def union_add(
             raise ValueError(f"a and b must have the same {name}; got {ours} and {theirs}")
     capacity = arguments.optional_capacity(capacity)
     shape = first.spatial_shape and second.spatial_shape and tuple(map(max, first.spatial_shape, second.spatial_shape))
-    sites, order, numbers = _joined_sites(first, second, requested_settings(backend))
+    sites, order, site_numbers = _joined_sites(first, second, requested_settings(backend))
     fault = faults.first(first._fault, second._fault)
     rows_out = counted_capacity(sites.needed, capacity, len(order), fault)
     out = generated_grid(sites, rows_out, first.batch_size, shape, fault)
-    return SparseTensor(_add((a.features, b.features), (first, second), order, numbers, out), out)
+    return SparseTensor(_add((a.features, b.features), (first, second), order, site_numbers, out), out)
 
 
 @eager_jit("settings")
@@ -127,12 +127,16 @@ def _joined_sites(a: Grid, b: Grid, settings: Settings) -> tuple[Sites, jax.Arra
 
 @mesh_jit()
 def _add(
-    features: tuple[jax.Array, jax.Array], grids: tuple[Grid, Grid], order: jax.Array, numbers: jax.Array, out: Grid
+    features: tuple[jax.Array, jax.Array],
+    grids: tuple[Grid, Grid],
+    order: jax.Array,
+    site_numbers: jax.Array,
+    out: Grid,
 ) -> jax.Array:
     parts = []
     for part, grid, start in zip(promoted(*features), grids, (0, grids[0].capacity), strict=True):
-        ours = (order >= start) & (order < start + grid.capacity) & (numbers < len(numbers))
+        ours = (order >= start) & (order < start + grid.capacity) & (site_numbers < len(site_numbers))
         rows = jnp.full(out.capacity, grid.capacity, jnp.int32)
-        rows = rows.at[jnp.where(ours, numbers, out.capacity)].set(order - start, mode="drop")
+        rows = rows.at[jnp.where(ours, site_numbers, out.capacity)].set(order - start, mode="drop")
         parts.append(_take(part, rows, grid, out))
     return parts[0] + parts[1]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from sparsejax._core import arguments, faults
 from sparsejax._core.arguments import ArrayLike
-from sparsejax._core.positions import floor_cells, lattice_positions
+from sparsejax._core.positions import lattice_cells
 from sparsejax._core.rows import gather_rows
 from sparsejax._core.tracing import eager_jit, mesh_jit, numpy_for
 from sparsejax._values import make_grid
@@ -69,12 +69,11 @@ def voxelize(
     """
     points = arguments.reals("points", points, ("N", "D"))
     reduce = arguments.choice("reduce", reduce, REDUCTIONS)
-    features = (arguments.array if reduce == "max" else arguments.floats)("features", features, (len(points), "C"))
+    features = (arguments.features if reduce == "max" else arguments.floats)("features", features, (len(points), "C"))
     batch, mask, batch_size, shape = make_grid.site_arguments("points", points, batch, mask, batch_size, spatial_shape)
     capacity = arguments.optional_capacity(capacity)
 
-    positions, finite, bad_lattice = lattice_positions(points, voxel_size, origin)
-    cells = floor_cells(positions)
+    cells, _, finite, bad_lattice = lattice_cells(points, voxel_size, origin)
     kept = numpy_for(mask).asarray(mask) & finite
     if shape is not None:
         kept = kept & ~make_grid.outside(cells, shape)

@@ -57,7 +57,7 @@ def collate(
             raise TypeError(f"samples[{i}] must be a pair (features, coords); got {type(sample).__name__}")
         ndim, channels = (coords[0].shape[1], features[0].shape[1]) if i else ("D", "C")
         coords.append(arguments.integers(f"coords of samples[{i}]", sample[1], ("N", ndim)))
-        features.append(arguments.array(f"features of samples[{i}]", sample[0], (len(coords[i]), channels)))
+        features.append(arguments.features(f"features of samples[{i}]", sample[0], (len(coords[i]), channels)))
     if not coords:
         raise ValueError("samples must hold at least one (features, coords); got none")
     return sparse_tensor(
@@ -113,7 +113,7 @@ def from_dense(
     Raises:
         CapacityError: there are more active cells than `capacity`.
     """
-    array = arguments.array("array", array)
+    array = arguments.features("array", array)
     cells = array.shape[:-1]
     if not 2 <= len(cells) <= 1 + MOST_AXES or not 0 < math.prod(cells) <= arguments.INT32_MAX:
         raise ValueError(

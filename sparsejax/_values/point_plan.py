@@ -1,6 +1,5 @@
 """Neighbour lists from float positions."""
 
-import contextlib
 import dataclasses
 import math
 
@@ -10,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from sparsejax import _kernels
-from sparsejax._core import arguments, faults, site_keys
+from sparsejax._core import arguments, faults, numbers, site_keys
 from sparsejax._core.arguments import ArrayLike, Ints
 from sparsejax._core.faults import Kind, Record
 from sparsejax._core.positions import lattice_arguments
@@ -83,21 +82,18 @@ def point_plan(
     points, centres = (each if is_concrete(each) else lax.stop_gradient(each) for each in (points, centres))
 
     concrete = is_concrete(points, centres, voxel_size, offset)
-    narrow = all(jnp.issubdtype(each.dtype, jnp.floating) and each.dtype.itemsize < 8 for each in (points, centres))
-    dtype = np.float32 if narrow else np.float64 if concrete else jax.dtypes.canonicalize_dtype(np.float64)
     offset = default_offset(sizes) if offset is None else offset
-    size, shift, sound = lattice_arguments(voxel_size, "offset", offset, len(sizes), dtype)
-    xp = numpy_for(size, shift)
-    rows = (-size if transposed else size, shift, (_REACH * np.array([sizes])).astype(dtype))
-    rule = xp.concatenate([xp.broadcast_to(row, (1, len(sizes))) for row in rows])
     if capacity is None and not concrete:
         raise ValueError(
             "capacity= is needed: the positions are traced, so the number of edges is unknown. Pass capacity=, or "
             "for a model call nn.fit_capacities."
         )
 
-    # Survey coordinates lose half a metre in float32.
-    with jax.enable_x64() if concrete and not narrow else contextlib.nullcontext():
+    with numbers.position_precision(in_positions=points, out_positions=centres) as dtype:
+        size, shift, sound = lattice_arguments(voxel_size, "offset", offset, len(sizes), dtype)
+        xp = numpy_for(size, shift)
+        rows = (-size if transposed else size, shift, (_REACH * np.array([sizes])).astype(dtype))
+        rule = xp.concatenate([xp.broadcast_to(row, (1, len(sizes))) for row in rows])
         if capacity is None:
             splits = _search(points, centres, rule, sizes, 0, settings)[2]
             capacity = counted_capacity(numpy_for(splits).asarray(splits)[-1], capacity, 0, faults.NONE)

@@ -166,7 +166,7 @@ def sparse_tensor(
         ([1.0, 2.0, 3.0, 0.0], [True, True, True, False])
     """
     coords = arguments.array("coords", coords, ("N", "D"))
-    features = arguments.array("features", features, (len(coords), "C"))
+    features = arguments.features("features", features, (len(coords), "C"))
     grid = make_grid(
         coords, batch, batch_size=batch_size, spatial_shape=spatial_shape, mask=mask, capacity=capacity, backend=backend
     )
@@ -215,7 +215,7 @@ def _common_grid(tensors: Sequence[SparseTensor], names: str) -> tuple[Grid, dic
 
 
 def _feature_rows(features: ArrayLike, grid: Grid) -> jax.Array:
-    return jnp.asarray(arguments.array("features", features, (*grid.mask.shape, "C")))
+    return jnp.asarray(arguments.features("features", features, (*grid.mask.shape, "C")))
 
 
 def _checked_plans(plans: object) -> dict[str, Plan]:
