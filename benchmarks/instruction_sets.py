@@ -28,11 +28,12 @@ def instruction_sets(coords: np.ndarray) -> Figures:
     for width in (16, 64, 128):
         x, kernel = normal(len(coords), width), normal(3, 3, 3, width, width)
         codes = [jnp.asarray(rng.integers(-128, 128, each.shape, np.int8)) for each in (x, kernel)]
-        for what, function, arguments in [
+        cases: list[tuple[str, Callable[..., object], tuple[object, ...]]] = [
             ("float32 layer", sj.conv, (x, kernel, plan)),
             ("both gradients", gradients, (x, kernel, x, plan)),
             ("int8 layer", integer, (*codes, None, plan)),
-        ]:
+        ]
+        for what, function, arguments in cases:
             sides = [_compiled_for(name, function, arguments) for name in (BASELINE, best)]
             verify(sides[1](), sides[0]())
             baseline, ours = take_turns(*sides, rounds=4)
