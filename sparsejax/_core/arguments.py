@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -99,6 +99,17 @@ def whole_rows(name: str, value: T) -> T:
             "device its own grid with jax.shard_map, or shard a leading axis of samples and use jax.vmap."
         )
     return value
+
+
+def own_dtypes(name: str, expected: Mapping[type, object]) -> None:
+    """Refuses a grid or plan whose arrays, given by the dtype that they should have, were cast with its features."""
+    for dtype, arrays in expected.items():
+        for leaf in jax.tree.leaves(arrays):
+            if leaf.dtype != dtype:
+                raise TypeError(
+                    f"the indices inside {name} have become {leaf.dtype}, as by a jax.tree.map over a whole tensor or "
+                    "plan. To change the dtype of a tensor's features, use x.astype(dtype)."
+                )
 
 
 def float_dtype(name: str, dtype: DTypeLike) -> DTypeLike:

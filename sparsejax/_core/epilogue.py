@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from sparsejax._core.faults import Record
 from sparsejax._core.pytree import PyTree, static
@@ -59,7 +59,9 @@ class Epilogue(PyTree):
             return masked(self.arithmetic(sums))
         residual = None if self.residual is None else masked(self.residual)
         # A product spoils the gradients too, which a `where` would not. It comes first, since relu hides a NaN's slope.
-        value = dataclasses.replace(self, residual=residual)._affine(masked(sums)) * _one_or_nan(self.fault, sums.dtype)
+        value = dataclasses.replace(self, residual=residual)._affine(masked(sums)) * one_or_nan(
+            self.fault[0] != 0, sums.dtype
+        )
         return masked(self._activated(value))
 
     def arithmetic(self, sums: jax.Array) -> jax.Array:
@@ -107,9 +109,9 @@ def _aligned(part: jax.Array, sums: jax.Array) -> jax.Array:
     return lax.broadcast_to_rank(part.astype(sums.dtype), sums.ndim)
 
 
-def _one_or_nan(fault: Record, dtype: DTypeLike) -> jax.Array:
+def one_or_nan(spoiled: ArrayLike, dtype: DTypeLike) -> jax.Array:
     # Chosen as bits, so that a sound program holds no NaN for `jax.debug_nans` to find.
-    return lax.bitcast_convert_type(jnp.where(fault[0] == 0, _ONE_BITS, _NAN_BITS), jnp.float32).astype(dtype)
+    return lax.bitcast_convert_type(jnp.where(spoiled, _NAN_BITS, _ONE_BITS), jnp.float32).astype(dtype)
 
 
 def _gated(value: jax.Array, gate: jax.Array) -> jax.Array:

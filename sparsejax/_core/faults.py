@@ -4,6 +4,7 @@ A record is int32 `[kind, value, limit]`, with kind 0 for none.
 """
 
 import enum
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -83,6 +84,10 @@ class Recorder:
         with eagerly_if_concrete(self._fault):
             return jnp.asarray(self._fault)[..., 0] == 0
 
+    def _details(self, fault: np.ndarray, position: tuple[int, ...]) -> str:
+        """What this value, at that position of a stack, can add to the message of its fault."""
+        return ""
+
 
 def record(kind: Kind, happened: ArrayLike, value: ArrayLike = 0, limit: ArrayLike = 0) -> Record:
     xp = numpy_for(happened, value, limit)
@@ -136,7 +141,7 @@ def check(tree: object) -> None:
 
     Args:
         tree: any pytree. Its grids, plans and tensors are checked, also those that `vmap` has stacked. Other leaves are
-            ignored.
+            ignored, and a tree that holds nothing else gets a warning.
 
     Raises:
         CapacityError: a grid had more sites than rows, or a plan more edges than its capacity.
@@ -151,15 +156,27 @@ def check(tree: object) -> None:
         ...     print(error.needed)
         2
     """
-    for path, node in jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, Recorder)):
-        if not isinstance(node, Recorder):
-            continue
+    if not raise_first(tree):
+        warnings.warn(
+            "check found no grid, plan or tensor in tree, so it has checked nothing. Arrays record no fault: return "
+            "the grid beside them.",
+            stacklevel=2,
+        )
+
+
+def raise_first(tree: object) -> int:
+    """`check` without its warning. Returns how many grids and plans it looked at."""
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, Recorder))
+    recorders = [(path, node) for path, node in nodes if isinstance(node, Recorder)]
+    for path, node in recorders:
         if not is_concrete(node._fault):
             raise TypeError("check runs on the host, but tree is traced; return the grid and check it outside")
         faults = _local_records(node._fault)
         for position in np.argwhere(faults[..., 0])[:1]:
             mapped = f", at mapped index {position.tolist()}" if len(position) else ""
-            raise_recorded(faults[tuple(position)], f" (in tree{jax.tree_util.keystr(path)}{mapped})")
+            fault, where = faults[tuple(position)], f" (in tree{jax.tree_util.keystr(path)}{mapped})"
+            raise_recorded(fault, node._details(fault, tuple(position)) + where)
+    return len(recorders)
 
 
 def _local_records(fault: jax.Array) -> np.ndarray:
@@ -171,6 +188,11 @@ def _local_records(fault: jax.Array) -> np.ndarray:
             records[shard.index] = shard.data
     # shard_map joins the devices' records end to end, unless they were given an axis of their own.
     return records if records.shape[-1] == len(NONE) else records.reshape(*records.shape[:-1], -1, len(NONE))
+
+
+def outside_details(coords: np.ndarray, spatial_shape: tuple[int, ...]) -> str:
+    """What follows the message of a `BORDER` fault."""
+    return f": {coords.tolist()} is not within {spatial_shape}"
 
 
 def raise_recorded(fault: Record, where: str = "") -> None:

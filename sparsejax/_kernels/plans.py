@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import ShapeDtypeStruct
 
-from sparsejax._core.arguments import INT32_MAX
+from sparsejax._core import limits
 from sparsejax._core.search_keys import search_keys
 from sparsejax._core.site_keys import PADDING, Sites
 from sparsejax._core.window import Window
@@ -75,11 +75,7 @@ def _link_shapes(
     fine_keys: jax.Array, fine_box: jax.Array, coarse_keys: jax.Array, coarse_box: jax.Array, *, window: Window
 ) -> object:
     pairs = window.most_pairs(fine_keys.shape[1], coarse_keys.shape[1])
-    if max(pairs, window.taps + 1) > INT32_MAX:
-        raise ValueError(
-            f"kernel_size={window.kernel_size} gives {window.taps} taps and up to {pairs} pairs, but a plan holds "
-            "fewer than 2^31 - 1 of each"
-        )
+    limits.check_pairs(window.kernel_size, pairs)
     return _integers(pairs), _integers(pairs), _integers(window.taps + 1)
 
 

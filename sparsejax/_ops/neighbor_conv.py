@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
@@ -123,6 +124,7 @@ def neighbor_kernel_grad(
 def _single_plan(plan: NeighborPlan) -> NeighborPlan:
     if arguments.instance("plan", plan, NeighborPlan).index.ndim != 1:
         raise ValueError(f"plan is a stack of plans, with index {list(plan.index.shape)}; use it under vmap")
+    arguments.own_dtypes("plan", {np.int32: plan})
     return plan
 
 

@@ -11,7 +11,7 @@ from sparsejax._core.positions import lattice_cells
 from sparsejax._core.rows import gather_rows
 from sparsejax._core.tracing import eager_jit, mesh_jit, numpy_for
 from sparsejax._values import make_grid
-from sparsejax._values.grid import finish_rows
+from sparsejax._values.grid import finish_rows, outside
 from sparsejax._values.segments import REDUCTIONS, reduce_runs
 from sparsejax._values.tensor import SparseTensor
 from sparsejax.backends._settings import requested_settings
@@ -76,7 +76,7 @@ def voxelize(
     cells, _, finite, bad_lattice = lattice_cells(points, voxel_size, origin)
     kept = numpy_for(mask).asarray(mask) & finite
     if shape is not None:
-        kept = kept & ~make_grid.outside(cells, shape)
+        kept = kept & ~outside(cells, shape)
     fault = faults.report(bad_lattice, *make_grid.range_faults(cells, batch, kept, batch_size, None))
     sites, order, numbers = make_grid.sort_sites(cells, batch, kept, batch_size, requested_settings(backend))
     capacity = make_grid.counted_capacity(sites.needed, capacity, len(points), fault)

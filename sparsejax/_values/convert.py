@@ -88,8 +88,10 @@ def uncollate(x: SparseTensor) -> list[tuple[np.ndarray, np.ndarray]]:
         raise TypeError("uncollate runs on the host, but x is traced")
     faults.check(grid)
     features, coords, batch, mask = jax.device_get((x.features, grid.coords, grid.batch, grid.mask))
-    samples = (mask & (batch == sample) for sample in range(grid.batch_size))
-    return [(features[rows], coords[rows]) for rows in samples]
+    rows = np.flatnonzero(mask)
+    rows = rows[np.argsort(batch[rows], kind="stable")]
+    ends = np.cumsum(np.bincount(batch[rows], minlength=grid.batch_size))
+    return [(features[part], coords[part]) for part in np.split(rows, ends[:-1])]
 
 
 def from_dense(

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from sparsejax._core import arguments
+from sparsejax._core import arguments, limits
 from sparsejax._core.arguments import INT32_MAX, Ints
 from sparsejax._core.window import GEOMETRY_LIMIT, Window
 from sparsejax._values.grid import Grid
@@ -24,6 +24,7 @@ def make_window(ndim: int, kernel_size: Ints, stride: Ints = 1, padding: Ints = 
 
 def submanifold_window(ndim: int, kernel_size: Ints, dilation: Ints) -> Window:
     window = make_window(ndim, kernel_size, dilation=dilation)
+    limits.check_taps("kernel_size", window.kernel_size)
     return window._replace(padding=tuple(d * ((k - 1) // 2) for k, _, _, d in window.axes()))
 
 

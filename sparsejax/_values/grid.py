@@ -78,10 +78,20 @@ class Grid(PyTree, Recorder):
         batch = np.zeros(len(coords), np.int32) if batch is None else arguments.integers("batch", batch, (len(coords),))
         return _lookup(self._index, coords, batch)
 
+    def _details(self, fault: np.ndarray, position: tuple[int, ...]) -> str:
+        kind, row, _ = fault
+        readable = getattr(self.coords, "is_fully_addressable", True) and self.coords.ndim == len(position) + 2
+        if kind != Kind.BORDER or not self.spatial_shape or not readable or row >= self.capacity:
+            return ""
+        # The record may have come from an earlier grid, whose rows were others.
+        coords = np.asarray(self.coords)[(*position, row)]
+        return faults.outside_details(coords, self.spatial_shape) if outside(coords[None], self.spatial_shape) else ""
+
     def __repr__(self) -> str:
         if not hasattr(self.coords, "shape"):
             return f"Grid(coords={self.coords!r}, ...)"
         known = is_concrete(self.count, self._fault) and isinstance(self.count, jax.Array | np.ndarray)
+        known = known and self.count.dtype == np.int32  # a gradient's leaves hold no numbers
         state = f", count={self.count}, ok={self.ok}" if known else ""
         return (
             f"Grid(capacity={self.capacity}, ndim={self.ndim}, batch_size={self.batch_size}, "
@@ -100,9 +110,21 @@ def _lookup(index: Index, coords: ArrayLike, batch: ArrayLike) -> jax.Array:
     return jnp.where(found, clipped_rows(index.rows, slots), -1)
 
 
+def outside(coords: Any, spatial_shape: tuple[int, ...]) -> Any:
+    return ((coords < 0) | (coords >= np.array([spatial_shape], np.int32))).any(1)
+
+
 def single_grid(name: str, grid: Grid) -> Grid:
     if arguments.instance(name, grid, Grid).coords.ndim != 2:
         raise ValueError(f"{name} is a stack of grids, with coords {list(grid.coords.shape)}; use it under vmap")
+    arguments.own_dtypes(
+        name,
+        {
+            np.bool_: grid.mask,
+            np.uint32: grid._index.keys,
+            np.int32: (grid.coords, grid.batch, grid.count, grid._index[1:], grid._fault),
+        },
+    )
     return grid
 
 

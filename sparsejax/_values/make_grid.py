@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparsejax import _kernels
-from sparsejax._core import arguments, faults, site_keys
+from sparsejax._core import arguments, faults, limits, site_keys
 from sparsejax._core.arguments import Array, ArrayLike
 from sparsejax._core.faults import Kind, Record
 from sparsejax._core.rows import clipped_rows, compact, fit_rows
 from sparsejax._core.site_keys import COORDINATE_LIMIT, Sites
 from sparsejax._core.tracing import eager_jit, is_concrete, numpy_for
-from sparsejax._values.grid import Grid, Index, with_fault
+from sparsejax._values.grid import Grid, Index, outside, with_fault
 from sparsejax.backends._settings import Settings, requested_settings
 
 MOST_AXES = 4
@@ -61,7 +61,9 @@ def make_grid(
     """
     coords = arguments.integers("coords", coords, ("N", "D"))
     batch, mask, batch_size, spatial_shape = site_arguments("coords", coords, batch, mask, batch_size, spatial_shape)
-    capacity = len(coords) if capacity is None else arguments.integer("capacity", capacity, 0)
+    capacity = len(coords) if capacity is None else arguments.integer("capacity", capacity, 0, limits.MOST_ROWS)
+    if spatial_shape and is_concrete(coords, mask):
+        _refuse_outside(np.asarray(coords), np.asarray(mask), spatial_shape)
     fault = faults.report(*range_faults(coords, batch, mask, batch_size, spatial_shape), _overflow(mask, capacity))
     grid, found = _index_rows(coords, batch, mask, batch_size, spatial_shape, capacity, requested_settings(backend))
     return with_fault(grid, faults.report(found, inherited=fault))
@@ -87,10 +89,6 @@ def site_arguments(
     )
 
 
-def outside(coords: Array, spatial_shape: tuple[int, ...]) -> Any:
-    return ((coords < 0) | (coords >= np.array([spatial_shape], np.int32))).any(1)
-
-
 def range_faults(coords: Array, batch: Array, mask: Array, batch_size: int, spatial_shape: Shape) -> list[Record]:
     coords, batch, mask = (numpy_for(each).asarray(each) for each in (coords, batch, mask))
     too_far = ((coords < -COORDINATE_LIMIT) | (coords > COORDINATE_LIMIT)).any(1)
@@ -99,6 +97,12 @@ def range_faults(coords: Array, batch: Array, mask: Array, batch_size: int, spat
         faults.record_row(Kind.BORDER, mask & outside(coords, spatial_shape)) if spatial_shape else faults.NONE,
         faults.record_row(Kind.COORDINATE, mask & too_far),
     ]
+
+
+def _refuse_outside(coords: np.ndarray, mask: np.ndarray, spatial_shape: tuple[int, ...]) -> None:
+    """A record has no room for the coordinates, so this adds them while they are at hand."""
+    for row in np.flatnonzero(mask & outside(coords, spatial_shape))[:1]:
+        faults.raise_recorded(faults.record(Kind.BORDER, True, row), faults.outside_details(coords[row], spatial_shape))
 
 
 def _overflow(mask: Array, capacity: int) -> Record:
@@ -156,6 +160,9 @@ def counted_capacity(needed: jax.Array, capacity: int | None, traced_default: in
         return capacity
     if not is_concrete(needed):
         return traced_default
+    if int(needed) > limits.MOST_ROWS:
+        message = f"at least {int(needed)} rows or edges are needed, but the limit of any capacity is 2^30"
+        raise faults.CapacityError(message, int(needed))
     return max(int(needed), int(is_concrete(fault) and not faults.known_sound(fault)))
 
 

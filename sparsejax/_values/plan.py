@@ -4,9 +4,10 @@ import dataclasses
 import functools
 
 import jax
+import numpy as np
 
 from sparsejax import _kernels
-from sparsejax._core import arguments, faults
+from sparsejax._core import arguments, faults, limits
 from sparsejax._core.arguments import Ints
 from sparsejax._core.edges import Edges, Side
 from sparsejax._core.faults import Kind, Record
@@ -18,6 +19,7 @@ from sparsejax._core.window import Window
 from sparsejax._values import geometry
 from sparsejax._values.grid import Grid, Index, single_grid, with_fault
 from sparsejax._values.make_grid import Shape, counted_capacity, generated_grid
+from sparsejax._values.neighbor_plan import NeighborPlan
 from sparsejax.backends._settings import Settings, requested_settings
 
 _FIRST_GUESS = 8  # generated sites for each input row
@@ -108,8 +110,12 @@ class Plan(PyTree):
 
 
 def single_plan(name: str, plan: object) -> Plan:
+    if isinstance(plan, NeighborPlan):
+        raise TypeError(f"{name} must be a Plan; got a NeighborPlan, which goes with neighbor_conv")
     checked = arguments.instance(name, plan, Plan)
     single_grid(name, checked.in_grid)
+    single_grid(name, checked.out_grid)
+    arguments.own_dtypes(name, {np.int32: checked._edges})
     return checked
 
 
@@ -295,10 +301,14 @@ def window_plan(
     out_grid: Grid | None,
     backend: str | None = None,
 ) -> Plan:
+    limits.check_taps("kernel_size", window.kernel_size)
     extra = geometry.make_output_padding(grid.ndim, output_padding)
     capacity, settings = arguments.optional_capacity(capacity), requested_settings(backend)
     if out_grid is None:
         shape = geometry.output_shape(grid.spatial_shape, window, transposed, extra)
+        if capacity is not None:  # before the sites take any time or memory
+            fine, coarse = (capacity, grid.capacity) if transposed else (grid.capacity, capacity)
+            limits.check_pairs(window.kernel_size, window.most_pairs(fine, coarse))
         out_grid = reached_grid(grid, grid._index, window, transposed, shape, capacity, settings)
     else:
         for attribute in ("ndim", "batch_size"):

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from sparsejax._core import arguments
+from sparsejax._core import arguments, limits
 from sparsejax._core.arguments import ArrayLike, Ints
 from sparsejax._core.tracing import eager_jit, is_concrete
 from sparsejax._core.window import GEOMETRY_LIMIT, Window
@@ -65,6 +65,7 @@ def refine(
         CapacityError: there are more children than `capacity`.
     """
     window = factor_window("factor", factor, single_grid("grid", grid).ndim)
+    limits.check_taps("factor", window.kernel_size)
     index = grid._index
     if mask is not None:
         index = _masked_index(grid, arguments.booleans("mask", mask, (grid.capacity,)))

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-from sparsejax._core import arguments
+from sparsejax._core import arguments, limits
 from sparsejax._core.arguments import ArrayLike
-from sparsejax._core.epilogue import Epilogue
+from sparsejax._core.epilogue import Epilogue, one_or_nan
 from sparsejax._core.pytree import PyTree
 from sparsejax._core.rows import fit_rows, gather_rows
 from sparsejax._core.tracing import is_concrete, mesh_jit
@@ -53,10 +54,20 @@ class SparseTensor(PyTree):
         Returns:
             A new tensor with this one's grid and plans.
         """
-        result = object.__new__(SparseTensor)
         features = _feature_rows(features, self.grid)
+        if not jnp.issubdtype(features.dtype, jnp.floating):  # they may be an array of the grid, such as its coords
+            return SparseTensor(features, self.grid, self._plans)
+        result = object.__new__(SparseTensor)
         vars(result).update(vars(self), features=features, _children=(features, *self._flatten()[0][1:]))
         return result
+
+    def astype(self, dtype: DTypeLike) -> "SparseTensor":
+        """This tensor with its features cast. The indices in its grid and plans keep their dtypes.
+
+        Args:
+            dtype: the new dtype of the features.
+        """
+        return self.with_features(self.features.astype(dtype))
 
     def with_plans(self, mapping: Mapping[str, Plan]) -> "SparseTensor":
         """Adds plans, for layers with those `indice_key`s to find.
@@ -77,7 +88,8 @@ class SparseTensor(PyTree):
                 is traced gives NaN for float features.
 
         Returns:
-            `[*rows.shape, C]` in the features' dtype, with zeros for -1 and for padding rows.
+            `[*rows.shape, C]` in the features' dtype, with zeros for -1 and for padding rows. Floats are all NaN if
+            the grid has a fault, since a point that did not fit has the row -1 too.
         """
         capacity = single_grid("the tensor", self.grid).capacity
         rows = arguments.integers("rows", rows)
@@ -85,7 +97,7 @@ class SparseTensor(PyTree):
             rows = np.asarray(rows)
             for row in rows[(rows < -1) | (rows >= capacity)][:1]:
                 raise ValueError(f"rows must be from -1 to {capacity - 1}; got {row}")
-        return _gather(finish_rows(self.features, self.grid), rows)
+        return _gather(self.features, self.grid, rows)
 
     def to_dense(self) -> jax.Array:
         """Writes the features into a dense array. The grid must have a `spatial_shape`.
@@ -93,8 +105,10 @@ class SparseTensor(PyTree):
         Returns:
             `[batch_size, *spatial_shape, C]`, with zeros at inactive sites. Floats are all NaN if the grid has a fault.
         """
-        if single_grid("the tensor", self.grid).spatial_shape is None:
+        single_grid("the tensor", self.grid)
+        if self.grid.spatial_shape is None:
             raise ValueError("to_dense needs a grid with a spatial_shape; this one is unbounded")
+        limits.check_dense((self.grid.batch_size, *self.grid.spatial_shape, self.features.shape[1]))
         return _to_dense(self.features, self.grid)
 
     def __add__(self, other: "SparseTensor") -> "SparseTensor":
@@ -228,13 +242,15 @@ def _checked_plans(plans: object) -> dict[str, Plan]:
 
 
 @mesh_jit()
-def _gather(features: jax.Array, rows: jax.Array) -> jax.Array:
-    capacity = len(features)
-    floating = jnp.issubdtype(features.dtype, jnp.floating)
-    take = take_rows if floating and rows.size else gather_rows
-    result = take(fit_rows(features, max(capacity, 1)), jnp.where(rows < 0, capacity + 1, rows).ravel())
-    result = result.reshape(*rows.shape, features.shape[1])
-    return jnp.where(((rows < -1) | (rows >= capacity))[..., None], jnp.nan, result) if floating else result
+def _gather(features: jax.Array, grid: Grid, rows: jax.Array) -> jax.Array:
+    capacity, flat = len(features), rows.ravel()
+    source, wanted = fit_rows(finish_rows(features, grid), max(capacity, 1)), jnp.where(flat < 0, capacity + 1, flat)
+    if jnp.issubdtype(features.dtype, jnp.floating):
+        spoiled = (flat < -1) | (flat >= capacity) | (grid._fault[0] != 0)
+        result = take_rows(source, wanted) * one_or_nan(spoiled, features.dtype)[:, None]
+    else:
+        result = gather_rows(source, wanted)
+    return result.reshape(*rows.shape, features.shape[1])
 
 
 @mesh_jit()

@@ -11,7 +11,7 @@ import jax
 from flax import nnx
 
 from sparsejax._core import arguments
-from sparsejax._core.faults import check
+from sparsejax._core.faults import raise_first
 from sparsejax._values.grid import Grid
 from sparsejax._values.neighbor_plan import NeighborPlan
 from sparsejax._values.plan import Plan
@@ -151,7 +151,7 @@ def sample_arguments(samples: Iterable[object]) -> Iterator[Arguments]:
         )
     empty = True
     for sample in samples:
-        check(sample)
+        raise_first(sample)
         empty = False
         yield sample if isinstance(sample, tuple) else (sample,)
     if empty:

@@ -17,6 +17,7 @@ from sparsejax.backends._backend import Call
 from sparsejax.backends.reference._runs import coarse_runs, fine_runs
 
 _LEAST_CLASSES_AT_ONCE = 8  # all that a window of size 3 and stride 2 has in three dimensions
+_MANY_TURNS = 64
 
 
 def sort_sites(
@@ -62,8 +63,6 @@ def reach_sites(
     box = _bounding_box(list(map(_in_range, lows)), list(map(_in_range, highs)), reaches, batch_size)
 
     classes = math.prod(pattern)
-    if classes > INT32_MAX:
-        raise ValueError(f"kernel_size={window.kernel_size} lets one site generate more than 2^31 - 1 others")
 
     def candidates(numbers: jax.Array) -> jax.Array:
         """The keys `[2, len(numbers) * N]` of each site's cell in each of these classes."""
@@ -90,11 +89,24 @@ def reach_sites(
         sites = merged(candidates(lanes))
     else:
         none = Sites(jnp.full((2, capacity), site_keys.PADDING), box, jnp.int32(0))
-        sites = lax.fori_loop(jnp.int32(0), jnp.int32(-(-classes // at_once)), add_classes, none)
+        turns = -(-classes // at_once)
+        if turns > _MANY_TURNS and transposed and all(d * (k - 1) < s for k, s, _, d in window.axes()):
+            # No two windows overlap, so the count is a sum. If it overflows, any sites will do for the faulty grid.
+            needed = _saturating_sum(jnp.where(reaches, math.prod(along.length for along in runs), 0))
+            sites = lax.fori_loop(
+                jnp.int32(0), jnp.where(needed > capacity, 1, jnp.int32(turns)), add_classes, none
+            )._replace(needed=needed)
+        else:
+            sites = lax.fori_loop(jnp.int32(0), jnp.int32(turns), add_classes, none)
     return sites, jnp.where(reaches & too_far, jnp.arange(size, dtype=jnp.int32), size).min()
 
 
 _in_range = functools.partial(jnp.clip, min=-COORDINATE_LIMIT, max=COORDINATE_LIMIT)
+
+
+def _saturating_sum(counts: jax.Array) -> jax.Array:
+    total = counts.sum(dtype=jnp.int32)
+    return jnp.where((total < 0) | (counts.sum(dtype=jnp.float32) > 3e9), INT32_MAX, total)
 
 
 def _distinct(keys: jax.Array, box: jax.Array, capacity: int) -> tuple[Sites, jax.Array]:
