@@ -1,4 +1,7 @@
-"""Every pool, norm and change of structure, as a function of one small tensor."""
+"""Every public operation, as a function of one small tensor. One line here puts a new one under the contract tests.
+
+A key names the public functions that its line stands for, and may end in a variant after a colon.
+"""
 
 import functools
 
@@ -6,32 +9,111 @@ import jax.numpy as jnp
 import numpy as np
 
 import sparsejax as sj
-from sparsejax import nn
+from sparsejax import nn, quant
 from support.oracle import column
 
 SITES, BATCH = column([4, 0, 1, 5, 2, 9, 3, 0]), np.array([0, 0, 0, 0, 2, 0, 0, 2])
-
-
 MASK = np.arange(8) != 5
+KERNEL = np.arange(12).reshape(3, 2, 2) - 4
 
 
+def on_plan(function, plan):
+    return sj.SparseTensor(function(plan), plan.out_grid)
+
+
+def kernel_for(x):
+    return KERNEL.astype(x.features.dtype)
+
+
+def convolved(x, plan):
+    return on_plan(lambda plan: sj.conv(x.features, kernel_for(x), plan, bias=kernel_for(x)[0, 0]), plan)
+
+
+def same(x):
+    return sj.submanifold_plan(x.grid, 3)
+
+
+def rows_of(x):
+    """For an operation that takes no grid: zeros in the padding, and NaN after a fault."""
+    return x.gather(np.arange(x.grid.capacity))
+
+
+def listed(x):
+    """The first rows to three outputs."""
+    index = np.arange(6) % max(x.grid.capacity, 1)
+    splits = np.array([0, 1, 4, 6]) * bool(x.grid.capacity)
+    return sj.neighbor_plan(index, np.arange(6) % 3, splits, num_inputs=x.grid.capacity, kernel_volume=3)
+
+
+def searched(x):
+    points = jnp.where(x.grid.mask[:, None], x.grid.coords.astype("f"), 99)
+    return sj.point_plan(points, column([0.2, 3.6], "f"), 1, 3, capacity=16)
+
+
+def voxelized(x, rows, reduce):
+    size = jnp.where(x.grid.ok, 2.0, -1.0)  # duplicates are no fault here, but this is
+    return sj.voxelize(x.grid.coords.astype("f"), x.features, size, mask=x.grid.mask, capacity=rows, reduce=reduce)[0]
+
+
+def collated(x):
+    spare = 99 + np.arange(x.grid.capacity, dtype=np.int32)[:, None]
+    coords = jnp.where(x.grid.mask[:, None], x.grid.coords + 20 * x.grid.batch[:, None], spare)
+    return sj.global_pool(sj.collate([(rows_of(x), coords)], capacity=9), "sum")
+
+
+def in_int8(x, function, kernel):
+    """Codes have no gradient or NaN of their own, so `x` is added."""
+    codes = function(
+        (9 * x.features).astype(np.int8), kernel.astype(np.int8), None, same(x), in_scale=1, kernel_scale=1, out_scale=9
+    )
+    return x + x.with_features(codes.astype(x.features.dtype))
+
+
+# These take the capacity of their result, and so can overflow.
 GENERATING = {
+    "conv conv_plan": lambda x, rows: convolved(x, sj.conv_plan(x.grid, 3, stride=2, padding=1, capacity=rows)),
+    "conv_transpose_plan": lambda x, rows: convolved(x, sj.conv_transpose_plan(x.grid, 3, capacity=rows)),
     "max_pool": lambda x, rows: nn.MaxPool(3, stride=2, capacity=rows)(x),
     "avg_pool": lambda x, rows: nn.AvgPool(3, stride=2, capacity=rows)(x),
-    "upsample": lambda x, rows: nn.UpsamplingNearest(2, capacity=rows)(x, mask=np.arange(x.grid.capacity) != 1),
+    "sum_pool refine": lambda x, rows: nn.UpsamplingNearest(2, capacity=rows)(x, mask=np.arange(x.grid.capacity) != 1),
+    "coarsen": lambda x, rows: nn.AvgPool(2)(x, out_grid=sj.coarsen(x.grid, 2, capacity=rows)),
     "prune": lambda x, rows: sj.prune(x, np.arange(x.grid.capacity) != 1, capacity=rows),
-    "union_add": lambda x, rows: sj.union_add(x, nn.MaxPool(2)(x), capacity=rows),
+    "union_add": lambda x, rows: sj.union_add(x, nn.MaxPool(2, capacity=8)(x), capacity=rows),
+    "voxelize:mean": functools.partial(voxelized, reduce="mean"),
+    "voxelize:max": functools.partial(voxelized, reduce="max"),
+    "from_dense to_dense": lambda x, rows: sj.from_dense(x.to_dense(), capacity=rows),
 }
-
-
 OPERATIONS = {name: functools.partial(operation, rows=16) for name, operation in GENERATING.items()} | {
-    "prune_by_score": lambda x: sj.prune(x, x.grid.mask, score=x.features[:, 0], capacity=4),
+    "make_grid submanifold_plan inverse": lambda x: convolved(x, same(x).inverse()),
+    "conv_kernel_grad": lambda x: sj.conv_kernel_grad(x.features, x.features, same(x)),
+    "neighbor_conv point_plan": lambda x: sj.neighbor_conv(rows_of(x), kernel_for(x), searched(x), normalize="output"),
+    "neighbor_kernel_grad neighbor_plan": lambda x: sj.neighbor_kernel_grad(rows_of(x), kernel_for(x)[:, 0], listed(x)),
+    "sparse_tensor": lambda x: sj.sparse_tensor(
+        x.features, x.grid.coords, x.grid.batch, batch_size=3, mask=x.grid.mask
+    ),
+    "collate": collated,
+    "gather lookup": lambda x: x.gather(x.grid.lookup(column([5, 5, 7, 0]))),
+    "concat __add__ astype with_features with_plans": lambda x: sj.concat(
+        [x + x, x.with_plans({}).astype(x.features.dtype)]
+    ),
+    "prune:by score": lambda x: sj.prune(x, x.grid.mask, score=x.features[:, 0], capacity=4),
+    "batch_norm": lambda x: sj.batch_norm(x, scale=jnp.array([2.0, 3.0]), bias=jnp.ones(2))[0],
     "group_norm": lambda x: sj.group_norm(x, 1, scale=jnp.array([2.0, 3.0]), bias=jnp.ones(2)),
     "interpolate": lambda x: sj.interpolate(x, column([0.7, 5.9, 9.5, 1.2], "f"), 1, batch=[0, 0, 0, 2]),
-    **{f"global_{reduce}": nn.GlobalPool(reduce) for reduce in ("mean", "max")},
+    "global_pool:mean": nn.GlobalPool("mean"),
+    "global_pool:max": nn.GlobalPool("max"),
+    "conv_bias_activation": lambda x: in_int8(x, quant.conv_bias_activation, KERNEL),
+    "batch_conv_bias_activation": lambda x: in_int8(
+        x, quant.batch_conv_bias_activation, np.stack([KERNEL, 0 * KERNEL, -KERNEL])
+    ),
 }
+
+
+def result_of(operation, features, sites, mask):
+    grid = sj.make_grid(sites, BATCH[: len(sites)], batch_size=3, spatial_shape=(12,), mask=mask)
+    return operation(sj.SparseTensor(features, grid))
 
 
 def apply(operation, features, sites, mask):
-    out = operation(sj.SparseTensor(features, sj.make_grid(sites, BATCH[: len(sites)], batch_size=3, mask=mask)))
+    out = result_of(operation, features, sites, mask)
     return (out.features, out.grid) if isinstance(out, sj.SparseTensor) else (out, None)
