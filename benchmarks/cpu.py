@@ -19,6 +19,7 @@ from flax import nnx
 
 import sparsejax as sj
 from benchmarks.clouds import load_clouds
+from benchmarks.host import host
 from benchmarks.instruction_sets import instruction_sets
 from benchmarks.int8 import int8
 from benchmarks.measure import in_fresh_process, peak_memory, take_turns
@@ -174,7 +175,7 @@ SUITES = {
     for suite in (layers, plans, unet, backward, shapes, scaling, memory, pools, int8, instruction_sets)
 }
 # These take the folder of scans, and not each cloud's voxels.
-SCAN_SUITES = {suite.__name__: suite for suite in (second, points)}
+SCAN_SUITES = {suite.__name__: suite for suite in (second, points, host)}
 
 
 def draw_chart(speedups: dict[str, float], path: Path) -> None:
