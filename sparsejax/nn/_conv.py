@@ -11,7 +11,7 @@ from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
-from sparsejax._core import arguments
+from sparsejax._core import arguments, limits
 from sparsejax._core.arguments import Ints
 from sparsejax._core.window import Window
 from sparsejax._ops.conv import conv
@@ -86,6 +86,7 @@ class _Conv(SparseModule):
         self.in_features = arguments.integer("in_features", in_features, 1)
         self.out_features = arguments.integer("out_features", out_features, 1)
         self.kernel_size = geometry.make_window(self.ndim, kernel_size).kernel_size
+        limits.check_taps("kernel_size", self.kernel_size)
         self.indice_key = key_argument(indice_key)
         self.groups = arguments.integer("groups", groups, 1)
         if in_features % groups or out_features % groups:
