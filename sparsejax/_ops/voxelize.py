@@ -33,9 +33,9 @@ def voxelize(
 ) -> tuple[SparseTensor, jax.Array]:
     """Makes a tensor from points. Those in one voxel, `floor((points - origin) / voxel_size)`, merge into one site.
 
-    The division is float32, or float64 for float64 or integer points. With x64 off, `jit` narrows its arguments to
-    float32 first, which is too coarse for large map coordinates. Pass those as NumPy arrays outside `jit`, or subtract
-    an origin before.
+    The division is float32, or float64 for float64 or integer points. With x64 off, your own `jit` narrows its float64
+    arguments to float32 first, which is too coarse for large map coordinates. Pass those as integers, or as NumPy
+    arrays outside `jit`, or subtract an origin before.
 
     Errors that depend on traced values cannot be raised. They are recorded on the result as a fault, for `check`.
 

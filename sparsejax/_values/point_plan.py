@@ -39,8 +39,8 @@ def point_plan(
     `u = (input - output) / voxel_size + offset`, two points have an edge if `|u| <= 0.51 * kernel_size` on every axis,
     and its tap along an axis is `clip(floor(u + kernel_size / 2), 0, kernel_size - 1)`.
 
-    The arithmetic is float32, or float64 if either set of positions is float64 or integer. With x64 off, float64 needs
-    NumPy arrays outside `jit`. Positions get no gradient.
+    The arithmetic is float32, or float64 if either set of positions is float64 or integer. With x64 off, your own
+    `jit` narrows its float64 arguments first. Positions get no gradient.
 
     Errors that depend on traced values cannot be raised. They are recorded on the result as a fault, for `check`.
 
