@@ -18,7 +18,8 @@ class EdgeCall {
  public:
   EdgeCall(const Sample& sample, Operands operands, const Buffer& features, int64_t outputs, int64_t groups)
       : sample_(sample), stored_(features.element_type()) {
-    require(operands.size() >= kEdgeParts && groups > 0, "the edges are six arrays, and the groups at least one");
+    require(operands.size() >= kEdgeParts, "the edges are six arrays");
+    require(groups > 0 && last(features) % groups == 0 && outputs % groups == 0, "the groups must divide the channels");
     auto part = [&](size_t i) { return operand(operands, operands.size() - kEdgeParts + i); };
     const int64_t pairs = last(part(0)), taps = last(part(5)) - 1;
     auto side = [&](const Buffer& slots, const Buffer& rows) {
@@ -64,6 +65,7 @@ class EdgeCall {
   // From the first operands.
   Epilogue epilogue(Operands operands, int64_t activation) const {
     require(operands.size() == kEpilogueParts + kEdgeParts, "an epilogue is five arrays");
+    require(activation >= 0 && activation <= static_cast<int64_t>(Activation::kHardSwish), "the activation is unknown");
     auto vector = [&](size_t i, ffi::DataType dtype) {
       return is_absent(operand(operands, i)) ? nullptr : sample_.of(operand(operands, i), dtype, {problem.outputs()});
     };
@@ -82,7 +84,7 @@ class EdgeCall {
 
 ffi::Error conv_handler(ffi::ThreadPool pool, Buffer features, Buffer kernel, Buffer weights, Operands rest, Output out,
                         std::string_view isa, int64_t groups, int64_t activation) {
-  return for_each_sample(pool, *out, 2, [&](const Sample& sample, const Workers& workers) {
+  return for_each_sample(pool, {*out}, 2, [&](const Sample& sample, const Workers& workers) {
     EdgeCall call(sample, rest, features, last(kernel), groups);
     call.weigh(weights);
     kernels_for(isa).conv(call.problem, call.source_rows(features), call.tap_matrices(kernel),
@@ -92,9 +94,10 @@ ffi::Error conv_handler(ffi::ThreadPool pool, Buffer features, Buffer kernel, Bu
 
 ffi::Error integer_conv_handler(ffi::ThreadPool pool, Buffer codes, Buffer kernel, Operands rest, Output out,
                                 std::string_view isa, int64_t groups, int64_t activation) {
-  return for_each_sample(pool, *out, 2, [&](const Sample& sample, const Workers& workers) {
+  return for_each_sample(pool, {*out}, 2, [&](const Sample& sample, const Workers& workers) {
     const EdgeCall call(sample, rest, codes, last(kernel), groups);
     const Epilogue epilogue = call.epilogue(rest, activation);
+    require(!epilogue.residual, "int8 codes take no residual");
     kernels_for(isa).integer_conv(call.problem, static_cast<int8_t*>(call.source_rows(codes, ffi::S8)),
                                   static_cast<int8_t*>(call.tap_matrices(kernel)), epilogue,
                                   call.target_rows(*out, epilogue.scale ? ffi::S8 : ffi::S32), workers);
@@ -103,7 +106,7 @@ ffi::Error integer_conv_handler(ffi::ThreadPool pool, Buffer codes, Buffer kerne
 
 ffi::Error kernel_grad_handler(ffi::ThreadPool pool, Buffer features, Buffer cotangent, Buffer weights, Operands edges,
                                Output out, std::string_view isa, int64_t groups) {
-  return for_each_sample(pool, *out, 3, [&](const Sample& sample, const Workers& workers) {
+  return for_each_sample(pool, {*out}, 3, [&](const Sample& sample, const Workers& workers) {
     EdgeCall call(sample, edges, features, last(cotangent), groups);
     call.weigh(weights);
     kernels_for(isa).kernel_grad(call.problem, call.source_rows(features), call.target_rows(cotangent),
@@ -113,7 +116,7 @@ ffi::Error kernel_grad_handler(ffi::ThreadPool pool, Buffer features, Buffer cot
 
 ffi::Error edge_dots_handler(ffi::ThreadPool pool, Buffer features, Buffer kernel, Buffer cotangent, Operands edges,
                              Output out, std::string_view isa) {
-  return for_each_sample(pool, *out, 1, [&](const Sample& sample, const Workers& workers) {
+  return for_each_sample(pool, {*out}, 1, [&](const Sample& sample, const Workers& workers) {
     const EdgeCall call(sample, edges, features, last(kernel), 1);
     kernels_for(isa).edge_dots(call.problem, call.source_rows(features), call.tap_matrices(kernel),
                                call.target_rows(cotangent), call.for_each_pair(*out), workers);
@@ -123,7 +126,7 @@ ffi::Error edge_dots_handler(ffi::ThreadPool pool, Buffer features, Buffer kerne
 ffi::Error max_pool_handler(ffi::ThreadPool pool, Buffer features, Buffer fault, Operands edges, Output out,
                             Output winners, std::string_view isa) {
   prefer_huge_pages(winners->untyped_data(), winners->size_bytes());
-  return for_each_sample(pool, *out, 2, [&](const Sample& sample, const Workers& workers) {
+  return for_each_sample(pool, {*out, *winners}, 2, [&](const Sample& sample, const Workers& workers) {
     const EdgeCall call(sample, edges, features, last(features), 1);
     void* rows = is_absent(*winners) ? nullptr : call.target_rows(*winners, ffi::S32);
     kernels_for(isa).max_pool(call.problem, call.source_rows(features), call.faulty(fault), call.target_rows(*out),
@@ -133,7 +136,7 @@ ffi::Error max_pool_handler(ffi::ThreadPool pool, Buffer features, Buffer fault,
 
 ffi::Error unpool_handler(ffi::ThreadPool pool, Buffer values, Buffer winners, Buffer fault, Operands edges, Output out,
                           std::string_view isa) {
-  return for_each_sample(pool, *out, 2, [&](const Sample& sample, const Workers& workers) {
+  return for_each_sample(pool, {*out}, 2, [&](const Sample& sample, const Workers& workers) {
     const EdgeCall call(sample, edges, values, last(values), 1);
     kernels_for(isa).unpool(call.problem, call.source_rows(values),
                             static_cast<int32_t*>(call.source_rows(winners, ffi::S32)), call.faulty(fault),

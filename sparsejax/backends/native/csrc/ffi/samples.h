@@ -19,9 +19,11 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
+// The size of the last axis. The kernels have every size of an array from here, so a product of two cannot overflow.
 inline int64_t last(const Buffer& buffer) {
   auto shape = buffer.dimensions();
   require(shape.size() > 0, "the plan's arrays do not fit together");
+  require(shape.back() <= INT32_MAX, "an array has more than 2^31 - 1 entries along an axis");
   return shape.back();
 }
 
@@ -47,22 +49,35 @@ struct Sample {
     require(actual.size() == leading + shape.size() && std::equal(shape.begin(), shape.end(), actual.begin() + leading),
             "the plan's arrays do not fit together");
     int64_t stride = ffi::ByteWidth(buffer.element_type()), offset = 0;
+    if (is_absent(buffer)) stride = 0;  // only an empty array's other sizes can have a product that overflows
     for (int64_t size : shape) stride *= size;
     for (int64_t axis = leading - 1, rest = index; axis >= 0; rest /= result_shape[axis], stride *= actual[axis--]) {
+      require(actual[axis] == 1 || actual[axis] == result_shape[axis], "an operand's leading axes do not fit");
       if (actual[axis] > 1) offset += rest % result_shape[axis] * stride;
     }
     return static_cast<char*>(buffer.untyped_data()) + offset;
   }
 };
 
+// `rank` is that of one sample of the first result.
 template <class Run>
-ffi::Error for_each_sample(ffi::ThreadPool pool, const Buffer& result, int64_t rank, Run run) {
+ffi::Error for_each_sample(ffi::ThreadPool pool, std::initializer_list<Buffer> results, int64_t rank, Run run) {
   try {
+    const Buffer& result = *results.begin();
     Workers workers(pool.num_threads(), [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); });
     prefer_huge_pages(result.untyped_data(), result.size_bytes());
     Sample sample{result.dimensions(), static_cast<int64_t>(result.dimensions().size()) - rank, 0};
+    require(sample.leading >= 0, "a result has too few axes");
+    const auto leading = sample.result_shape.begin(), leading_end = leading + sample.leading;
+    for (const Buffer& each : results) {
+      const Integers shape = each.dimensions();
+      require(std::mismatch(leading, leading_end, shape.begin(), shape.end()).first == leading_end,
+              "the results' leading axes differ");
+    }
     int64_t samples = 1;
-    for (int64_t axis = 0; axis < sample.leading; ++axis) samples *= sample.result_shape[axis];
+    for (auto size = leading; size < leading_end; ++size) {
+      require(!__builtin_mul_overflow(samples, *size, &samples), "there are too many samples");
+    }
     for (; sample.index < samples; ++sample.index) run(sample, workers);
     return ffi::Error::Success();
   } catch (const std::bad_alloc&) {

@@ -25,6 +25,11 @@ typedef int8_t Codes __attribute__((vector_size(kVectorBytes / 4)));
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = kVectorBytes == 64 ? 4 : 2;
 
+// Integer sums wrap, which is defined only for unsigned numbers.
+SPARSEJAX_INLINE Integers plus(Integers a, Integers b) { return Integers(Words(a) + Words(b)); }
+SPARSEJAX_INLINE Floats plus(Floats a, Floats b) { return a + b; }
+SPARSEJAX_INLINE Doubles plus(Doubles a, Doubles b) { return a + b; }
+
 SPARSEJAX_INLINE Words load_half_words(const void* from) {
   HalfWords bits;
   std::memcpy(&bits, from, sizeof bits);

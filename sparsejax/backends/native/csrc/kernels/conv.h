@@ -56,7 +56,7 @@ struct EdgeDots : Rowwise<Stored, Accumulator<Stored>> {
                   const Workers& workers) {
     Panels<Stored> panels(p);
     const Scratch<T> packed = pack_widened(p, kernel, panels);
-    std::memset(out, 0, p.pair_capacity * sizeof(T));
+    std::fill_n(static_cast<T*>(out), p.pair_capacity, T{});
     const int64_t stride = panels.row.stride, spare = kBatch * stride + panels.spare();
     const EdgeDots dots{{static_cast<const Stored*>(features), p.inputs(), stride, spare, out, 0},
                         panels,

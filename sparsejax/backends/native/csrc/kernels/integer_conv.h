@@ -30,13 +30,13 @@ Scratch<int32_t> pack_codes(const Problem& p, const int8_t* kernel, Panels<int8_
   const int64_t inputs = p.group_inputs, outputs = p.outputs(), depth = panels.depth;
   panels.for_each_panel(p, kernel, [&](const int8_t* from, int64_t width) {
     const int64_t step = round_up(width, kLanes<int32_t>);
-    int32_t* starts = to + depth * step;
+    uint32_t* starts = reinterpret_cast<uint32_t*>(to + depth * step);  // unsigned, since sums wrap
     for (int64_t input = 0; input < inputs; ++input, from += outputs) {
       WeightCode* codes = reinterpret_cast<WeightCode*>(to + input / kCodesInWord * step) + input % kCodesInWord;
       for (int64_t i = 0; i < width; ++i) codes[i * kCodesInWord] = from[i];
       for (int64_t i = 0; kInputOffset && i < width; ++i) starts[i] -= kInputOffset * from[i];
     }
-    to = starts + step;
+    to += (depth + 1) * step;
   });
   return packed;
 }

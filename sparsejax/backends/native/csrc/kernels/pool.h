@@ -29,15 +29,17 @@ struct MaxPool : Rowwise<Stored, Accumulator<Stored>> {
   static void run(const Problem& p, const void* features, bool faulty, void* out, int32_t* winners,
                   const Workers& workers) {
     const int64_t channels = p.inputs(), row_bytes = channels * sizeof(Stored);
-    for (int64_t slot = p.active_targets; winners && slot < p.target.capacity; ++slot) {
-      if (const int64_t row = p.target.row(slot); row >= 0) std::fill_n(winners + row * channels, channels, -1);
-    }
     const MaxPool pool{
         {static_cast<const Stored*>(features), channels, 2 * round_up(channels, kLanes<T>), 0, out, row_bytes},
         p.source,
         winners,
         faulty ? T(NAN) : 1};
     Walk<MaxPool>(p, pool, workers).run();
+  }
+
+  void clear(int64_t row, int64_t count) const {
+    Rowwise<Stored, T>::clear(row, count);
+    if (winners) std::fill_n(winners + row * this->inputs, count * this->inputs, -1);
   }
 
   SPARSEJAX_INLINE void start(T* sums, int64_t) const {

@@ -100,7 +100,7 @@ struct Panels {
       const Stored* source = sources[pair];
       T *target = targets[pair], scale = scales ? scales[pair] : 1;
       for (int64_t i = 0; i < channels; i += kLanes<T>) {
-        store(target + i, load(target + i) + scale * load_some(source + i, channels - i) * load(factors + i));
+        store(target + i, plus(load(target + i), scale * load_some(source + i, channels - i) * load(factors + i)));
       }
     }
   }

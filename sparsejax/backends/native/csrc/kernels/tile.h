@@ -55,7 +55,7 @@ SPARSEJAX_INLINE void multiply_fixed(const Tile<T>& tile) {
     T* out = tile.out[r] + tile.column;
     const T scale = std::is_integral_v<T> || !tile.scales ? 1 : tile.scales[r];
 #pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) store(out + v * kLanes<T>, load(out + v * kLanes<T>) + sums[r][v] * scale);
+    for (int v = 0; v < kVectors; ++v) store(out + v * kLanes<T>, plus(load(out + v * kLanes<T>), sums[r][v] * scale));
   }
 }
 

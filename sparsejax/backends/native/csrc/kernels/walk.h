@@ -3,6 +3,7 @@
 // threads, so the bits never change.
 #pragma once
 
+#include "kernels/distinct_rows.h"
 #include "kernels/vector.h"
 
 namespace sparsejax {
@@ -22,10 +23,11 @@ struct Chunk {
 //   Source, Sum           the types of the inputs and of a block's rows
 //   features, inputs      the input rows and their width
 //   stride, spare         the Sums in a block's row, and in a worker's spare buffer, which starts as zeros
-//   out, row_bytes        the result, whose padding rows become zeros
+//   out, row_bytes        the result
 //   start(sums, row)      sets up a target's row
 //   add(chunk, spare)     takes in some pairs
 //   finish(sums, row)     writes a target's row
+//   clear(row, count)     writes some rows that are no active target's
 template <class Operation>
 class Walk {
   using Source = typename Operation::Source;
@@ -45,6 +47,12 @@ class Walk {
       : p_(problem), operation_(operation), workers_(workers), block_(block_size()) {}
 
   void run() {
+    // In a mangled plan, some rows may have no slot to write them, and others several that would race.
+    if (operation_.row_bytes && !has_each_row_once(p_.target)) {
+      operation_.clear(0, p_.target.capacity);
+      distinct_rows_ = distinct_rows(p_.target);
+      p_.target.rows = distinct_rows_.data();
+    }
     // A task is a stripe of blocks, so that it searches each tap's pairs once. Padding gets stripes of its own.
     const int64_t blocks = ceil_div(p_.active_targets, block_), padding = p_.target.capacity - p_.active_targets;
     const int64_t stripes = std::min(ceil_div(blocks, 2), kStripesEach * workers_.size());
@@ -148,15 +156,16 @@ class Walk {
       run = 1;
       if (row < 0) continue;
       while (slot + run < p_.active_targets + end && p_.target.row(slot + run) == row + run) ++run;
-      std::memset(static_cast<char*>(operation_.out) + row * operation_.row_bytes, 0, run * operation_.row_bytes);
+      operation_.clear(row, run);
     }
   }
 
-  const Problem& p_;
+  Problem p_;
   const Operation operation_;
   const Workers& workers_;
   const int64_t block_;
   std::vector<Worker> scratch_;
+  std::vector<int32_t> distinct_rows_;
 };
 
 // The fields that `Walk` reads of an operation.
@@ -167,7 +176,11 @@ struct Rowwise {
   const Source* features;
   int64_t inputs, stride, spare;
   void* out;
-  int64_t row_bytes;
+  int64_t row_bytes;  // 0 if the result is not made of target rows
+
+  void clear(int64_t row, int64_t count) const {
+    std::fill_n(static_cast<char*>(out) + row * row_bytes, count * row_bytes, char{});
+  }
 };
 
 }  // namespace

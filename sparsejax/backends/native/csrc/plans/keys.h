@@ -25,8 +25,17 @@ struct Keys {
   int64_t sites() const { return lower_bound(kPaddingKey); }
 
   // How many of these sorted keys are smaller.
-  int64_t lower_bound(uint64_t key) const {
-    int64_t low = 0, high = size;
+  int64_t lower_bound(uint64_t key) const { return search(key, 0, size); }
+
+  // The same, for an answer that is at least `low` and likely near it.
+  int64_t skip_below(uint64_t key, int64_t low) const {
+    int64_t high = low;
+    for (int64_t step = 1; high < size && (*this)[high] < key; high += step, step *= 2) low = high + 1;
+    return search(key, low, std::min(high, size));
+  }
+
+ private:
+  int64_t search(uint64_t key, int64_t low, int64_t high) const {
     while (low < high) {
       const int64_t middle = (low + high) / 2;
       (*this)[middle] >= key ? high = middle : low = middle + 1;

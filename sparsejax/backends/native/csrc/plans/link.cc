@@ -39,6 +39,7 @@ void place(const Found::Pair* begin, const Found::Pair* end, int32_t* ends, int6
 template <int kAxes>
 Found::Pair* merge_strip(int64_t strip, SortedGrid fine, SortedGrid coarse, const Window& window, const Found& found,
                          int32_t* counts) {
+  constexpr int64_t kMostScannedDilation = 16;  // past it, the sites between two taps may be too many to step over
   const Layout from(coarse.box, kAxes), to(fine.box, kAxes);
   const Window::Axis along = window.along[kAxes - 1];
 
@@ -70,14 +71,25 @@ Found::Pair* merge_strip(int64_t strip, SortedGrid fine, SortedGrid coarse, cons
     const int64_t low = std::max<int64_t>(start, 0), high = std::min(start + reach, to.fields[kAxes].span);
     if (!inside || low > high) continue;
     while (cursor < fine_sites && fine.keys[cursor] < prefix + low) ++cursor;
-    for (int64_t match = cursor; match < fine_sites && fine.keys[match] <= prefix + high; ++match) {
-      uint64_t tap = fine.keys[match] - prefix - start;
+    // Distances count from the strip's first tap. Each must exceed the last, so that duplicates and keys out of order
+    // take no longer than sound ones.
+    const uint64_t origin = prefix + start, farthest = high - start;
+    uint64_t nearest = 0;
+    for (int64_t match = cursor; match < fine_sites && next < limit; ++match) {
+      const uint64_t distance = fine.keys[match] - origin;
+      if (distance > farthest || distance < nearest) break;
+      nearest = distance + 1;
+      uint64_t tap = distance;
       if (along.dilation > 1) {
-        if (tap % along.dilation) continue;
         tap /= along.dilation;
+        if (distance % along.dilation) {
+          if (along.dilation <= kMostScannedDilation) continue;
+          nearest = (tap + 1) * along.dilation;
+          if (nearest > farthest) break;
+          match = fine.keys.skip_below(origin + nearest, match + 1) - 1;
+          continue;
+        }
       }
-      // Sound grids pass both tests. Duplicates and keys out of order may not.
-      if (tap >= static_cast<uint64_t>(along.size) || next == limit) continue;
       ++counts[tap];
       *next++ = {static_cast<int32_t>(match), static_cast<int32_t>(slot), static_cast<int32_t>(tap)};
     }
@@ -204,16 +216,20 @@ void complete(Pairs out, int64_t first_mirrored, int64_t taps, const Workers& wo
 
 void link(SortedGrid fine, SortedGrid coarse, const Window& window, Pairs out, const Workers& workers) {
   constexpr int64_t kSearchCost = 16;  // in steps of a merge
+  constexpr int64_t kFewSites = 1024;
   const int64_t taps = window.taps(), strip_taps = window.along[window.axes - 1].size, strips = taps / strip_taps;
-  int64_t searches = fine.keys.sites();
+  const int64_t sites = fine.keys.sites() + coarse.keys.sites();
+  int64_t searches = fine.keys.sites();  // taps and each grid's sites are below 2^31, so no product here overflows
   for (int axis = 0; axis < window.axes; ++axis) searches *= AxisReach::most(window.along[axis], false);
   int64_t linked_taps = taps;
   out.tap_starts[0] = 0;
-  if (strips * (fine.keys.sites() + coarse.keys.sites()) / kSearchCost > searches) {
+  if (strips * sites / kSearchCost > searches) {
     link_by_searching(fine, coarse, window, out);
   } else {
     const int64_t merged = is_mirrored(fine, coarse, window) ? ceil_div(strips, 2) : strips;
-    link_by_merging(fine, coarse, window, merged, out, workers);
+    // Threads take turns after each strip, which for many strips over few sites costs far more than the merges.
+    const Workers alone(1, nullptr);
+    link_by_merging(fine, coarse, window, merged, out, sites < std::min(merged, kFewSites) ? alone : workers);
     linked_taps = merged * strip_taps;
   }
   complete(out, linked_taps, taps, workers);

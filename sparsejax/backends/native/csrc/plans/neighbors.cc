@@ -100,7 +100,9 @@ class Searcher {
     int64_t tap = 0;
     for (int axis = 0; axis < kAxes; ++axis) {
       const int64_t size = s_.kernel_size[axis];
-      tap = tap * size + std::clamp(static_cast<int64_t>(place[axis] + static_cast<T>(size) / 2), int64_t{0}, size - 1);
+      // Clamped before it is converted, since under a mangled rule it may be infinite.
+      const T cell = std::clamp<T>(place[axis] + static_cast<T>(size) / 2, 0, static_cast<T>(size));
+      tap = tap * size + std::min(static_cast<int64_t>(cell), size - 1);
     }
     return static_cast<int32_t>(tap);
   }

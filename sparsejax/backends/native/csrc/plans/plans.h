@@ -1,4 +1,7 @@
 // The plan-building kernels. They give the results of backends/reference.
+//
+// Nothing in an array is trusted. Sizes are, since the handlers check them: every array's is at most INT32_MAX, and so
+// are the taps of `link` and `find_neighbors`.
 #pragma once
 
 #include "plans/keys.h"
@@ -12,6 +15,8 @@ struct SortedGrid {
 };
 
 struct Window {
+  static constexpr int64_t kLimit = 1 << 28;  // of each number below, and of `dilation * (size - 1)`
+
   struct Axis {
     int64_t size, stride, padding, dilation;
   } along[kMostAxes];

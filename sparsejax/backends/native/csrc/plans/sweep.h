@@ -100,7 +100,9 @@ class Sweep {
       const int64_t each = cover(axis + 1, united, prefix | axis->to.pack(first));
       const bool single = first + step >= end;
       count += single ? each : saturating_product(each, (int64_t{end} - first) / step);
-      if (!single && !full()) axis->repeats.emplace_back() = {slot, written_, first, first + step, end};
+      // Mangled keys may reach nothing, and copying nothing would never fill the result.
+      if (!single && !full() && written_ > slot)
+        axis->repeats.emplace_back() = {slot, written_, first, first + step, end};
     }
     repeat_below(*axis, INT32_MAX);
     return std::min<int64_t>(count, INT32_MAX);

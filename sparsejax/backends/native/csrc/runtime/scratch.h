@@ -25,7 +25,7 @@ inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size
 template <class T>
 class Scratch {
  public:
-  explicit Scratch(int64_t size) : data_(static_cast<T*>(::operator new(size * sizeof(T), kAlignment))) {
+  explicit Scratch(int64_t size) : data_(static_cast<T*>(::operator new(bytes(size), kAlignment))) {
     prefer_huge_pages(data_.get(), size * sizeof(T));
   }
 
@@ -34,6 +34,12 @@ class Scratch {
 
  private:
   static constexpr std::align_val_t kAlignment{64};
+
+  static size_t bytes(int64_t size) {
+    if (static_cast<uint64_t>(size) > PTRDIFF_MAX / sizeof(T)) throw std::bad_alloc();
+    return size * sizeof(T);
+  }
+
   struct Free {
     void operator()(T* data) const { ::operator delete(data, kAlignment); }
   };
