@@ -2,12 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 PYTEST_ARGS ?=
 INSTALL_ENV ?=
+FUZZ_SECONDS ?= 600
 EXTRAS = examples,test
 BIN = $(VENV)/bin
 NATIVE := $(wildcard sparsejax/backends/native/csrc/*/*)
 CXX_FILES := $(NATIVE) $(wildcard tests/backends/native/csrc/*.cc tests/backends/native/csrc/*.h)
 
-.PHONY: demo test quick lint format sanitize gpu-check bench
+.PHONY: demo test quick lint format sanitize fuzz gpu-check bench
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/segment.py
@@ -32,6 +33,10 @@ format: $(VENV)/linters
 # Compiles the C++ with warnings as errors, and runs its edge cases under the sanitizers.
 sanitize: $(VENV)/installed
 	$(MAKE) -j2 -f tests/backends/native/csrc/Makefile PYTHON=$(BIN)/python
+
+# Needs Clang with its sanitizers' libraries (on Debian, clang and libclang-rt-dev).
+fuzz:
+	$(MAKE) -j2 -f tests/backends/native/csrc/Makefile fuzz FUZZ_SECONDS=$(FUZZ_SECONDS)
 
 # Compiles and interprets the GPU kernels, with no GPU. Needs Linux, and PYTHON of version 3.12 or later.
 gpu-check: VENV = .venv-gpu

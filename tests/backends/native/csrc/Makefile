@@ -1,13 +1,14 @@
-# Run from the project's root, through `make sanitize`.
+# Run from the project's root, through `make sanitize` or `make fuzz`.
 CSRC := sparsejax/backends/native/csrc
 OUT := build/sanitize
-HEADERS := $(wildcard $(CSRC)/*/*.h tests/backends/native/csrc/*.h)
-SOURCES := $(filter-out $(CSRC)/ffi/%,$(wildcard $(CSRC)/*/*.cc)) $(wildcard tests/backends/native/csrc/*.cc)
-FFI_HEADERS := $(shell $(PYTHON) -c 'import jax; print(jax.ffi.include_dir())')
+CASES := tests/backends/native/csrc
+HEADERS := $(wildcard $(CSRC)/*/*.h $(CASES)/*.h)
+SOURCES := $(filter-out $(CSRC)/ffi/% %/fuzz_main.cc,$(wildcard $(CSRC)/*/*.cc $(CASES)/*.cc))
+FFI_HEADERS = $(shell $(PYTHON) -c 'import jax; print(jax.ffi.include_dir())')
 # Unoptimised, since instrumenting the unrolled tiles takes many minutes.
 FLAGS := -std=c++17 -O0 -g1 -pthread -Wall -Wextra -Werror -Wno-psabi -I$(CSRC)
 
-.PHONY: all address thread warnings
+.PHONY: all address thread warnings fuzz fuzz-plans fuzz-kernels
 all: address thread warnings
 
 address: $(OUT)/address
@@ -20,8 +21,30 @@ thread: $(OUT)/thread
 warnings:
 	$(CXX) $(FLAGS) -fsyntax-only -isystem $(FFI_HEADERS) -DSPARSEJAX_JAXLIB_VERSION='""' $(CSRC)/ffi/*.cc
 
-$(OUT)/address: SANITIZE := -fsanitize=address
+$(OUT)/address: SANITIZE := -fsanitize=address,float-cast-overflow,nonnull-attribute -fno-sanitize-recover=all
 $(OUT)/thread: SANITIZE := -fsanitize=thread
 $(OUT)/address $(OUT)/thread: $(SOURCES) $(HEADERS)
 	mkdir -p $(OUT)
 	$(CXX) $(FLAGS) $(SANITIZE) $(SOURCES) -o $@
+
+# Two fuzzers, so that the slow kernels do not starve the plan builders. An input that fails is left in $(FUZZ), and each
+# run starts from the corpus of the last.
+FUZZ := build/fuzz
+FUZZ_CXX ?= clang++
+FUZZ_FLAGS := -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -fno-sanitize-coverage=trace-cmp
+
+fuzz: fuzz-plans fuzz-kernels
+fuzz-plans fuzz-kernels: fuzz-%: $(FUZZ)/%
+	mkdir -p $<-corpus
+	$< -max_total_time=$(FUZZ_SECONDS) -max_len=512 -len_control=0 -timeout=10 -verbosity=0 -print_funcs=0 \
+		-print_final_stats=1 -artifact_prefix=$<- $<-corpus
+
+$(FUZZ)/plans: $(patsubst %.cc,$(FUZZ)/%.o,$(wildcard $(CSRC)/plans/*.cc))
+$(FUZZ)/plans: FUZZ_FLAGS += -O1
+$(FUZZ)/kernels: $(FUZZ)/$(CSRC)/isa/portable.o $(FUZZ)/$(CASES)/wide_vectors.o
+$(FUZZ)/plans $(FUZZ)/kernels: $(FUZZ)/%: $(CASES)/fuzz_main.cc $(CASES)/leftovers.cc $(FUZZ)/$(CASES)/fuzz_%.o
+	$(FUZZ_CXX) $(FLAGS) $(FUZZ_FLAGS) -DFUZZ=fuzz_$* $^ -o $@
+
+$(FUZZ)/%.o: %.cc $(HEADERS)
+	mkdir -p $(@D)
+	$(FUZZ_CXX) $(FLAGS) $(FUZZ_FLAGS) -c $< -o $@

@@ -65,7 +65,7 @@ struct Plan {
   }
 
   void scramble() {
-    for (Integers* indices : {&sources, &targets, &starts, &fine.rows}) {
+    for (Integers* indices : {&sources, &targets, &starts, &fine.rows, &coarse.rows}) {
       for (int32_t& index : *indices) {
         if (draw(0, 3) == 0) index = draw(0, 1) ? draw(-2, 3 * capacity + 2) : static_cast<int32_t>(generator());
       }
@@ -164,8 +164,7 @@ void weigh(const Kernels& kernels, Plan& plan, Dtype dtype, int64_t inputs, int6
   }
   for (Numbers* expected : {&out, &gradient, &dots}) expected->encode();
 
-  // Lists that overlap would have two threads write one dot.
-  Threads threads(sound ? 1 + cases % 4 : 1);
+  Threads threads(1 + cases % 4);
   std::vector<char> our_out(out.bytes.size(), 1), our_gradient(gradient.bytes.size(), 1),
       our_dots(dots.bytes.size(), 1);
   kernels.edge_dots(p, x.bytes.data(), kernel.bytes.data(), g.bytes.data(), our_dots.data(), threads.workers);
@@ -202,7 +201,7 @@ void pool(const Kernels& kernels, Plan& plan, Dtype dtype, int64_t channels, boo
   kernels.max_pool(p, x.bytes.data(), false, our_out.data(), our_winners.data(), threads.workers);
   std::swap(p.source, p.target);
   p.active_targets = plan.fine.active;
-  Threads back(sound ? 3 : 1);  // scrambled rows may repeat
+  Threads back(3);
   kernels.unpool(p, g.bytes.data(), winners.data(), false, our_gradient.data(), back.workers);
   expect(!sound || (our_out == out.bytes && our_winners == winners && our_gradient == gradient.bytes), "the pool");
 }
@@ -261,5 +260,6 @@ int main() {
     }
   }
   run_plan_cases();
+  replay_fuzz_inputs();
   std::printf("%d cases are right on %zu builds\n", cases, builds.size());
 }

@@ -19,8 +19,8 @@ inline int draw(int least, int greatest) { return std::uniform_int_distribution<
 
 inline void expect(bool condition, const char* what) {
   if (condition) return;
-  std::printf("case %d failed: %s\n", cases, what);
-  std::exit(1);
+  std::fprintf(stderr, "case %d failed: %s\n", cases, what);
+  std::abort();
 }
 
 class Threads {
@@ -45,5 +45,6 @@ struct Grid {
 };
 
 void run_plan_cases();
+void replay_fuzz_inputs();
 
 }  // namespace sparsejax

@@ -80,17 +80,19 @@ void reach_random_sites() {
   }
 }
 
-// Small windows are merged, wide ones are searched, and a centred one on a single grid is mirrored.
+// Small windows are merged, wide ones are searched, a centred one on a single grid is mirrored, and a much dilated one
+// skips the sites between its taps.
 void link_random_sites() {
   ++cases;
-  const int axes = draw(1, kMostAxes), kind = draw(0, 2);
+  const int kind = draw(0, 3), axes = draw(1, kind == 3 ? 2 : kMostAxes);
   Window window = random_window(axes);
   for (int i = 0; i < axes && kind; ++i) {
     Window::Axis& axis = window.along[i];
     if (kind == 1) axis.stride = 1, axis.padding = axis.dilation * ((axis.size - 1) / 2);
     if (kind == 2 && !i) axis.size = draw(40, 90), axis.stride = draw(30, 90);
+    if (kind == 3 && i == axes - 1) axis.dilation = draw(14, 24), axis.padding = draw(0, 40);
   }
-  const Sites fine_sites = random_sites(draw(0, 30), axes, 4);
+  const Sites fine_sites = kind == 3 ? random_sites(99, axes, 30) : random_sites(draw(0, 30), axes, 4);
   const Sites coarse_sites = kind == 1 ? fine_sites : random_sites(draw(0, 30), axes, 1);
   Integers fine, coarse, starts{0};
   for (int64_t tap = 0; tap < window.taps(); ++tap) {
@@ -122,6 +124,21 @@ void count_vast_windows(Window::Axis along, int axes, bool transposed, int64_t e
   int32_t far;
   const Reach reach{{{along, along, along, along}, axes}, transposed, kUnbounded};
   expect(reach_sites(in.sorted(), reach, kSamples, out.sorted(), &far) == expected, "the count of a vast window");
+}
+
+// Each would take minutes if `link` stepped over every site under a window.
+void link_long_lines() {
+  constexpr int64_t kSites = 1 << 18;
+  for (bool duplicates : {false, true}) {
+    ++cases;
+    Grid line(kSites, 1);
+    line.box[3] = kSites - 1;
+    for (int64_t slot = 0; slot < kSites; ++slot) line.sorted().keys.set(slot, duplicates ? 0 : slot);
+    Integers fine(2 * kSites), coarse(2 * kSites), starts(3);
+    link(line.sorted(), line.sorted(), {{{2, 1, 0, kSites / 2}}, 1},
+         {fine.data(), coarse.data(), starts.data(), 2 * kSites}, Threads(1).workers);
+    expect(duplicates || starts == Integers{0, kSites, kSites + kSites / 2}, "the pairs of a dilated window");
+  }
 }
 
 // Points at 0, 1, 2 and so on, searched with a window of three.
@@ -188,6 +205,7 @@ void plan_from_garbage() {
 void run_plan_cases() {
   for (int i = 0; i < 300; ++i) reach_random_sites();
   for (int i = 0; i < 300; ++i) link_random_sites();
+  link_long_lines();
   count_vast_windows({1000, 1, 0, 1}, 3, false, 2 * 1000 * 1000 * 1000 - 999 * 999 * 999);
   count_vast_windows({1000, 1, 0, 7}, 3, false, 2 * 1000 * 1000 * 1000);
   count_vast_windows({1 << 28, 1 << 28, 0, 1}, 2, false, 1);

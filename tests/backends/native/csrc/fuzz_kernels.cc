@@ -1,0 +1,113 @@
+// The kernels on mangled edges, within what ffi/edge_handlers.cc lets through.
+#include <numeric>
+
+#include "fuzz.h"
+#include "isa/builds.h"
+
+extern const sparsejax::Kernels kWideKernels;
+
+namespace sparsejax {
+namespace {
+
+// Sound edges between shuffled rows, with a few entries then mangled.
+struct Edges {
+  Integers sources, targets, source_rows, target_rows, starts{0};
+
+  Edges(Choices& choose, int source_capacity, int target_capacity) {
+    for (auto [rows, capacity] : {std::pair{&source_rows, source_capacity}, {&target_rows, target_capacity}}) {
+      rows->resize(capacity);
+      std::iota(rows->begin(), rows->end(), 0);
+      if (choose.flag()) std::shuffle(rows->begin(), rows->end(), generator);
+    }
+    const int gap = choose.any(1, 9), least_gap = choose.flag();  // a list may repeat a target
+    for (int taps = choose.any(1, 4); taps--; starts.push_back(targets.size())) {
+      for (int slot = draw(0, gap); source_capacity && slot < target_capacity; slot += draw(least_gap, gap)) {
+        sources.push_back(draw(0, source_capacity - 1));
+        targets.push_back(slot);
+      }
+    }
+    const int64_t capacity = choose.flag() ? choose.extreme(0, 99) : targets.size();
+    for (Integers* slots : {&sources, &targets}) {
+      slots->resize(capacity, -1);
+      slots->shrink_to_fit();
+    }
+    starts.shrink_to_fit();
+    for (Integers* indices : {&source_rows, &target_rows, &starts, &sources, &targets}) choose.mangle(*indices);
+  }
+};
+
+// Random bits are every kind of number: vast, subnormal and NaN.
+std::vector<char> random_bytes(int64_t size) {
+  std::vector<char> bytes(size);
+  for (int64_t i = 0; i < size; i += 4) {
+    const uint32_t word = generator();
+    std::memcpy(&bytes[i], &word, std::min<int64_t>(4, size - i));
+  }
+  return bytes;
+}
+
+enum Kernel { kConv, kIntegerConv, kKernelGrad, kEdgeDots, kMaxPool, kUnpool };
+
+}  // namespace
+
+void fuzz_kernels(Choices& choose) {
+  generator.seed(choose.any(0, 255));
+  const Kernels& kernels = choose.flag() ? kWideKernels : kPortableKernels;
+  const Kernel kernel = static_cast<Kernel>(choose.any(kConv, kUnpool));
+  const Dtype dtype = kernel == kIntegerConv ? Dtype::kInt8 : static_cast<Dtype>(choose.any(0, 3));
+  const int64_t width = dtype == Dtype::kFloat64 ? 8 : dtype == Dtype::kFloat32 ? 4 : dtype == Dtype::kInt8 ? 1 : 2;
+  const int64_t sum_width = std::max<int64_t>(width, 4);
+
+  // Many rows make several blocks and splits. They come with few channels, for speed.
+  const bool tall = choose.any(0, 15) == 15;
+  const int threads = tall ? choose.any(1, 3) : 1, most_channels = tall ? 2 : 70;
+  const int sources = choose.any(0, tall ? 600 : 20), targets = choose.any(1, tall ? 1200 : 20);
+  const int64_t groups = kernel < kEdgeDots ? choose.extreme(1, tall ? 2 : 19) : 1;
+  const int64_t inputs = choose.extreme(1, most_channels / groups);
+  const int64_t outputs = kernel < kMaxPool ? choose.extreme(1, most_channels / groups) : inputs;
+  const Edges edges(choose, sources, targets);
+  Problem p{{edges.sources.data(), edges.source_rows.data(), sources},
+            {edges.targets.data(), edges.target_rows.data(), targets},
+            edges.starts.data(),
+            static_cast<int64_t>(edges.starts.size()) - 1,
+            static_cast<int64_t>(edges.targets.size()),
+            targets - choose.any(0, targets),
+            groups,
+            inputs,
+            outputs,
+            dtype};
+
+  const int64_t results = targets * p.outputs(), entries = p.taps * inputs * p.outputs();
+  const auto x = random_bytes(sources * p.inputs() * width), matrices = random_bytes(entries * width);
+  const auto g = random_bytes(results * width), weights = random_bytes(p.pair_capacity * sum_width);
+  const auto scale = random_bytes(p.outputs() * sum_width), shift = random_bytes(p.outputs() * sum_width);
+  const auto gate_scale = random_bytes(p.outputs() * 4);
+  Integers winners(kernel == kUnpool ? sources * inputs : 0);
+  for (int32_t& winner : winners) winner = draw(-2, targets);
+  auto maybe = [&](const std::vector<char>& part) { return choose.flag() ? part.data() : nullptr; };
+  const Epilogue epilogue{choose.flag(), maybe(scale),      maybe(shift),
+                          maybe(g),      maybe(gate_scale), static_cast<Activation>(choose.any(0, 2))};
+  if (kernel == kConv || kernel == kKernelGrad) p.weights = maybe(weights);
+  const bool with_winners = choose.flag();
+
+  expect_all_written(threads, "a kernel's result", [&](Results& out, const Workers& workers) {
+    switch (kernel) {
+      case kConv: return kernels.conv(p, x.data(), matrices.data(), epilogue, out.add<char>(results * width), workers);
+      case kIntegerConv:
+        return kernels.integer_conv(p, reinterpret_cast<const int8_t*>(x.data()),
+                                    reinterpret_cast<const int8_t*>(matrices.data()), epilogue,
+                                    out.add<char>(results * (epilogue.scale ? 1 : 4)), workers);
+      case kKernelGrad: return kernels.kernel_grad(p, x.data(), g.data(), out.add<char>(entries * width), workers);
+      case kEdgeDots:
+        return kernels.edge_dots(p, x.data(), matrices.data(), g.data(), out.add<char>(p.pair_capacity * sum_width),
+                                 workers);
+      case kMaxPool:
+        return kernels.max_pool(p, x.data(), epilogue.faulty, out.add<char>(results * width),
+                                with_winners ? out.add<int32_t>(results) : nullptr, workers);
+      case kUnpool:
+        return kernels.unpool(p, x.data(), winners.data(), epilogue.faulty, out.add<char>(results * width), workers);
+    }
+  });
+}
+
+}  // namespace sparsejax
