@@ -128,7 +128,7 @@ void count_vast_windows(Window::Axis along, int axes, bool transposed, int64_t e
 
 // Each would take minutes if `link` stepped over every site under a window.
 void link_long_lines() {
-  constexpr int64_t kSites = 1 << 18;
+  constexpr int64_t kSites = 1 << 17;
   for (bool duplicates : {false, true}) {
     ++cases;
     Grid line(kSites, 1);

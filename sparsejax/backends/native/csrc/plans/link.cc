@@ -7,6 +7,8 @@
 namespace sparsejax {
 namespace {
 
+constexpr int64_t kMostScannedDilation = 16;  // past it, the sites between two taps may be too many to step over
+
 // Pairs in the order they were found. Within one tap that is the order of both grids.
 class Found {
  public:
@@ -36,10 +38,9 @@ void place(const Found::Pair* begin, const Found::Pair* end, int32_t* ends, int6
 
 // Taps that differ only along the last axis form a strip. Their sites are neighbours in sorted order, so one merge of
 // the two grids serves a whole strip. Returns the end of what it found.
-template <int kAxes>
+template <int kAxes, bool kDilated>
 Found::Pair* merge_strip(int64_t strip, SortedGrid fine, SortedGrid coarse, const Window& window, const Found& found,
                          int32_t* counts) {
-  constexpr int64_t kMostScannedDilation = 16;  // past it, the sites between two taps may be too many to step over
   const Layout from(coarse.box, kAxes), to(fine.box, kAxes);
   const Window::Axis along = window.along[kAxes - 1];
 
@@ -71,16 +72,18 @@ Found::Pair* merge_strip(int64_t strip, SortedGrid fine, SortedGrid coarse, cons
     const int64_t low = std::max<int64_t>(start, 0), high = std::min(start + reach, to.fields[kAxes].span);
     if (!inside || low > high) continue;
     while (cursor < fine_sites && fine.keys[cursor] < prefix + low) ++cursor;
-    // Distances count from the strip's first tap. Each must exceed the last, so that duplicates and keys out of order
-    // take no longer than sound ones.
+    // Distances count from the strip's first tap. So that duplicates and keys out of order take no longer than sound
+    // ones, a plain strip looks at one site for each tap, and a dilated one stops where the distances do not grow.
     const uint64_t origin = prefix + start, farthest = high - start;
-    uint64_t nearest = 0;
-    for (int64_t match = cursor; match < fine_sites && next < limit; ++match) {
+    const int64_t end = kDilated ? fine_sites : std::min(fine_sites, cursor + along.size);
+    [[maybe_unused]] uint64_t nearest = 0;
+    for (int64_t match = cursor; match < end; ++match) {
       const uint64_t distance = fine.keys[match] - origin;
-      if (distance > farthest || distance < nearest) break;
-      nearest = distance + 1;
+      if (distance > farthest || next == limit) break;
       uint64_t tap = distance;
-      if (along.dilation > 1) {
+      if constexpr (kDilated) {
+        if (distance < nearest) break;
+        nearest = distance + 1;
         tap /= along.dilation;
         if (distance % along.dilation) {
           if (along.dilation <= kMostScannedDilation) continue;
@@ -121,7 +124,11 @@ class Places {
 // Fills in the pairs of the first `strips` strips.
 void link_by_merging(SortedGrid fine, SortedGrid coarse, const Window& window, int64_t strips, Pairs out,
                      const Workers& workers) {
-  constexpr decltype(&merge_strip<1>) kByAxes[] = {merge_strip<1>, merge_strip<2>, merge_strip<3>, merge_strip<4>};
+  constexpr decltype(&merge_strip<1, false>) kMerges[][2] = {{merge_strip<1, false>, merge_strip<1, true>},
+                                                             {merge_strip<2, false>, merge_strip<2, true>},
+                                                             {merge_strip<3, false>, merge_strip<3, true>},
+                                                             {merge_strip<4, false>, merge_strip<4, true>}};
+  const auto merge = kMerges[window.axes - 1][window.along[window.axes - 1].dilation > 1];
   const int64_t taps = window.along[window.axes - 1].size;
   const int64_t room = std::min(out.capacity, taps * std::min(fine.keys.sites(), coarse.keys.sites()));
   const int64_t threads = std::min(workers.size(), strips), stride = round_up(taps, 32);  // whole cache lines each
@@ -131,7 +138,7 @@ void link_by_merging(SortedGrid fine, SortedGrid coarse, const Window& window, i
   Places places(out.capacity);
   workers.run(strips, [&](int64_t strip, int64_t worker) {
     int32_t* ends = &counts[worker * stride];
-    const Found::Pair* end = kByAxes[window.axes - 1](strip, fine, coarse, window, found[worker], ends);
+    const Found::Pair* end = merge(strip, fine, coarse, window, found[worker], ends);
     const int64_t first = places.take(strip, end - found[worker].begin());
     if (first >= 0) place(found[worker].begin(), end, ends, taps, first, out);
     for (int64_t tap = 0; tap < taps; ++tap) out.tap_starts[strip * taps + tap + 1] = first >= 0 ? ends[tap] : -1;
