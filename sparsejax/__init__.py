@@ -8,6 +8,7 @@ import importlib
 from types import ModuleType
 
 from sparsejax import _old_pickles
+from sparsejax._core.capacities import bucket, bucketed
 from sparsejax._core.faults import CapacityError, GridError, check
 from sparsejax._core.publish import publish as _publish
 from sparsejax._ops.batch_norm import batch_norm
@@ -50,6 +51,8 @@ __all__ = [
     "avg_pool",
     "backend_status",
     "batch_norm",
+    "bucket",
+    "bucketed",
     "capacity_bound",
     "check",
     "coarsen",

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from sparsejax._core import jax_compat, limits, numbers
+from sparsejax._core import jax_compat, numbers
 from sparsejax._core.tracing import is_concrete, numpy_for
 
 T = TypeVar("T")
@@ -50,10 +50,6 @@ def number(name: str, value: object, least: float, most: float = math.inf) -> fl
         bound = f"finite and at least {least}" if most == math.inf else f"from {least} to {most}"
         raise ValueError(f"{name} must be {bound}; got {value}")
     return float(value)
-
-
-def optional_capacity(value: object) -> int | None:
-    return None if value is None else integer("capacity", value, 0, limits.MOST_ROWS)
 
 
 def per_axis(name: str, value: Any, ndim: int, least: int, most: int = INT32_MAX) -> tuple[int, ...]:

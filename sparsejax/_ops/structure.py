@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sparsejax._core import arguments, faults, numbers
+from sparsejax._core import arguments, capacities, faults, numbers
 from sparsejax._core.arguments import ArrayLike
+from sparsejax._core.capacities import Capacity
 from sparsejax._core.dtypes import promoted
 from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.rows import fit_rows, gather_rows
@@ -18,7 +19,7 @@ from sparsejax.backends._settings import Settings, requested_settings
 
 
 def prune(
-    x: SparseTensor, keep: ArrayLike, *, score: ArrayLike | None = None, capacity: int | None = None
+    x: SparseTensor, keep: ArrayLike, *, score: ArrayLike | None = None, capacity: Capacity = None
 ) -> SparseTensor:
     """Keeps some of a tensor's sites, with their features, and drops the others.
 
@@ -30,8 +31,8 @@ def prune(
         score: numbers `[rows]`, which choose the rows if more are kept than `capacity`. The highest scores of the whole
             batch stay, so nothing overflows. Ties go to the lower row, and NaN ranks last. Scores get no gradient. By
             default too many rows are an error.
-        capacity: the result's rows, padding included. By default the number of kept rows, or `rows` if that number is
-            traced.
+        capacity: the result's rows, padding included, or as a float a share of `rows`. By default the number of kept
+            rows, or `rows` if that number is traced.
 
     Returns:
         A tensor with features `[capacity, C]`, sorted by sample and coordinates. It has no `plans`, since its sites are
@@ -48,7 +49,7 @@ def prune(
     """
     grid = single_tensor("x", x).grid
     keep = arguments.booleans("keep", keep, (grid.capacity,))
-    capacity = arguments.optional_capacity(capacity)
+    capacity = capacities.in_rows(capacity, grid.capacity)
     if score is not None:
         score = numbers.as_scores(arguments.reals("score", score, (grid.capacity,)))
         score = score if is_concrete(score) else lax.stop_gradient(score)
@@ -79,7 +80,7 @@ def _take(features: jax.Array, rows: jax.Array, grid: Grid, out: Grid) -> jax.Ar
 
 
 def union_add(
-    a: SparseTensor, b: SparseTensor, *, capacity: int | None = None, backend: str | None = None
+    a: SparseTensor, b: SparseTensor, *, capacity: Capacity = None, backend: str | None = None
 ) -> SparseTensor:
     """Adds two tensors whose sites may differ. The result has every site of either, and a missing site counts as 0.
 
@@ -88,8 +89,8 @@ def union_add(
     Args:
         a: a tensor with features `[a.grid.capacity, C]`.
         b: a tensor with features `[b.grid.capacity, C]`, whose grid has the same `ndim` and `batch_size`.
-        capacity: the result's rows, padding included. By default exactly those needed, or the sum of the two capacities
-            if a grid is traced.
+        capacity: the result's rows, padding included, or as a float a share of the sum of the two capacities. By
+            default exactly those needed, or that sum if a grid is traced.
         backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
             Every backend builds the same grids and plans.
 
@@ -108,7 +109,7 @@ def union_add(
     ]:
         if ours != theirs:
             raise ValueError(f"a and b must have the same {name}; got {ours} and {theirs}")
-    capacity = arguments.optional_capacity(capacity)
+    capacity = capacities.in_rows(capacity, first.capacity + second.capacity)
     shape = first.spatial_shape and second.spatial_shape and tuple(map(max, first.spatial_shape, second.spatial_shape))
     sites, order, site_numbers = _joined_sites(first, second, requested_settings(backend))
     fault = faults.first(first._fault, second._fault)

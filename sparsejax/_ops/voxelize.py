@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from sparsejax._core import arguments, faults
+from sparsejax._core import arguments, capacities, faults
 from sparsejax._core.arguments import ArrayLike
+from sparsejax._core.capacities import Capacity
 from sparsejax._core.positions import lattice_cells
 from sparsejax._core.rows import gather_rows
 from sparsejax._core.tracing import eager_jit, mesh_jit, numpy_for
@@ -27,7 +28,7 @@ def voxelize(
     batch_size: int = 1,
     mask: ArrayLike | None = None,
     spatial_shape: Sequence[int] | None = None,
-    capacity: int | None = None,
+    capacity: Capacity = None,
     reduce: str = "mean",
     backend: str | None = None,
 ) -> tuple[SparseTensor, jax.Array]:
@@ -49,7 +50,8 @@ def voxelize(
         mask: bool `[N]`. Points where it is false are left out. By default none is.
         spatial_shape: the lattice's extent in voxels along each axis. Points outside it are left out. By default the
             lattice has no border.
-        capacity: the result's rows, padding included. By default the number of voxels, or `N` if that number is traced.
+        capacity: the result's rows, padding included, or as a float a share of `N`. By default the number of voxels, or
+            `N` if that number is traced.
         reduce: how the features in a voxel merge: `"mean"` (the default), `"sum"` or `"max"`.
         backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
             Every backend builds the same grids and plans.
@@ -71,7 +73,7 @@ def voxelize(
     reduce = arguments.choice("reduce", reduce, REDUCTIONS)
     features = (arguments.features if reduce == "max" else arguments.floats)("features", features, (len(points), "C"))
     batch, mask, batch_size, shape = make_grid.site_arguments("points", points, batch, mask, batch_size, spatial_shape)
-    capacity = arguments.optional_capacity(capacity)
+    capacity = capacities.in_rows(capacity, len(points))
 
     cells, _, finite, bad_lattice = lattice_cells(points, voxel_size, origin)
     kept = numpy_for(mask).asarray(mask) & finite

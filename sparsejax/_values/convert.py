@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparsejax._core import arguments, faults
+from sparsejax._core import arguments, capacities, faults
 from sparsejax._core.arguments import ArrayLike
+from sparsejax._core.capacities import Capacity
 from sparsejax._core.rows import compact, gather_rows
 from sparsejax._core.tracing import eager_jit, is_concrete, numpy_for
 from sparsejax._values.grid import finish_rows, with_fault
@@ -95,7 +96,7 @@ def uncollate(x: SparseTensor) -> list[tuple[np.ndarray, np.ndarray]]:
 
 
 def from_dense(
-    array: ArrayLike, *, mask: ArrayLike | None = None, capacity: int | None = None, backend: str | None = None
+    array: ArrayLike, *, mask: ArrayLike | None = None, capacity: Capacity = None, backend: str | None = None
 ) -> SparseTensor:
     """A tensor of the active cells of a dense array. `SparseTensor.to_dense` goes the other way.
 
@@ -104,8 +105,8 @@ def from_dense(
     Args:
         array: `[batch_size, *spatial_shape, C]`, with 1 to 4 spatial axes.
         mask: bool `[batch_size, *spatial_shape]`, the active cells. By default, those with a non-zero channel.
-        capacity: the result's rows, padding included. By default the number of active cells, or of all cells if the
-            active ones are traced.
+        capacity: the result's rows, padding included, or as a float a share of all the cells. By default the number of
+            active cells, or of all cells if the active ones are traced.
         backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
             Every backend builds the same grids and plans.
 
@@ -124,12 +125,13 @@ def from_dense(
         )
     mask = (numpy_for(array).asarray(array) != 0).any(-1) if mask is None else arguments.booleans("mask", mask, cells)
     needed = numpy_for(mask).asarray(mask).sum(dtype=np.int32)
-    capacity = counted_capacity(needed, arguments.optional_capacity(capacity), mask.size, faults.NONE)
+    capacity = counted_capacity(needed, capacities.in_rows(capacity, mask.size), mask.size, faults.NONE)
     fault = faults.report(faults.record_overflow(needed, capacity))
     flat, active, batch, coords = _active_cells(mask, capacity)
-    grid = with_fault(
-        make_grid(coords, batch, batch_size=cells[0], spatial_shape=cells[1:], mask=active, backend=backend), fault
+    grid = make_grid(
+        coords, batch, batch_size=cells[0], spatial_shape=cells[1:], mask=active, capacity=capacity, backend=backend
     )
+    grid = with_fault(grid, fault)
     features = gather_rows(jnp.asarray(array).reshape(mask.size, array.shape[-1]), flat, unique=True)
     return SparseTensor(finish_rows(features, grid), grid)
 

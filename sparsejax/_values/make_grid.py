@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparsejax import _kernels
-from sparsejax._core import arguments, faults, limits, site_keys
+from sparsejax._core import arguments, capacities, faults, limits, site_keys
 from sparsejax._core.arguments import Array, ArrayLike
 from sparsejax._core.faults import Kind, Record
 from sparsejax._core.rows import clipped_rows, compact, fit_rows
@@ -61,7 +61,9 @@ def make_grid(
     """
     coords = arguments.integers("coords", coords, ("N", "D"))
     batch, mask, batch_size, spatial_shape = site_arguments("coords", coords, batch, mask, batch_size, spatial_shape)
-    capacity = len(coords) if capacity is None else arguments.integer("capacity", capacity, 0, limits.MOST_ROWS)
+    if capacity is None:
+        capacity = capacities.default_rows(len(coords)) if is_concrete(coords) else len(coords)
+    capacity = arguments.integer("capacity", capacity, 0, limits.MOST_ROWS)
     if spatial_shape and is_concrete(coords, mask):
         _refuse_outside(np.asarray(coords), np.asarray(mask), spatial_shape)
     fault = faults.report(*range_faults(coords, batch, mask, batch_size, spatial_shape), _overflow(mask, capacity))
@@ -155,7 +157,7 @@ def _index_rows(
 
 
 def counted_capacity(needed: jax.Array, capacity: int | None, traced_default: int, fault: Record) -> int:
-    """The capacity of a generated grid: as given, or exactly the rows needed, or else the default."""
+    """The capacity of a generated grid: as given, or by the rows needed, or else the default."""
     if capacity is not None:
         return capacity
     if not is_concrete(needed):
@@ -163,7 +165,7 @@ def counted_capacity(needed: jax.Array, capacity: int | None, traced_default: in
     if int(needed) > limits.MOST_ROWS:
         message = f"at least {int(needed)} rows or edges are needed, but the limit of any capacity is 2^30"
         raise faults.CapacityError(message, int(needed))
-    return max(int(needed), int(is_concrete(fault) and not faults.known_sound(fault)))
+    return capacities.default_rows(max(int(needed), int(is_concrete(fault) and not faults.known_sound(fault))))
 
 
 def generated_grid(sites: Sites, capacity: int, batch_size: int, spatial_shape: Shape, inherited: Record) -> Grid:

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from sparsejax import _kernels
-from sparsejax._core import arguments, faults, limits
+from sparsejax._core import arguments, capacities, faults, limits
 from sparsejax._core.arguments import Ints
+from sparsejax._core.capacities import Capacity
 from sparsejax._core.edges import Edges, Side
 from sparsejax._core.faults import Kind, Record
 from sparsejax._core.pytree import PyTree, static
@@ -168,7 +169,7 @@ def conv_plan(
     stride: Ints = 1,
     padding: Ints = 0,
     dilation: Ints = 1,
-    capacity: int | None = None,
+    capacity: Capacity = None,
     out_grid: Grid | None = None,
     backend: str | None = None,
 ) -> Plan:
@@ -186,8 +187,9 @@ def conv_plan(
         padding: the cells that the window reaches before coordinate 0, and past the end of a `spatial_shape`: an int,
             or one for each axis. By default 0.
         dilation: the step between taps: an int, or one for each axis. By default 1.
-        capacity: the output grid's rows, padding included. By default, exactly those needed. If `grid` is traced the
-            default is `capacity_bound`, provided that is at most `grid.capacity`; otherwise `capacity` must be given.
+        capacity: the output grid's rows, padding included, or as a float a share of `grid.capacity`. By default,
+            exactly those needed. If `grid` is traced the default is `capacity_bound`, provided that is at most
+            `grid.capacity`; otherwise `capacity` must be given.
         out_grid: a grid to use as the output, with the `ndim` and `batch_size` of `grid`. Nothing is then generated,
             and `capacity` is ignored.
         backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
@@ -216,7 +218,7 @@ def conv_transpose_plan(
     padding: Ints = 0,
     dilation: Ints = 1,
     output_padding: Ints = 0,
-    capacity: int | None = None,
+    capacity: Capacity = None,
     out_grid: Grid | None = None,
     backend: str | None = None,
 ) -> Plan:
@@ -237,8 +239,9 @@ def conv_transpose_plan(
         dilation: the step between taps: an int, or one for each axis. By default 1.
         output_padding: the cells added to the high end of the output's `spatial_shape`: an int, or one for each axis.
             By default 0. It is ignored if `grid` has no `spatial_shape`, or `out_grid` is given.
-        capacity: the output grid's rows, padding included. By default, exactly those needed. If `grid` is traced the
-            default is `capacity_bound`, provided that is at most `grid.capacity`; otherwise `capacity` must be given.
+        capacity: the output grid's rows, padding included, or as a float a share of `grid.capacity`. By default,
+            exactly those needed. If `grid` is traced the default is `capacity_bound`, provided that is at most
+            `grid.capacity`; otherwise `capacity` must be given.
         out_grid: a grid to use as the output, with the `ndim` and `batch_size` of `grid`. Nothing is then generated,
             and `capacity` is ignored.
         backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
@@ -297,13 +300,13 @@ def window_plan(
     window: Window,
     transposed: bool,
     output_padding: Ints,
-    capacity: int | None,
+    capacity: Capacity,
     out_grid: Grid | None,
     backend: str | None = None,
 ) -> Plan:
     limits.check_taps("kernel_size", window.kernel_size)
     extra = geometry.make_output_padding(grid.ndim, output_padding)
-    capacity, settings = arguments.optional_capacity(capacity), requested_settings(backend)
+    capacity, settings = capacities.in_rows(capacity, grid.capacity), requested_settings(backend)
     if out_grid is None:
         shape = geometry.output_shape(grid.spatial_shape, window, transposed, extra)
         if capacity is not None:  # before the sites take any time or memory
@@ -336,7 +339,7 @@ def reached_grid(
     sites, too_far = reach(rows)
     fault = faults.report(too_far, inherited=grid._fault)
     counted = counted_capacity(sites.needed, capacity, bound, fault)
-    if capacity is None and counted > rows:
+    if capacity is None and is_concrete(sites) and int(sites.needed) > rows:
         sites, _ = reach(counted)
     return generated_grid(sites, counted, grid.batch_size, shape, fault)
 

@@ -9,8 +9,9 @@ import numpy as np
 from jax import lax
 
 from sparsejax import _kernels
-from sparsejax._core import arguments, faults, numbers, site_keys
+from sparsejax._core import arguments, capacities, faults, numbers, site_keys
 from sparsejax._core.arguments import ArrayLike, Ints
+from sparsejax._core.capacities import Capacity
 from sparsejax._core.faults import Kind, Record
 from sparsejax._core.positions import lattice_arguments
 from sparsejax._core.search_keys import search_keys
@@ -30,7 +31,7 @@ def point_plan(
     *,
     offset: ArrayLike | None = None,
     transposed: bool = False,
-    capacity: int | None = None,
+    capacity: Capacity = None,
     backend: str | None = None,
 ) -> NeighborPlan:
     """Makes a plan for `neighbor_conv` that joins each output point to the input points in a box around it.
@@ -53,8 +54,8 @@ def point_plan(
         offset: added to `u`, in voxels: a number, or one for each axis. By default 0 for an odd size and -0.5 for an
             even one.
         transposed: whether `u` has `output - input` instead, as a transposed convolution needs. By default false.
-        capacity: the number of edges, padding included. By default exactly those needed. It must be given if the
-            positions, `voxel_size` or `offset` are traced.
+        capacity: the number of edges, padding included, or as a float the edges for each of the `N` inputs. By default
+            exactly those needed. It must be given if the positions, `voxel_size` or `offset` are traced.
         backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
             Every backend builds the same grids and plans.
 
@@ -78,7 +79,7 @@ def point_plan(
         "out_positions", arguments.reals("out_positions", out_positions, ("M", points.shape[1]))
     )
     sizes = point_window(kernel_size, points.shape[1])
-    capacity, settings = arguments.optional_capacity(capacity), requested_settings(backend)
+    capacity, settings = capacities.in_rows(capacity, len(points)), requested_settings(backend)
     points, centres = (each if is_concrete(each) else lax.stop_gradient(each) for each in (points, centres))
 
     concrete = is_concrete(points, centres, voxel_size, offset)

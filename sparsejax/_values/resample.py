@@ -3,8 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from sparsejax._core import arguments, limits
+from sparsejax._core import arguments, capacities, limits
 from sparsejax._core.arguments import ArrayLike, Ints
+from sparsejax._core.capacities import Capacity
 from sparsejax._core.tracing import eager_jit, is_concrete
 from sparsejax._core.window import GEOMETRY_LIMIT, Window
 from sparsejax._values import geometry
@@ -14,7 +15,7 @@ from sparsejax._values.plan import reached_grid
 from sparsejax.backends._settings import requested_settings
 
 
-def coarsen(grid: Grid, factor: Ints, *, capacity: int | None = None, backend: str | None = None) -> Grid:
+def coarsen(grid: Grid, factor: Ints, *, capacity: Capacity = None, backend: str | None = None) -> Grid:
     """The grid of the distinct sites `coords // factor`, as if the voxels were `factor` times as large.
 
     Errors that depend on traced values cannot be raised. They are recorded on the result as a fault, for `check`.
@@ -22,8 +23,8 @@ def coarsen(grid: Grid, factor: Ints, *, capacity: int | None = None, backend: s
     Args:
         grid: the fine sites.
         factor: a positive int, or one for each axis.
-        capacity: the result's rows, padding included. By default exactly those needed, or `grid.capacity` if `grid` is
-            traced.
+        capacity: the result's rows, padding included, or as a float a share of `grid.capacity`. By default exactly
+            those needed, or `grid.capacity` if `grid` is traced.
         backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
             Every backend builds the same grids and plans.
 
@@ -38,12 +39,18 @@ def coarsen(grid: Grid, factor: Ints, *, capacity: int | None = None, backend: s
     shape = grid.spatial_shape and tuple(-(-n // f) for n, f in zip(grid.spatial_shape, window.stride, strict=True))
     capacity = grid.capacity if capacity is None and not is_concrete(grid._index) else capacity
     return reached_grid(
-        grid, grid._index, window, False, shape, arguments.optional_capacity(capacity), requested_settings(backend)
+        grid,
+        grid._index,
+        window,
+        False,
+        shape,
+        capacities.in_rows(capacity, grid.capacity),
+        requested_settings(backend),
     )
 
 
 def refine(
-    grid: Grid, factor: Ints, *, mask: ArrayLike | None = None, capacity: int | None = None, backend: str | None = None
+    grid: Grid, factor: Ints, *, mask: ArrayLike | None = None, capacity: Capacity = None, backend: str | None = None
 ) -> Grid:
     """Splits each site into its children: the sites `fine` for which `fine // factor` is that site.
 
@@ -53,8 +60,8 @@ def refine(
         grid: the coarse sites.
         factor: a positive int, or one for each axis.
         mask: bool `[grid.capacity]`, the rows to split. The others leave nothing in the result. By default, all rows.
-        capacity: the result's rows, padding included. By default exactly those needed. It must be given if `grid` or
-            `mask` is traced.
+        capacity: the result's rows, padding included, or as a float a share of `grid.capacity`. By default exactly
+            those needed. It must be given if `grid` or `mask` is traced.
         backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
             Every backend builds the same grids and plans.
 
@@ -71,7 +78,7 @@ def refine(
         index = _masked_index(grid, arguments.booleans("mask", mask, (grid.capacity,)))
     shape = geometry.output_shape(grid.spatial_shape, window, True, (0,) * grid.ndim)
     return reached_grid(
-        grid, index, window, True, shape, arguments.optional_capacity(capacity), requested_settings(backend)
+        grid, index, window, True, shape, capacities.in_rows(capacity, grid.capacity), requested_settings(backend)
     )
 
 

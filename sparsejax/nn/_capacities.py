@@ -7,6 +7,7 @@ import numpy as np
 from flax import nnx
 
 from sparsejax._core import arguments
+from sparsejax._core.capacities import Capacity, checked
 from sparsejax._core.faults import CapacityError
 from sparsejax._core.tracing import is_concrete
 from sparsejax._values.grid import Grid
@@ -51,7 +52,7 @@ def fit_capacities(model: Model, samples: Iterable[object], *, headroom: float =
     return model
 
 
-def get_capacities(model: nnx.Module) -> dict[str, int | None]:
+def get_capacities(model: nnx.Module) -> dict[str, Capacity]:
     """Each generating layer's capacity, by dotted path. They are not in `nnx.state`, so save this beside it.
 
     Args:
@@ -60,12 +61,12 @@ def get_capacities(model: nnx.Module) -> dict[str, int | None]:
     return {name: layer.capacity for name, layer in _generating_layers(model).items()}
 
 
-def set_capacities(model: Model, capacities: Mapping[str, int | None]) -> Model:
+def set_capacities(model: Model, capacities: Mapping[str, Capacity]) -> Model:
     """Restores what `get_capacities` gave, in place, and returns the model.
 
     Args:
         model: any NNX module.
-        capacities: an int or `None` for every generating layer, by dotted path.
+        capacities: an int, a float or `None` for every generating layer, by dotted path.
 
     Example:
         >>> nn.set_capacities(nn.Sequential(nn.MaxPool(2)), {"layers.0": 100}).layers[0].capacity
@@ -77,7 +78,7 @@ def set_capacities(model: Model, capacities: Mapping[str, int | None]) -> Model:
     if set(capacities) != set(layers):
         missing, unknown = sorted(set(layers) - set(capacities)), sorted(set(capacities) - set(layers))
         raise ValueError(f"capacities does not fit the model: missing {missing}, unknown {unknown}")
-    checked = {name: arguments.optional_capacity(value) for name, value in capacities.items()}
+    checked = {name: checked(value) for name, value in capacities.items()}
     for name, layer in layers.items():
         layer.capacity = checked[name]
     return model
@@ -126,7 +127,7 @@ class _Fitter(Observer):
             self.most[name] = max(self.most.get(name, 0), room)
             return result
 
-    def generate(self, name: str, build: Callable[[int | None], Generated], capacity: int | None) -> Generated:
+    def generate(self, name: str, build: Callable[[Capacity], Generated], capacity: Capacity) -> Generated:
         while True:
             room = self._room.get(name, _FIRST_TRY)
             try:

@@ -11,8 +11,9 @@ from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
-from sparsejax._core import arguments, limits
+from sparsejax._core import arguments, capacities, limits
 from sparsejax._core.arguments import Ints
+from sparsejax._core.capacities import Capacity
 from sparsejax._core.window import Window
 from sparsejax._ops.conv import conv
 from sparsejax._values import geometry
@@ -170,14 +171,14 @@ class _SparseConv(_Conv, GeneratingModule):
         stride: Ints = 1,
         padding: Ints = 0,
         dilation: Ints = 1,
-        capacity: int | None = None,
+        capacity: Capacity = None,
         indice_key: str | None = None,
         **common: Unpack[_Common],
     ) -> None:
         super().__init__(in_features, out_features, kernel_size, indice_key, **common)
         window = geometry.make_window(self.ndim, kernel_size, stride, padding, dilation)
         _, self.stride, self.padding, self.dilation = window
-        self.capacity = arguments.optional_capacity(capacity)
+        self.capacity = capacities.checked(capacity)
 
     def __call__(self, x: SparseTensor, *, plan: Plan | None = None, out_grid: Grid | None = None) -> SparseTensor:
         """Features `[rows out, out_features]` on the output sites, with the kept plans of `x`.
@@ -215,7 +216,7 @@ class _SparseConvTranspose(_SparseConv):
         padding: Ints = 0,
         dilation: Ints = 1,
         output_padding: Ints = 0,
-        capacity: int | None = None,
+        capacity: Capacity = None,
         indice_key: str | None = None,
         **common: Unpack[_Common],
     ) -> None:

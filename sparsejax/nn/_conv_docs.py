@@ -45,8 +45,9 @@ ${example}
 """
 
 _GENERATING_ARGUMENTS = """\
-capacity: the output's rows, padding included. By default, exactly those needed. Where the sites are traced and
-    may outnumber the input's rows, it must be given, or be set by `fit_capacities`.
+capacity: the output's rows, padding included, or as a float a share of the input's. By default, exactly those
+    needed. Where the sites are traced and may outnumber the input's rows, it must be given, or be set by `auto_jit`
+    or `fit_capacities`.
 indice_key: a name under which the plan is kept on the output, for a `SparseInverseConv${D}d` to run backwards."""
 
 _GENERATING_CALL = """\

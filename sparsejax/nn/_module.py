@@ -11,6 +11,7 @@ from flax import linen, nnx
 from jax import lax
 
 from sparsejax._core import arguments
+from sparsejax._core.capacities import Capacity
 from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.faults import Record
 from sparsejax._core.rows import clipped_rows
@@ -28,7 +29,12 @@ class SparseModule(nnx.Module):
 class GeneratingModule(nnx.Module):
     """A layer that generates a grid of `capacity` rows, or a list of that many edges."""
 
-    capacity: int | None
+    capacity: Capacity
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name == "capacity":  # 2 == 2.0, so `jit` would take a model with one for a model with the other
+            super().__setattr__("_capacity_is_share", isinstance(value, float))
 
 
 def named_modules(model: nnx.Module) -> dict[str, nnx.Module]:

@@ -11,6 +11,7 @@ import jax
 from flax import nnx
 
 from sparsejax._core import arguments
+from sparsejax._core.capacities import Capacity
 from sparsejax._core.faults import raise_first
 from sparsejax._values.grid import Grid
 from sparsejax._values.neighbor_plan import NeighborPlan
@@ -46,7 +47,7 @@ class Observer:
         """The result of a module that is followed."""
         return call.run()
 
-    def generate(self, name: str, build: Callable[[int | None], Generated], capacity: int | None) -> Generated:
+    def generate(self, name: str, build: Callable[[Capacity], Generated], capacity: Capacity) -> Generated:
         """The sites or edges that a layer generates. `build` takes any capacity; the layer's own is `capacity`."""
         return build(capacity)
 
@@ -61,7 +62,7 @@ class Observer:
 _Watch = tuple[Observer, str]  # and the path by which it knows a module
 
 
-def generate(layer: GeneratingModule, build: Callable[[int | None], Generated]) -> Generated:
+def generate(layer: GeneratingModule, build: Callable[[Capacity], Generated]) -> Generated:
     observer, name = _watching(layer)
     return observer.generate(name, build, layer.capacity)
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from sparsejax._core import arguments
 from sparsejax._core.arguments import Ints
+from sparsejax._core.capacities import Capacity
 from sparsejax._core.window import Window
 from sparsejax._values import geometry
 from sparsejax._values.grid import Grid, same_sites, single_grid, with_fault
@@ -64,7 +65,7 @@ def generated_plan(
 ) -> Plan:
     """A plan onto `out_grid`, or else onto the sites that `grid` reaches, in the layer's capacity."""
 
-    def build(capacity: int | None) -> Plan:
+    def build(capacity: Capacity) -> Plan:
         return window_plan(grid, window, transposed, output_padding, capacity, out_grid)
 
     return generate(layer, build) if out_grid is None else build(layer.capacity)

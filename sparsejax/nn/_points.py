@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from sparsejax._core import arguments
+from sparsejax._core import arguments, capacities
 from sparsejax._core.arguments import ArrayLike, Ints
+from sparsejax._core.capacities import Capacity
 from sparsejax._core.epilogue import Epilogue, compiled_finish
 from sparsejax._core.positions import lattice_arguments
 from sparsejax._core.tracing import numpy_for
@@ -38,7 +39,7 @@ class _PointConv(GeneratingModule):
         normalize: bool = False,
         use_bias: bool = True,
         activation: Callable[[jax.Array], jax.Array] | None = None,
-        capacity: int | None = None,
+        capacity: Capacity = None,
         rngs: nnx.Rngs,
     ) -> None:
         self.in_features = arguments.integer("in_features", in_features, 1)
@@ -55,7 +56,7 @@ class _PointConv(GeneratingModule):
         if activation is not None and not callable(activation):
             raise TypeError(f"activation must be a function or None; got {activation!r}")
         self.normalize, self.use_bias, self.activation = bool(normalize), use_bias, activation
-        self.capacity = arguments.optional_capacity(capacity)
+        self.capacity = capacities.checked(capacity)
 
         shape = (*self.kernel_size, self.in_features, self.out_features)
         initialise = uniform(math.prod(shape[:-1]))
@@ -71,7 +72,7 @@ class _PointConv(GeneratingModule):
         """
         in_positions = arguments.reals("in_positions", in_positions, ("N", len(self.kernel_size)))
 
-        def build(capacity: int | None) -> NeighborPlan:
+        def build(capacity: Capacity) -> NeighborPlan:
             return point_plan(
                 in_positions,
                 out_positions,
@@ -158,8 +159,8 @@ class PointConv(_PointConv):
         normalize: divides each output by its number of edges.
         use_bias: whether to add `bias` to every output, also to one without edges.
         activation: a function of the features `[M, out_features]`, applied after the bias.
-        capacity: the number of edges. By default, exactly those needed. Where the positions are traced it must be
-            given, or be set by `fit_capacities`.
+        capacity: the number of edges, or as a float the edges for each input. By default, exactly those needed. Where
+            the positions are traced it must be given, or be set by `auto_jit` or `fit_capacities`.
         rngs: the `nnx.Rngs` that initialise the parameters.
 
     Example:
@@ -185,8 +186,8 @@ class PointConvTranspose(_PointConv):
         normalize: divides each input by its number of edges.
         use_bias: whether to add `bias` to every output, also to one without edges.
         activation: a function of the features `[M, out_features]`, applied after the bias.
-        capacity: the number of edges. By default, exactly those needed. Where the positions are traced it must be
-            given, or be set by `fit_capacities`.
+        capacity: the number of edges, or as a float the edges for each input. By default, exactly those needed. Where
+            the positions are traced it must be given, or be set by `auto_jit` or `fit_capacities`.
         rngs: the `nnx.Rngs` that initialise the parameters.
     """
 

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparsejax._core import arguments
+from sparsejax._core import arguments, capacities
 from sparsejax._core.arguments import ArrayLike, Ints
+from sparsejax._core.capacities import Capacity
 from sparsejax._ops.pool import avg_pool, max_pool, sum_pool
 from sparsejax._ops.samples import global_pool
 from sparsejax._values import geometry
@@ -33,7 +34,7 @@ class _AsMaxPool(TypedDict, total=False):
     stride: Ints | None
     padding: Ints
     dilation: Ints
-    capacity: int | None
+    capacity: Capacity
     indice_key: str | None
 
 
@@ -45,14 +46,14 @@ class _Pool(SparseModule, GeneratingModule):
         stride: Ints | None = None,
         padding: Ints = 0,
         dilation: Ints = 1,
-        capacity: int | None = None,
+        capacity: Capacity = None,
         indice_key: str | None = None,
     ) -> None:
         self.kernel_size = _any_axes("kernel_size", kernel_size, 1)
         self.stride = self.kernel_size if stride is None else _any_axes("stride", stride, 1)
         self.padding = _any_axes("padding", padding, 0)
         self.dilation = _any_axes("dilation", dilation, 1)
-        self.capacity = arguments.optional_capacity(capacity)
+        self.capacity = capacities.checked(capacity)
         self.indice_key = key_argument(indice_key)
 
     @scoped
@@ -86,8 +87,9 @@ class MaxPool(_Pool):
         stride: the step between windows, by default `kernel_size`.
         padding: the cells that the window reaches before coordinate 0, and past the end of a `spatial_shape`.
         dilation: the step between taps.
-        capacity: the output's rows, padding included. By default, exactly those needed. Where the sites are traced
-            and may outnumber the input's rows, it must be given, or be set by `fit_capacities`.
+        capacity: the output's rows, padding included, or as a float a share of the input's. By default, exactly those
+            needed. Where the sites are traced and may outnumber the input's rows, it must be given, or be set by
+            `auto_jit` or `fit_capacities`.
         indice_key: a name under which the plan is kept, so that an inverse convolution can restore the input's sites.
 
     Example:
@@ -108,8 +110,9 @@ class AvgPool(_Pool):
         stride: the step between windows, by default `kernel_size`.
         padding: the cells that the window reaches before coordinate 0, and past the end of a `spatial_shape`.
         dilation: the step between taps.
-        capacity: the output's rows, padding included. By default, exactly those needed. Where the sites are traced
-            and may outnumber the input's rows, it must be given, or be set by `fit_capacities`.
+        capacity: the output's rows, padding included, or as a float a share of the input's. By default, exactly those
+            needed. Where the sites are traced and may outnumber the input's rows, it must be given, or be set by
+            `auto_jit` or `fit_capacities`.
         indice_key: a name under which the plan is kept, so that an inverse convolution can restore the input's sites.
         count_inactive: divides by the number of taps instead, as a dense pool would.
 
@@ -132,8 +135,8 @@ class UpsamplingNearest(SparseModule, GeneratingModule):
 
     Args:
         scale_factor: an int, or one for each axis.
-        capacity: the output's rows, padding included. By default, exactly those needed. Where the sites are traced
-            it must be given, or be set by `fit_capacities`.
+        capacity: the output's rows, padding included, or as a float a share of the input's. By default, exactly those
+            needed. Where the sites are traced it must be given, or be set by `auto_jit` or `fit_capacities`.
 
     Example:
         >>> x = sj.sparse_tensor(np.float32([[1], [3], [8]]), [[0], [1], [4]])
@@ -141,9 +144,9 @@ class UpsamplingNearest(SparseModule, GeneratingModule):
         [1. 1. 3. 3. 8. 8.]
     """
 
-    def __init__(self, scale_factor: Ints, *, capacity: int | None = None) -> None:
+    def __init__(self, scale_factor: Ints, *, capacity: Capacity = None) -> None:
         self.scale_factor = _any_axes("scale_factor", scale_factor, 1)
-        self.capacity = arguments.optional_capacity(capacity)
+        self.capacity = capacities.checked(capacity)
 
     @scoped
     def __call__(
@@ -164,7 +167,7 @@ class UpsamplingNearest(SparseModule, GeneratingModule):
             mask = arguments.booleans("mask", mask, (grid.capacity,))
             features = jnp.where(mask[:, None], features, 0)
 
-        def children(capacity: int | None) -> Grid:
+        def children(capacity: Capacity) -> Grid:
             return refine(grid, window.stride, mask=mask, capacity=capacity)
 
         def build() -> Plan:

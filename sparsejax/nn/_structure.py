@@ -1,7 +1,8 @@
 """Layers whose sites depend on data."""
 
-from sparsejax._core import arguments
+from sparsejax._core import capacities
 from sparsejax._core.arguments import ArrayLike
+from sparsejax._core.capacities import Capacity
 from sparsejax._ops.structure import prune, union_add
 from sparsejax._values.tensor import SparseTensor
 from sparsejax.nn._module import GeneratingModule, SparseModule, scoped
@@ -12,8 +13,8 @@ class Prune(SparseModule, GeneratingModule):
     """Drops rows: `sparsejax.prune`, with a capacity that `fit_capacities` sets unless it is called with `score`.
 
     Args:
-        capacity: the output's rows, padding included. By default the number of kept rows, or the input's rows if
-            that number is traced.
+        capacity: the output's rows, padding included, or as a float a share of the input's. By default the number of
+            kept rows, or the input's rows if that number is traced.
 
     Example:
         >>> x = sj.sparse_tensor(np.float32([[1], [3], [8]]), [[0], [1], [4]])
@@ -21,8 +22,8 @@ class Prune(SparseModule, GeneratingModule):
         [3. 8.]
     """
 
-    def __init__(self, *, capacity: int | None = None) -> None:
-        self.capacity = arguments.optional_capacity(capacity)
+    def __init__(self, *, capacity: Capacity = None) -> None:
+        self.capacity = capacities.checked(capacity)
 
     @scoped
     def __call__(self, x: SparseTensor, keep: ArrayLike, score: ArrayLike | None = None) -> SparseTensor:
@@ -42,12 +43,12 @@ class UnionAdd(SparseModule, GeneratingModule):
     """Adds tensors that have different sites: `sparsejax.union_add`, with a capacity that `fit_capacities` sets.
 
     Args:
-        capacity: the output's rows, padding included. By default the number of sites, or the rows of both inputs
-            if that number is traced.
+        capacity: the output's rows, padding included, or as a float a share of the rows of both inputs. By default the
+            number of sites, or the rows of both inputs if that number is traced.
     """
 
-    def __init__(self, *, capacity: int | None = None) -> None:
-        self.capacity = arguments.optional_capacity(capacity)
+    def __init__(self, *, capacity: Capacity = None) -> None:
+        self.capacity = capacities.checked(capacity)
 
     @scoped
     def __call__(self, a: SparseTensor, b: SparseTensor) -> SparseTensor:

@@ -13,6 +13,7 @@ import jax
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
+from sparsejax._core.capacities import Capacity
 from sparsejax._core.jax_compat import Jaxpr, Var
 from sparsejax._values.plan import Plan
 from sparsejax._values.tensor import SparseTensor
@@ -89,7 +90,7 @@ class _Marker(Observer):
 
         return call._replace(module=marked).run()
 
-    def generate(self, name: str, build: Callable[[int | None], Generated], capacity: int | None) -> Generated:
+    def generate(self, name: str, build: Callable[[Capacity], Generated], capacity: Capacity) -> Generated:
         try:
             return build(capacity)
         except ValueError:

@@ -23,8 +23,8 @@ WITH_OWN_RULES = [
     name for name in OPERATIONS if any(word in name for word in ("pool", "prune", "union", "group", "interp"))
 ]
 NO_OPERATIONS = {
-    *("available_backends", "backend_status", "capacity_bound"),  # they read no array
-    *("default_backend", "forward_mode", "gpu_tiles"),  # contexts
+    *("available_backends", "backend_status", "bucket", "capacity_bound"),  # they read no array
+    *("bucketed", "default_backend", "forward_mode", "gpu_tiles"),  # contexts
     *("check", "uncollate"),  # they run on the host, and raise a fault
     *("quantize", "restore", "float_layers"),  # they take models
 }
