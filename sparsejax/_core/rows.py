@@ -1,5 +1,7 @@
 """Picking, packing and padding the rows of an array, with static shapes."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,10 +27,11 @@ def compact(values: jax.Array, keep: jax.Array, capacity: int, fill: ArrayLike) 
     return jnp.full(capacity, fill, values.dtype).at[places].set(values, mode="drop", wrap_negative_indices=False)
 
 
-def fit_rows(array: jax.Array | np.ndarray, rows: int, fill: ArrayLike = 0) -> jax.Array:
-    """The array cut or padded to `rows` along its first axis."""
+def fit_rows(array: jax.Array | np.ndarray, rows: int, fill: ArrayLike = 0) -> Any:
+    """The array cut or padded to `rows` along its first axis. NumPy's stay on the host, where no size compiles."""
     spare = [(0, max(rows - len(array), 0))] + [(0, 0)] * (array.ndim - 1)
-    return jnp.pad(array[:rows], spare, constant_values=np.array(fill, array.dtype))
+    xp = np if isinstance(array, np.ndarray) else jnp
+    return xp.pad(array[:rows], spare, constant_values=np.array(fill, array.dtype))
 
 
 def owners(ends: jax.Array, size: int) -> jax.Array:

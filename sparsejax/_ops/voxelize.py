@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from sparsejax._core import arguments, capacities, faults
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.capacities import Capacity
 from sparsejax._core.positions import lattice_cells
-from sparsejax._core.rows import gather_rows
-from sparsejax._core.tracing import eager_jit, mesh_jit, numpy_for
+from sparsejax._core.rows import fit_rows, gather_rows
+from sparsejax._core.tracing import eager_jit, eagerly_if_concrete, mesh_jit, numpy_for
 from sparsejax._values import make_grid
 from sparsejax._values.grid import finish_rows, outside
 from sparsejax._values.segments import REDUCTIONS, reduce_runs
@@ -80,10 +81,18 @@ def voxelize(
     if shape is not None:
         kept = kept & ~outside(cells, shape)
     fault = faults.report(bad_lattice, *make_grid.range_faults(cells, batch, kept, batch_size, None))
+    on_host = all(isinstance(each, np.ndarray) for each in (cells, batch, kept))
+    padded = on_host and (capacity is not None or capacities.is_bucketed())
+    if padded:  # so that all the clouds of a bucket share their compiled programs
+        size = capacities.bucket(len(points))
+        cells, batch, kept, features = (fit_rows(each, size) for each in (cells, batch, kept, features))
     sites, order, numbers = make_grid.sort_sites(cells, batch, kept, batch_size, requested_settings(backend))
     capacity = make_grid.counted_capacity(sites.needed, capacity, len(points), fault)
     grid = make_grid.generated_grid(sites, capacity, batch_size, shape, fault)
     runs, rows = _rows(order, numbers, capacity)
+    if padded:
+        with eagerly_if_concrete(rows):
+            rows = jax.device_put(np.asarray(rows)[: len(points)])
     return SparseTensor(finish_rows(_merge(jnp.asarray(features), order, runs, capacity, reduce), grid), grid), rows
 
 

@@ -22,6 +22,7 @@ def collate(
     *,
     spatial_shape: Sequence[int] | None = None,
     capacity: int | None = None,
+    batch_size: int | None = None,
     backend: str | None = None,
 ) -> SparseTensor:
     """Joins samples into one tensor. They share its rows, in the order given, and `grid.batch` tells them apart.
@@ -34,11 +35,13 @@ def collate(
             default the lattice has no border, and coordinates may be negative.
         capacity: the number of rows, padding included; by default the sum of `N_i`. Give every batch the same one, so
             that `jit` compiles once.
+        batch_size: by default the number of samples. With a larger one the last samples are empty, so that a short
+            last batch compiles nothing.
         backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
             Every backend builds the same grids and plans.
 
     Returns:
-        A tensor with features `[capacity, C]`, whose grid's `batch_size` is the number of samples.
+        A tensor with features `[capacity, C]`.
 
     Raises:
         GridError: a site appears twice in a sample, or is out of range.
@@ -61,11 +64,13 @@ def collate(
         features.append(arguments.features(f"features of samples[{i}]", sample[0], (len(coords[i]), channels)))
     if not coords:
         raise ValueError("samples must hold at least one (features, coords); got none")
+    if batch_size is not None and arguments.integer("batch_size", batch_size, 1) < len(coords):
+        raise ValueError(f"there are {len(coords)} samples, but batch_size is {batch_size}")
     return sparse_tensor(
         numpy_for(features).concatenate(features),
         numpy_for(coords).concatenate(coords),
         np.repeat(np.arange(len(coords), dtype=np.int32), [len(each) for each in coords]),
-        batch_size=len(coords),
+        batch_size=len(coords) if batch_size is None else batch_size,
         spatial_shape=spatial_shape,
         capacity=capacity,
         backend=backend,

@@ -67,6 +67,9 @@ def make_grid(
     if spatial_shape and is_concrete(coords, mask):
         _refuse_outside(np.asarray(coords), np.asarray(mask), spatial_shape)
     fault = faults.report(*range_faults(coords, batch, mask, batch_size, spatial_shape), _overflow(mask, capacity))
+    coords, batch, mask = (
+        fit_rows(each, capacity) if isinstance(each, np.ndarray) else each for each in (coords, batch, mask)
+    )
     grid, found = _index_rows(coords, batch, mask, batch_size, spatial_shape, capacity, requested_settings(backend))
     return with_fault(grid, faults.report(found, inherited=fault))
 

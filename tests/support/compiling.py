@@ -1,5 +1,6 @@
-"""Makes compiling cheap, since it is most of the suite's time and the programs are tiny."""
+"""Makes compiling cheap, since it is most of the suite's time and the programs are tiny. Counts it, too."""
 
+import contextlib
 import gc
 import os
 
@@ -18,3 +19,19 @@ def compile_quickly():
     jax.config.update("jax_disable_most_optimizations", True)
     # Tracing makes millions of objects that the caches keep alive, so most collections find nothing.
     gc.set_threshold(100_000, 20, 100)
+
+
+@contextlib.contextmanager
+def compilations():
+    """Gives a list that gains the name of each program that XLA compiles."""
+    names = []
+
+    def note(event, duration, fun_name="", **details):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
