@@ -67,6 +67,7 @@ def make_grid(
     if spatial_shape and is_concrete(coords, mask):
         _refuse_outside(np.asarray(coords), np.asarray(mask), spatial_shape)
     fault = faults.report(*range_faults(coords, batch, mask, batch_size, spatial_shape), _overflow(mask, capacity))
+    # NumPy's rows are fitted before `jit` sees them, so that their number compiles nothing.
     coords, batch, mask = (
         fit_rows(each, capacity) if isinstance(each, np.ndarray) else each for each in (coords, batch, mask)
     )
@@ -146,7 +147,7 @@ def _index_rows(
     capacity: int,
     settings: Settings,
 ) -> tuple[Grid, Record]:
-    coords, batch, mask = (fit_rows(array, capacity) for array in (coords, batch, mask))
+    coords, batch, mask = (fit_rows(jnp.asarray(array), capacity) for array in (coords, batch, mask))
     coords, batch = jnp.where(mask[:, None], coords, 0), jnp.where(mask, batch, 0)
     sites, order, numbers = sort_sites(coords, batch, mask, batch_size, settings)
     fault = _volume_fault(sites)

@@ -1,6 +1,7 @@
 """Features on a grid."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,10 @@ from sparsejax._core.tracing import is_concrete, mesh_jit
 from sparsejax._values.grid import Grid, finish_rows, same_sites, single_grid, with_fault
 from sparsejax._values.make_grid import make_grid
 from sparsejax._values.plan import Plan
+from sparsejax._values.row_functions import Operator, combined, with_harmless_padding
 from sparsejax._values.segments import take_rows
+
+Key = str | int
 
 
 class SparseTensor(PyTree):
@@ -24,6 +28,8 @@ class SparseTensor(PyTree):
 
     To start from coordinates, use `sparse_tensor`, `collate`, `voxelize` or `from_dense`. The arguments here become
     attributes of the same names.
+
+    `x + y`, `x - y`, `x * y`, `x / y` and `-x` act on the active rows' features. `__add__` says what `y` may be.
 
     Args:
         features: `[grid.capacity, C]`, in the order of the grid's rows. Padding rows may hold anything.
@@ -34,19 +40,61 @@ class SparseTensor(PyTree):
 
     features: jax.Array
     grid: Grid
-    _plans: dict[str, Plan]
+    _plans: dict[str, Plan]  # by `_spelled` key
 
-    def __init__(self, features: ArrayLike, grid: Grid, plans: Mapping[str, Plan] | None = None) -> None:
+    __array_ufunc__ = None  # so that NumPy leaves `array * x` to `__rmul__`
+
+    def __init__(self, features: ArrayLike, grid: Grid, plans: Mapping[Key, Plan] | None = None) -> None:
         features = _feature_rows(features, arguments.instance("grid", grid, Grid))
         self._set_shared_fields(features=features, grid=grid, _plans=_checked_plans({} if plans is None else plans))
 
     @property
-    def plans(self) -> Mapping[str, Plan]:
+    def plans(self) -> Mapping[Key, Plan]:
         """The plans that layers have kept, by `indice_key`. It is a copy: use `with_plans` to add one."""
-        return dict(self._plans)
+        return {_unspelled(name): plan for name, plan in self._plans.items()}
+
+    @property
+    def coords(self) -> jax.Array:
+        """The grid's coordinates, int32 `[capacity, ndim]`."""
+        return self.grid.coords
+
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the features."""
+        return self.features.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the features, `(capacity, C)`."""
+        return self.features.shape
+
+    def map(self, fn: Callable[[jax.Array], jax.Array]) -> "SparseTensor":
+        """Applies a function to the features of each active row, such as an activation or a dense layer.
+
+        `fn` sees a copy of an active row in the padding, which is zeroed after it. So the padding spoils no gradient,
+        even where `fn` has no derivative at zero.
+
+        Args:
+            fn: from `[capacity, C]` to `[capacity, C']`. It must treat each row alone.
+
+        Returns:
+            A new tensor with this one's grid and plans.
+
+        Example:
+            >>> x = sj.sparse_tensor(np.float32([[4], [16]]), [[7], [2]], capacity=3)
+            >>> (1 / x.map(jnp.sqrt)).features[:, 0].tolist()
+            [0.5, 0.25, 0.0]
+        """
+        if not callable(fn):
+            raise TypeError(f"fn must be a function of the features; got {type(fn).__name__}")
+        grid = single_grid("the tensor", self.grid)
+        result = fn(with_harmless_padding(self.features, grid.mask, grid._fault))
+        return self.with_features(
+            finish_rows(arguments.features("the result of fn", result, (grid.capacity, "C")), grid)
+        )
 
     def with_features(self, features: ArrayLike) -> "SparseTensor":
-        """Replaces the features, for example after a function that acts on each row.
+        """Replaces the features. For a function of each row, `map` also keeps the padding out of its gradients.
 
         Args:
             features: `[capacity, C]`, with any number of channels and any dtype. Padding rows may hold anything.
@@ -56,7 +104,7 @@ class SparseTensor(PyTree):
         """
         features = _feature_rows(features, self.grid)
         if not jnp.issubdtype(features.dtype, jnp.floating):  # they may be an array of the grid, such as its coords
-            return SparseTensor(features, self.grid, self._plans)
+            return SparseTensor(features, self.grid, self.plans)
         result = object.__new__(SparseTensor)
         vars(result).update(vars(self), features=features, _children=(features, *self._flatten()[0][1:]))
         return result
@@ -69,7 +117,7 @@ class SparseTensor(PyTree):
         """
         return self.with_features(self.features.astype(dtype))
 
-    def with_plans(self, mapping: Mapping[str, Plan]) -> "SparseTensor":
+    def with_plans(self, mapping: Mapping[Key, Plan]) -> "SparseTensor":
         """Adds plans, for layers with those `indice_key`s to find.
 
         Args:
@@ -78,7 +126,8 @@ class SparseTensor(PyTree):
         Returns:
             A new tensor with this one's features and grid.
         """
-        return SparseTensor(self.features, self.grid, self._plans | _checked_plans(mapping))
+        added = {_unspelled(name): plan for name, plan in _checked_plans(mapping).items()}
+        return SparseTensor(self.features, self.grid, {**self.plans, **added})
 
     def gather(self, rows: ArrayLike) -> jax.Array:
         """Reads the features of some rows, such as those that `voxelize` or `Grid.lookup` returns.
@@ -111,32 +160,49 @@ class SparseTensor(PyTree):
         limits.check_dense((self.grid.batch_size, *self.grid.spatial_shape, self.features.shape[1]))
         return _to_dense(self.features, self.grid)
 
-    def __add__(self, other: "SparseTensor") -> "SparseTensor":
-        """Adds the features of two tensors that have the same sites. For different sites, use `union_add`.
+    def __add__(self, other: ArrayLike) -> "SparseTensor":
+        """Adds to the features of the active rows. `-`, `*` and `/` take the same operands, all from either side.
 
         Args:
-            other: a tensor with the same sites in the same rows, and features of the same shape.
+            other: a scalar, an array `[C]`, `[capacity, C]` or `[capacity, 1]`, or a tensor with the same sites in the
+                same rows and features of the same shape. To add a tensor on other sites, use `union_add`.
 
         Returns:
-            A tensor on those sites with the plans of both. Where both have a key, this tensor's plan stays.
+            A tensor on these sites, with the plans of both. Where both have a key, this tensor's plan stays.
 
         Raises:
             GridError: the grids differ. If only traced values show that, the result records it for `check` instead.
         """
-        if not isinstance(other, SparseTensor):
-            return NotImplemented
-        grid, plans = _common_grid([self, other], "the operands of +")
-        if self.features.shape != other.features.shape:
-            raise ValueError(
-                f"the operands of + must have features of one shape; got {list(self.features.shape)} "
-                f"and {list(other.features.shape)}"
-            )
-        return SparseTensor(finish_rows(self.features + other.features, grid), grid, plans)
+        return _arithmetic("+", jnp.add, self, other)
+
+    def __radd__(self, other: ArrayLike) -> "SparseTensor":
+        return _arithmetic("+", jnp.add, other, self)
+
+    def __sub__(self, other: ArrayLike) -> "SparseTensor":
+        return _arithmetic("-", jnp.subtract, self, other)
+
+    def __rsub__(self, other: ArrayLike) -> "SparseTensor":
+        return _arithmetic("-", jnp.subtract, other, self)
+
+    def __mul__(self, other: ArrayLike) -> "SparseTensor":
+        return _arithmetic("*", jnp.multiply, self, other)
+
+    def __rmul__(self, other: ArrayLike) -> "SparseTensor":
+        return _arithmetic("*", jnp.multiply, other, self)
+
+    def __truediv__(self, other: ArrayLike) -> "SparseTensor":
+        return _arithmetic("/", jnp.divide, self, other)
+
+    def __rtruediv__(self, other: ArrayLike) -> "SparseTensor":
+        return _arithmetic("/", jnp.divide, other, self)
+
+    def __neg__(self) -> "SparseTensor":
+        return 0 - self
 
     def __repr__(self) -> str:
         features = self.features
         described = f"{features.dtype}{list(features.shape)}" if hasattr(features, "shape") else repr(features)
-        return f"SparseTensor(features={described}, grid={self.grid}, plans={list(self._plans)})"
+        return f"SparseTensor(features={described}, grid={self.grid}, plans={list(self.plans)})"
 
 
 def sparse_tensor(
@@ -200,13 +266,18 @@ def concat(tensors: Iterable[SparseTensor]) -> SparseTensor:
     Raises:
         GridError: the grids differ. If only traced values show that, the result records it for `check` instead.
     """
+    parts = tensor_list(tensors)
+    grid, plans = _common_grid(parts, "the tensors of concat")
+    return SparseTensor(finish_rows(jnp.concatenate([part.features for part in parts], axis=1), grid), grid, plans)
+
+
+def tensor_list(tensors: Iterable[SparseTensor]) -> list[SparseTensor]:
     if not isinstance(tensors, Iterable):
         raise TypeError(f"tensors must be a sequence of SparseTensors; got {type(tensors).__name__}")
     parts = [arguments.instance(f"tensors[{i}]", each, SparseTensor) for i, each in enumerate(tensors)]
     if not parts:
         raise ValueError("tensors must hold at least one SparseTensor; got none")
-    grid, plans = _common_grid(parts, "the tensors of concat")
-    return SparseTensor(finish_rows(jnp.concatenate([part.features for part in parts], axis=1), grid), grid, plans)
+    return parts
 
 
 def single_tensor(name: str, x: object) -> SparseTensor:
@@ -220,23 +291,65 @@ def floating_tensor(name: str, x: SparseTensor) -> SparseTensor:
     return x
 
 
-def _common_grid(tensors: Sequence[SparseTensor], names: str) -> tuple[Grid, dict[str, Plan]]:
-    grid, plans = single_grid(names, tensors[0].grid), tensors[0]._plans
+def _common_grid(tensors: Sequence[SparseTensor], names: str) -> tuple[Grid, dict[Key, Plan]]:
+    grid, plans = single_grid(names, tensors[0].grid), {**tensors[0].plans}
     for other in tensors[1:]:
         grid = with_fault(grid, same_sites(grid, single_grid(names, other.grid), names))
-        plans = other._plans | plans
+        plans = {**other.plans, **plans}
     return grid, plans
+
+
+def _arithmetic(symbol: str, operator: Operator, *operands: ArrayLike) -> SparseTensor:
+    names = f"the operands of {symbol}"
+    tensors = [each for each in operands if isinstance(each, SparseTensor)]
+    grid, plans = _common_grid(tensors, names)
+    shape = tensors[0].shape
+    if tensors[-1].shape != shape:
+        raise ValueError(f"{names} must have features of one shape; got {list(shape)} and {list(tensors[-1].shape)}")
+
+    def numbers(operand: ArrayLike) -> ArrayLike:
+        if isinstance(operand, SparseTensor):
+            return operand.features
+        if type(operand) in (int, float):  # as in JAX, these take the dtype of the features
+            return operand
+        array = arguments.features(f"the other operand of {symbol}", operand)
+        if array.ndim > 2 or any(
+            got not in (1, want) for got, want in zip(array.shape[::-1], shape[::-1], strict=False)
+        ):
+            raise ValueError(
+                f"the other operand of {symbol} must be a scalar, [C], [capacity, C] or [capacity, 1], for features "
+                f"{list(shape)}; got {list(array.shape)}"
+            )
+        return array
+
+    left, right = map(numbers, operands)
+    return SparseTensor(combined(operator, left, right, grid), grid, plans)
 
 
 def _feature_rows(features: ArrayLike, grid: Grid) -> jax.Array:
     return jnp.asarray(arguments.features("features", features, (*grid.mask.shape, "C")))
 
 
+def checked_key(name: str, key: object) -> Key:
+    if isinstance(key, bool) or not isinstance(key, str | int | np.integer):
+        raise TypeError(f"{name} must be a str or an int; got {type(key).__name__}")
+    return key if isinstance(key, str) else int(key)
+
+
+def _spelled(key: Key) -> str:
+    """JAX sorts the keys of a dict, so they must all be of one type."""
+    return key if isinstance(key, str) else f"<int {key}>"
+
+
+def _unspelled(name: str) -> Key:
+    return int(match[1]) if (match := re.fullmatch(r"<int (-?\d+)>", name)) else name
+
+
 def _checked_plans(plans: object) -> dict[str, Plan]:
     if not isinstance(plans, Mapping):
         raise TypeError(f"plans must be a mapping from keys to plans; got {type(plans).__name__}")
     return {
-        arguments.instance("a key of plans", key, str): arguments.instance(f"plans[{key!r}]", plan, Plan)
+        _spelled(checked_key("a key of plans", key)): arguments.instance(f"plans[{key!r}]", plan, Plan)
         for key, plan in plans.items()
     }
 

@@ -19,7 +19,7 @@ from sparsejax._ops.conv import conv
 from sparsejax._values import geometry
 from sparsejax._values.grid import Grid
 from sparsejax._values.plan import Plan, single_plan, submanifold_plan
-from sparsejax._values.tensor import SparseTensor
+from sparsejax._values.tensor import Key, SparseTensor
 from sparsejax.nn._conv_docs import INVERSE, ORDINARY, SUBMANIFOLD, TRANSPOSED, documented
 from sparsejax.nn._module import GeneratingModule, SparseModule, scoped, tensor_argument
 from sparsejax.nn._observer import convolve, plan_ready
@@ -73,7 +73,7 @@ class _Conv(SparseModule):
         in_features: int,
         out_features: int,
         kernel_size: Ints,
-        indice_key: str | None,
+        indice_key: Key | None,
         *,
         groups: int = 1,
         use_bias: bool = True,
@@ -133,7 +133,7 @@ class _SubMConv(_Conv):
         *,
         dilation: Ints = 1,
         padding: object = None,
-        indice_key: str | None = None,
+        indice_key: Key | None = None,
         **common: Unpack[_Common],
     ) -> None:
         super().__init__(in_features, out_features, kernel_size, indice_key, **common)
@@ -172,7 +172,7 @@ class _SparseConv(_Conv, GeneratingModule):
         padding: Ints = 0,
         dilation: Ints = 1,
         capacity: Capacity = None,
-        indice_key: str | None = None,
+        indice_key: Key | None = None,
         **common: Unpack[_Common],
     ) -> None:
         super().__init__(in_features, out_features, kernel_size, indice_key, **common)
@@ -217,7 +217,7 @@ class _SparseConvTranspose(_SparseConv):
         dilation: Ints = 1,
         output_padding: Ints = 0,
         capacity: Capacity = None,
-        indice_key: str | None = None,
+        indice_key: Key | None = None,
         **common: Unpack[_Common],
     ) -> None:
         super().__init__(
@@ -243,7 +243,7 @@ class _SparseInverseConv(_Conv):
         out_features: int,
         kernel_size: Ints,
         *,
-        indice_key: str,
+        indice_key: Key,
         **common: Unpack[_Common],
     ) -> None:
         super().__init__(in_features, out_features, kernel_size, indice_key, **common)
@@ -263,7 +263,7 @@ class _SparseInverseConv(_Conv):
         if plan is None:
             if self.indice_key is None or self.indice_key not in x.plans:
                 raise ValueError(
-                    f"indice_key={self.indice_key!r} names no plan on x, which has {sorted(x.plans)}; "
+                    f"indice_key={self.indice_key!r} names no plan on x, which has {list(x.plans)}; "
                     "give the paired layer the same key"
                 )
             plan, name = x.plans[self.indice_key].inverse(), f"the inverse of indice_key={self.indice_key!r}"

@@ -48,7 +48,7 @@ _GENERATING_ARGUMENTS = """\
 capacity: the output's rows, padding included, or as a float a share of the input's. By default, exactly those
     needed. Where the sites are traced and may outnumber the input's rows, it must be given, or be set by `auto_jit`
     or `fit_capacities`.
-indice_key: a name under which the plan is kept on the output, for a `SparseInverseConv${D}d` to run backwards."""
+indice_key: a str or int under which the output keeps the plan, for a `SparseInverseConv${D}d` to run backwards."""
 
 _GENERATING_CALL = """\
 `layer(x, *, plan=None, out_grid=None)` takes a `SparseTensor` with features `[rows in, in_features]`, and gives
@@ -64,7 +64,7 @@ output sums the active inputs in the window that is centred on it.""",
 kernel_size: the window's size: an int, or one for each axis. An even size has its extra tap on the high side.
 dilation: the step between taps: an int, or one for each axis.
 padding: ignored, as in spconv, since the window is always centred.
-indice_key: a name under which the plan is kept on the output. Later layers with the same key, window and sites
+indice_key: a str or int under which the output keeps the plan. Later layers with the same key, window and sites
     reuse it, and so save building it.""",
     call="""\
 `layer(x, *, plan=None)` takes a `SparseTensor` with features `[capacity, in_features]`, and gives one with

@@ -5,18 +5,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from flax import linen, nnx
-from jax import lax
 
 from sparsejax._core import arguments
 from sparsejax._core.capacities import Capacity
-from sparsejax._core.epilogue import Epilogue
-from sparsejax._core.faults import Record
-from sparsejax._core.rows import clipped_rows
-from sparsejax._core.tracing import Function, mesh_jit
-from sparsejax._values.grid import finish_rows
+from sparsejax._core.tracing import Function
 from sparsejax._values.tensor import SparseTensor, single_tensor
 
 Model = TypeVar("Model", bound=nnx.Module)
@@ -72,23 +65,6 @@ def tensor_argument(x: object, channels: int | None = None, argument: str = "") 
     return x
 
 
-@mesh_jit()
-def with_harmless_padding(features: jax.Array, active: jax.Array, fault: Record) -> jax.Array:
-    """`features [rows, C]` for a function of each row, with a copy of the first `active` row in all the others.
-
-    Zeros would not do. Where the function has no finite slope, as a norm has none at 0, the zero cotangent of a
-    discarded row still makes the gradients of its parameters NaN.
-    """
-    if not features.size:
-        return features
-    first = clipped_rows(lax.stop_gradient(features), active.argmax()[None])
-    # If no row is active, distinct values between 0 and 1 suit most functions.
-    ordinary = np.linspace(0.25, 0.75, features.shape[1]).astype(features.dtype)[None]
-    return jnp.where(
-        active[:, None], Epilogue(fault).finish(features, active), jnp.where(active.any(), first, ordinary)
-    )
-
-
 class Sequential(SparseModule):
     """Runs layers in turn.
 
@@ -128,9 +104,7 @@ class Sequential(SparseModule):
             if isinstance(layer, SparseModule) or (position and not isinstance(x, SparseTensor)):
                 x = layer(x)
             else:
-                x = tensor_argument(x)
-                x = x.with_features(layer(with_harmless_padding(x.features, x.grid.mask, x.grid._fault)))
-                x = x.with_features(finish_rows(x.features, x.grid))
+                x = tensor_argument(x).map(layer)
         return x
 
 

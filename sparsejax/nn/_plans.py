@@ -5,7 +5,6 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from sparsejax._core import arguments
 from sparsejax._core.arguments import Ints
 from sparsejax._core.capacities import Capacity
 from sparsejax._core.window import Window
@@ -13,13 +12,13 @@ from sparsejax._values import geometry
 from sparsejax._values.grid import Grid, same_sites, single_grid, with_fault
 from sparsejax._values.neighbor_plan import NeighborPlan
 from sparsejax._values.plan import Plan, single_plan, window_plan
-from sparsejax._values.tensor import SparseTensor
+from sparsejax._values.tensor import Key, SparseTensor, checked_key
 from sparsejax.nn._module import GeneratingModule
 from sparsejax.nn._observer import generate
 
 
-def key_argument(indice_key: str | None) -> str | None:
-    return None if indice_key is None else arguments.instance("indice_key", indice_key, str)
+def key_argument(indice_key: Key | None) -> Key | None:
+    return None if indice_key is None else checked_key("indice_key", indice_key)
 
 
 def find_plan(
@@ -27,7 +26,7 @@ def find_plan(
     build: Callable[[], Plan],
     window: Window,
     *,
-    indice_key: str | None,
+    indice_key: Key | None,
     plan: Plan | None,
     out_grid: Grid | None = None,
     transposed: bool = False,

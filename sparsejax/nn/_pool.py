@@ -17,7 +17,7 @@ from sparsejax._values.grid import Grid
 from sparsejax._values.plan import Plan, window_plan
 from sparsejax._values.resample import factor_window, refine
 from sparsejax._values.segments import REDUCTIONS
-from sparsejax._values.tensor import SparseTensor
+from sparsejax._values.tensor import Key, SparseTensor
 from sparsejax.nn._module import GeneratingModule, SparseModule, scoped, tensor_argument
 from sparsejax.nn._observer import generate, plan_ready
 from sparsejax.nn._plans import find_plan, generated_plan, key_argument, on_output
@@ -35,7 +35,7 @@ class _AsMaxPool(TypedDict, total=False):
     padding: Ints
     dilation: Ints
     capacity: Capacity
-    indice_key: str | None
+    indice_key: Key | None
 
 
 class _Pool(SparseModule, GeneratingModule):
@@ -47,7 +47,7 @@ class _Pool(SparseModule, GeneratingModule):
         padding: Ints = 0,
         dilation: Ints = 1,
         capacity: Capacity = None,
-        indice_key: str | None = None,
+        indice_key: Key | None = None,
     ) -> None:
         self.kernel_size = _any_axes("kernel_size", kernel_size, 1)
         self.stride = self.kernel_size if stride is None else _any_axes("stride", stride, 1)
@@ -90,7 +90,7 @@ class MaxPool(_Pool):
         capacity: the output's rows, padding included, or as a float a share of the input's. By default, exactly those
             needed. Where the sites are traced and may outnumber the input's rows, it must be given, or be set by
             `auto_jit` or `fit_capacities`.
-        indice_key: a name under which the plan is kept, so that an inverse convolution can restore the input's sites.
+        indice_key: a str or int under which the plan is kept, for an inverse convolution to restore the input's sites.
 
     Example:
         >>> x = sj.sparse_tensor(np.float32([[1], [3], [8]]), [[0], [1], [4]])
@@ -113,7 +113,7 @@ class AvgPool(_Pool):
         capacity: the output's rows, padding included, or as a float a share of the input's. By default, exactly those
             needed. Where the sites are traced and may outnumber the input's rows, it must be given, or be set by
             `auto_jit` or `fit_capacities`.
-        indice_key: a name under which the plan is kept, so that an inverse convolution can restore the input's sites.
+        indice_key: a str or int under which the plan is kept, for an inverse convolution to restore the input's sites.
         count_inactive: divides by the number of taps instead, as a dense pool would.
 
     Example:
