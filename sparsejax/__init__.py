@@ -17,10 +17,10 @@ from sparsejax._ops.group_norm import group_norm
 from sparsejax._ops.interpolate import interpolate
 from sparsejax._ops.neighbor_conv import neighbor_conv, neighbor_kernel_grad
 from sparsejax._ops.pool import avg_pool, max_pool, sum_pool
-from sparsejax._ops.samples import global_pool
+from sparsejax._ops.samples import broadcast, global_pool
 from sparsejax._ops.structure import prune, union_add
 from sparsejax._ops.voxelize import voxelize
-from sparsejax._values.convert import collate, from_dense, uncollate
+from sparsejax._values.convert import collate, from_dense, stack, uncollate, unstack
 from sparsejax._values.grid import Grid
 from sparsejax._values.make_grid import make_grid
 from sparsejax._values.neighbor_plan import NeighborPlan, neighbor_plan
@@ -51,6 +51,7 @@ __all__ = [
     "avg_pool",
     "backend_status",
     "batch_norm",
+    "broadcast",
     "bucket",
     "bucketed",
     "capacity_bound",
@@ -78,10 +79,12 @@ __all__ = [
     "prune",
     "refine",
     "sparse_tensor",
+    "stack",
     "submanifold_plan",
     "sum_pool",
     "uncollate",
     "union_add",
+    "unstack",
     "voxelize",
 ]
 

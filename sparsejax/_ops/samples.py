@@ -1,4 +1,4 @@
-"""Reductions over each sample's rows."""
+"""From each sample's rows to one, and back."""
 
 from typing import NamedTuple
 
@@ -7,11 +7,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from sparsejax._core import arguments
+from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.dtypes import accumulator_dtype
 from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.rows import gather_rows, owners
 from sparsejax._core.tracing import mesh_jit
-from sparsejax._values.grid import Grid
+from sparsejax._values.grid import Grid, finish_rows, single_grid
 from sparsejax._values.segments import REDUCTIONS, reduce_runs, take_rows
 from sparsejax._values.tensor import SparseTensor, floating_tensor
 
@@ -50,10 +51,14 @@ class SampleTiles(NamedTuple):
         return take_rows(values, self.samples, rising=True)[:, None]
 
 
+def _samples(grid: Grid) -> jax.Array:
+    """Each row's sample, or `batch_size` in the padding."""
+    return jnp.where(grid.mask, jnp.clip(grid.batch, 0, grid.batch_size - 1), grid.batch_size)
+
+
 def sample_counts(grid: Grid) -> jax.Array:
     """Each sample's active rows, `[batch_size]`."""
-    samples = jnp.where(grid.mask, jnp.clip(grid.batch, 0, grid.batch_size - 1), grid.batch_size)
-    return jnp.zeros(grid.batch_size, jnp.int32).at[samples].add(1, mode="drop")
+    return jnp.zeros(grid.batch_size, jnp.int32).at[_samples(grid)].add(1, mode="drop")
 
 
 def sample_tiles(grid: Grid) -> SampleTiles:
@@ -104,3 +109,27 @@ def _global_pool(features: jax.Array, grid: Grid, reduce: str) -> jax.Array:
     else:
         result = tiles.sum(tiled) if reduce == "sum" else tiles.mean(tiled)
     return epilogue.finish(result)
+
+
+def broadcast(values: ArrayLike, grid: Grid) -> jax.Array:
+    """Gives each active row the values of its sample, as a time step's embedding or a gate from `global_pool` needs.
+
+    Args:
+        values: `[batch_size, C]`.
+        grid: the sites.
+
+    Returns:
+        `[capacity, C]` in the dtype of `values`, with zeros in the padding. Floats are NaN if the grid has a fault.
+
+    Example:
+        >>> x = sj.sparse_tensor(np.float32([[1], [3], [8]]), [[0], [1], [0]], [0, 0, 1], batch_size=2)
+        >>> (x - sj.broadcast(sj.global_pool(x), x.grid)).features[:, 0].tolist()
+        [-1.0, 1.0, 0.0]
+    """
+    return _broadcast(arguments.features("values", values, (single_grid("grid", grid).batch_size, "C")), grid)
+
+
+@mesh_jit()
+def _broadcast(values: jax.Array, grid: Grid) -> jax.Array:
+    take = take_rows if jnp.issubdtype(values.dtype, jnp.floating) else gather_rows
+    return finish_rows(take(values, _samples(grid)), grid)

@@ -1,6 +1,7 @@
-"""Between tensors and lists of samples or dense arrays."""
+"""Between tensors and lists of samples, stacks or dense arrays."""
 
 import math
+import operator
 from collections.abc import Iterable, Sequence
 
 import jax
@@ -14,7 +15,7 @@ from sparsejax._core.rows import compact, gather_rows
 from sparsejax._core.tracing import eager_jit, is_concrete, numpy_for
 from sparsejax._values.grid import finish_rows, with_fault
 from sparsejax._values.make_grid import MOST_AXES, counted_capacity, make_grid
-from sparsejax._values.tensor import SparseTensor, single_tensor, sparse_tensor
+from sparsejax._values.tensor import SparseTensor, sparse_tensor, tensor_list
 
 
 def collate(
@@ -83,21 +84,89 @@ def uncollate(x: SparseTensor) -> list[tuple[np.ndarray, np.ndarray]]:
     The result has no grid to record a fault on, so this calls `check` first.
 
     Args:
-        x: a tensor with features `[capacity, C]`.
+        x: a tensor with features `[capacity, C]`, or a stack of them with leading axes.
 
     Returns:
         For each of the `batch_size` samples, NumPy arrays `(features [N_i, C], coords [N_i, D])`, in the tensor's
-        order.
+        order. A stack gives one list, with the samples of each of its tensors in turn.
     """
-    grid = single_tensor("x", x).grid
+    grid = arguments.instance("x", x, SparseTensor).grid
     if not is_concrete(x.features, grid):
         raise TypeError("uncollate runs on the host, but x is traced")
-    faults.check(grid)
-    features, coords, batch, mask = jax.device_get((x.features, grid.coords, grid.batch, grid.mask))
+    faults.raise_first(grid)
+    arguments.own_dtypes("x", {np.bool_: grid.mask, np.int32: (grid.coords, grid.batch)})
+    arrays = jax.device_get((x.features, grid.coords, grid.batch, grid.mask))
+    return [
+        sample
+        for place in np.ndindex(grid.mask.shape[:-1])
+        for sample in _split_samples(grid.batch_size, *(each[place] for each in arrays))
+    ]
+
+
+def _split_samples(
+    batch_size: int, features: np.ndarray, coords: np.ndarray, batch: np.ndarray, mask: np.ndarray
+) -> list[tuple[np.ndarray, np.ndarray]]:
     rows = np.flatnonzero(mask)
     rows = rows[np.argsort(batch[rows], kind="stable")]
-    ends = np.cumsum(np.bincount(batch[rows], minlength=grid.batch_size))
+    ends = np.cumsum(np.bincount(batch[rows], minlength=batch_size))
     return [(features[part], coords[part]) for part in np.split(rows, ends[:-1])]
+
+
+def stack(tensors: Iterable[SparseTensor]) -> SparseTensor:
+    """Puts tensors along a new leading axis, for `vmap`. Unlike in `collate`, each keeps its own grid.
+
+    Args:
+        tensors: one or more, with features `[capacity, C]` of one shape and dtype, and with the same `ndim`,
+            `batch_size`, `spatial_shape` and kinds of plans.
+
+    Returns:
+        A tensor with features `[len(tensors), capacity, C]`, and that axis on every array of its grid and plans.
+        Operations take it under `vmap`; `check`, `uncollate`, `unstack` and `nn.fit_capacities` take it as it is.
+
+    Example:
+        >>> x = sj.stack(sj.sparse_tensor(np.ones((n, 1), "f"), np.arange(n)[:, None], capacity=4) for n in (2, 3))
+        >>> jax.vmap(lambda x: sj.global_pool(x, "sum")[0, 0])(x).tolist()
+        [2.0, 3.0]
+    """
+    first, *others = parts = tensor_list(tensors)
+    for i, other in enumerate(others, 1):
+        if _layout(other) != _layout(first):
+            raise ValueError(
+                f"tensors[{i}] must have the shapes, dtypes and plans of tensors[0], so give them one capacity; got "
+                f"{other} and {first}"
+            )
+    return _stacked(parts)
+
+
+def _layout(x: SparseTensor) -> object:
+    leaves, structure = jax.tree.flatten(x)
+    return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
+
+
+@eager_jit()
+def _stacked(parts: list[SparseTensor]) -> SparseTensor:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *parts)
+
+
+def unstack(x: SparseTensor) -> list[SparseTensor]:
+    """Splits a tensor along its leading axis, which `stack` or `vmap` gave it. Each part keeps its own fault.
+
+    Args:
+        x: a tensor with features `[B, capacity, C]`.
+
+    Returns:
+        `B` tensors with features `[capacity, C]`.
+    """
+    if arguments.instance("x", x, SparseTensor).grid.mask.ndim < 2:
+        raise ValueError(
+            f"x must be a stack, with a leading axis; got features {list(x.shape)}. For samples, use uncollate"
+        )
+    return _unstacked(x)
+
+
+@eager_jit()
+def _unstacked(x: SparseTensor) -> list[SparseTensor]:
+    return [jax.tree.map(operator.itemgetter(i), x) for i in range(len(x.features))]
 
 
 def from_dense(

@@ -26,6 +26,7 @@ NO_OPERATIONS = {
     *("available_backends", "backend_status", "bucket", "capacity_bound"),  # they read no array
     *("bucketed", "default_backend", "forward_mode", "gpu_tiles"),  # contexts
     *("check", "uncollate"),  # they run on the host, and raise a fault
+    *("__init__", "__repr__", "__setattr__", "__delattr__"),  # every class has them
     *("quantize", "restore", "float_layers"),  # they take models
 }
 
@@ -34,7 +35,7 @@ def test_no_public_function_is_missing():
     functions = {name for module in (sj, quant) for name in module.__all__ if inspect.isfunction(getattr(module, name))}
     for kind in (sj.Grid, sj.Plan, sj.NeighborPlan, sj.SparseTensor):
         methods = (name for name, member in vars(kind).items() if inspect.isfunction(member))
-        functions |= {name for name in methods if name == "__add__" or not name.startswith("_")}
+        functions |= {name for name in methods if hasattr(float, name) or not name.startswith("_")}
     assert functions - NO_OPERATIONS == {function for name in OPERATIONS for function in name.split(":")[0].split()}
 
 

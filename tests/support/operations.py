@@ -69,6 +69,10 @@ def in_int8(x, function, kernel):
     return x + x.with_features(codes.astype(x.features.dtype))
 
 
+def divided(x):
+    return x / (9 - x) + 1 / (9 + x)
+
+
 # These take the capacity of their result, and so can overflow.
 GENERATING = {
     "conv conv_plan": lambda x, rows: convolved(x, sj.conv_plan(x.grid, 3, stride=2, padding=1, capacity=rows)),
@@ -96,6 +100,11 @@ OPERATIONS = {name: functools.partial(operation, rows=16) for name, operation in
     "concat __add__ astype with_features with_plans": lambda x: sj.concat(
         [x + x, x.with_plans({}).astype(x.features.dtype)]
     ),
+    "map": lambda x: x.map(lambda rows: rows * jnp.sign(rows) * rows),
+    "__sub__ __mul__ __neg__ __radd__ __rsub__ __rmul__": lambda x: -x * x - (1 + 2 * x) * (kernel_for(x)[0, 0] - x),
+    "__truediv__ __rtruediv__": lambda x: divided(sj.batch_norm(x)[0]),
+    "broadcast": lambda x: x.with_features(sj.broadcast(sj.global_pool(x), x.grid)),
+    "stack unstack": lambda x: sj.unstack(sj.stack([x, 2 * x]))[1],
     "prune:by score": lambda x: sj.prune(x, x.grid.mask, score=x.features[:, 0], capacity=4),
     "batch_norm": lambda x: sj.batch_norm(x, scale=jnp.array([2.0, 3.0]), bias=jnp.ones(2))[0],
     "group_norm": lambda x: sj.group_norm(x, 1, scale=jnp.array([2.0, 3.0]), bias=jnp.ones(2)),
