@@ -1,7 +1,8 @@
 """Sparse convolution for JAX: `coordinates --make_grid--> Grid --*_plan--> Plan --conv--> features`.
 
-The Flax layers are in `sparsejax.nn` and the U-Net in `sparsejax.models`; both need the extra `flax`.
-`sparsejax.quant` has int8, and `sparsejax.interop` reads checkpoints and writes ONNX.
+The Flax layers are in `sparsejax.nn` and `sparsejax.linen`, and the U-Net in `sparsejax.models`; they need the extra
+`flax`. `sparsejax.data` makes batches on the host, `sparsejax.quant` has int8, and `sparsejax.interop` reads
+checkpoints and writes ONNX.
 """
 
 import importlib
@@ -95,6 +96,6 @@ _old_pickles.install()
 
 def __getattr__(name: str) -> ModuleType:
     # Loaded on first use, so that importing sparsejax needs no Flax.
-    if name in ("nn", "models", "quant", "interop"):
+    if name in ("data", "nn", "linen", "models", "quant", "interop"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,7 +7,15 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 # From the top down. Packages on one level may use each other.
-LAYERS = [("models", "quant", "interop"), ("nn",), ("_ops",), ("_values",), ("_kernels",), ("backends",), ("_core",)]
+LAYERS = [
+    ("models", "quant", "interop"),
+    ("nn", "data"),
+    ("_ops",),
+    ("_values",),
+    ("_kernels",),
+    ("backends",),
+    ("_core",),
+]
 DEPTHS = {package: depth for depth, packages in enumerate(LAYERS) for package in packages}
 UNSTABLE_JAX = ("jax._src", "jax.core", "jax.experimental.custom_partitioning", "jax.extend", "jax.interpreters")
 

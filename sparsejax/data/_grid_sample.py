@@ -1,0 +1,51 @@
+"""Thins a cloud to one point in each voxel."""
+
+import numpy as np
+
+from sparsejax._core import arguments
+from sparsejax._core.arguments import ArrayLike
+from sparsejax._core.faults import GridError
+from sparsejax._core.positions import lattice_cells
+from sparsejax._core.site_keys import COORDINATE_LIMIT
+
+
+def grid_sample(
+    points: ArrayLike, voxel_size: ArrayLike, *, rng: np.random.Generator | None = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Keeps one point of each voxel, `floor(points / voxel_size)`. The voxels are those of `sparsejax.voxelize`.
+
+    Args:
+        points: `[N, D]`, finite positions.
+        voxel_size: a voxel's side, in the points' units: a positive number, or one for each axis.
+        rng: chooses each voxel's point at random, as an augmentation. By default the first one is kept.
+
+    Returns:
+        Three int32 arrays. `coords [V, D]` are the voxels, sorted. `kept [V]` indexes the point of each, so that
+        `labels[kept]` labels the voxels. `inverse [N]` is each point's voxel, so that `logits[inverse]` goes back.
+
+    Raises:
+        GridError: a voxel's coordinates are beyond ±2^30.
+
+    Example:
+        >>> [each.tolist() for each in data.grid_sample([[3.7], [1.0], [1.4]], 0.5)]
+        [[[2], [7]], [1, 0], [1, 0, 0]]
+    """
+    points = np.asarray(arguments.reals("points", points, ("N", "D")))
+    if not points.shape[1]:
+        raise ValueError(f"points must have at least one column; got shape {list(points.shape)}")
+    if not isinstance(rng, np.random.Generator | np.random.RandomState | None):
+        raise TypeError(f"rng must be a numpy.random.Generator; got {type(rng).__name__}")
+    cells, _, finite, _ = lattice_cells(points, arguments.reals("voxel_size", voxel_size), 0)
+    for row in np.flatnonzero(~finite)[:1]:
+        raise ValueError(f"points must be finite, or they have no voxel; row {row} is {points[row].tolist()}")
+    for row in np.flatnonzero((abs(cells) > COORDINATE_LIMIT).any(1))[:1]:
+        raise GridError(f"row {row} of points is in a voxel whose coords are beyond ±2^30; subtract an origin")
+
+    preferred = np.arange(len(cells)) if rng is None else rng.permutation(len(cells))
+    order = preferred[np.lexsort(cells[preferred].T[::-1])]  # stable, so each voxel starts with its preferred point
+    starts = np.ones(len(cells), bool)
+    starts[1:] = np.diff(cells[order], axis=0).any(1)
+    inverse = np.empty(len(cells), np.int32)
+    inverse[order] = np.cumsum(starts) - 1
+    kept = order[starts].astype(np.int32)
+    return cells[kept], kept, inverse
