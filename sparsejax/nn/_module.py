@@ -1,6 +1,7 @@
 """The bases of the layers, their container, and the ways into a model."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -70,9 +71,8 @@ class Sequential(SparseModule):
 
     Args:
         *layers: modules or functions. A `SparseModule` gets the tensor. Anything else (`nnx.relu`, `nnx.Linear`,
-            `nnx.Dropout`) gets the features `[capacity, C]`, and must treat each row alone. It sees a copy of an
-            active row in the padding, which is zeroed after it and reaches no gradient. After a layer that returns an
-            array, such as `GlobalPool`, it gets that array.
+            `nnx.Dropout`) runs through `SparseTensor.map`: it gets the features `[capacity, C]`, and must treat each
+            row alone. After a layer that returns an array, such as `GlobalPool`, it gets that array.
 
     Example:
         >>> x = sj.sparse_tensor(np.float32([[1], [3], [8]]), [[0], [1], [4]])
@@ -94,18 +94,36 @@ class Sequential(SparseModule):
         self.layers = nnx.List(layers)
 
     @scoped
-    def __call__(self, x: SparseTensor) -> Any:
+    def __call__(self, x: SparseTensor, **options: object) -> Any:
         """What the last layer gives: a `SparseTensor`, or an array if some layer made one.
 
         Args:
             x: has features `[capacity, C]`, with the channels that the first layer takes.
+            **options: each goes to the layers whose call takes it, as `use_running_average` goes to the norms and
+                `deterministic` to `nnx.Dropout`. One that no layer takes is an error.
         """
+        for name in options:
+            if not any(_takes(layer, name) for layer in self.layers):
+                raise TypeError(f"no layer of this Sequential takes the argument {name!r}")
         for position, layer in enumerate(self.layers):
+            call = functools.partial(layer, **{name: value for name, value in options.items() if _takes(layer, name)})
             if isinstance(layer, SparseModule) or (position and not isinstance(x, SparseTensor)):
-                x = layer(x)
+                x = call(x)
             else:
-                x = tensor_argument(x).map(layer)
+                x = tensor_argument(x).map(call)
         return x
+
+
+def _takes(layer: Callable[..., Any], name: str) -> bool:
+    """Whether `layer(x, name=...)` is a call that the layer has a use for."""
+    call = layer.__call__ if isinstance(layer, nnx.Module) else layer
+    if getattr(call, "__func__", None) is Sequential.__call__:
+        return any(_takes(inner, name) for inner in cast(Sequential, layer).layers)
+    try:
+        inspect.signature(call).bind_partial(None, **{name: None})
+    except (TypeError, ValueError):  # the latter if it has no signature
+        return False
+    return True
 
 
 def _counts_padding(layer: object) -> bool:

@@ -234,3 +234,13 @@ def test_linen(rng):
     assert "float32[2,2,2,3]" in Net().tabulate(
         jax.random.key(0), x, console_kwargs={"width": 400, "no_color": True, "force_terminal": False}
     )
+
+
+def test_sequential_hands_each_option_to_the_layers_that_take_it():
+    x, rngs = sj.sparse_tensor(np.float32([[1], [3]]), [[0], [1]]), nnx.Rngs(0)
+    norm, dropout = nn.BatchNorm(1, epsilon=0, rngs=rngs), nnx.Dropout(0.999, rngs=rngs)
+    inner = nn.Sequential(norm, nnx.relu, jnp.abs, jnp.negative, jnp.negative)
+    model = nn.Sequential(inner, dropout, nn.Sequential(lambda rows, gain=1: gain * rows))
+    assert model(x, use_running_average=True, deterministic=True, gain=2).features.tolist() == [[2], [6]]
+    with pytest.raises(TypeError, match="takes the argument 'train'"):
+        model(x, train=True)
