@@ -21,11 +21,9 @@ from sparsejax._values.grid import Grid
 from sparsejax._values.plan import Plan, single_plan, submanifold_plan
 from sparsejax._values.tensor import Key, SparseTensor
 from sparsejax.nn._conv_docs import INVERSE, ORDINARY, SUBMANIFOLD, TRANSPOSED, documented
-from sparsejax.nn._module import GeneratingModule, SparseModule, scoped, tensor_argument
+from sparsejax.nn._module import GeneratingModule, Initializer, SparseModule, scoped, tensor_argument
 from sparsejax.nn._observer import convolve, plan_ready
 from sparsejax.nn._plans import find_plan, generated_plan, key_argument, on_grid, on_output
-
-Initializer = Callable[..., jax.Array]
 
 
 class _Common(TypedDict, total=False):

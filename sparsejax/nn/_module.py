@@ -13,6 +13,7 @@ from sparsejax._core.capacities import Capacity
 from sparsejax._core.tracing import Function
 from sparsejax._values.tensor import SparseTensor, single_tensor
 
+Initializer = Callable[..., jax.Array]
 Model = TypeVar("Model", bound=nnx.Module)
 
 

@@ -4,19 +4,67 @@ from collections.abc import Hashable, Sequence
 from typing import Required, TypedDict, Unpack
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
 
 from sparsejax._core import arguments
 from sparsejax._ops.batch_norm import batch_norm, index_groups
 from sparsejax._ops.group_norm import group_count, group_norm
-from sparsejax._values.tensor import SparseTensor
-from sparsejax.nn._module import Model, SparseModule, change_class, named_modules, scoped, tensor_argument
+from sparsejax._values.tensor import SparseTensor, floating_tensor
+from sparsejax.nn._module import Initializer, Model, SparseModule, change_class, named_modules, scoped, tensor_argument
 
 
-class BatchNorm(SparseModule):
+class _Norm(SparseModule):
+    """The parameters, `scale` and `bias`, and the dtype of the result."""
+
+    dtype: DTypeLike | None = None  # also for a layer from a pickle that has none
+
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        epsilon: float,
+        use_scale: bool,
+        use_bias: bool,
+        dtype: DTypeLike | None,
+        param_dtype: DTypeLike,
+        scale_init: Initializer | None,
+        bias_init: Initializer | None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.num_features = arguments.integer("num_features", num_features, 1)
+        self.epsilon = arguments.number("epsilon", epsilon, 0)
+        self.dtype = None if dtype is None else arguments.float_dtype("dtype", dtype)
+        self.param_dtype = arguments.float_dtype("param_dtype", param_dtype)
+
+        def parameter(initialise: Initializer | None, default: int) -> nnx.Param:
+            shape = (self.num_features,)
+            # The default draws no key, which would change the weights of the layers that are made later.
+            return nnx.Param(
+                jnp.full(shape, default, param_dtype)
+                if initialise is None
+                else initialise(rngs.params(), shape, param_dtype)
+            )
+
+        self.scale = nnx.data(parameter(scale_init, 1) if use_scale else None)
+        self.bias = nnx.data(parameter(bias_init, 0) if use_bias else None)
+
+    def _input(self, x: SparseTensor) -> SparseTensor:
+        x = floating_tensor("x", tensor_argument(x, self.num_features, "num_features"))
+        # Widened before and narrowed after, so that the result is rounded once.
+        return (
+            x.astype(self.dtype) if self.dtype is not None and np.dtype(self.dtype).itemsize > x.dtype.itemsize else x
+        )
+
+    def _output(self, x: SparseTensor) -> SparseTensor:
+        return x if self.dtype is None else x.astype(self.dtype)
+
+
+class BatchNorm(_Norm):
     """Batch normalisation over active rows: see `sparsejax.batch_norm`. `model.eval()` switches the mode.
 
-    The parameters are `scale` and `bias`, and the running statistics `mean` and `var`, each float32 `[num_features]`.
+    The parameters are `scale` and `bias`, and the running statistics `mean` and `var`, each `[num_features]`.
 
     Args:
         num_features: the channels.
@@ -27,7 +75,10 @@ class BatchNorm(SparseModule):
         track_running_stats: if false there are no running statistics, and the batch's are always used.
         axis_name: a `vmap` or `shard_map` axis to pool the statistics over. A layer that trains under one needs it.
         axis_index_groups: a partition of that axis's indices, into groups that each pool alone.
-        rngs: required as in Flax, though nothing here is random.
+        dtype: the result's dtype, by default the input's. The statistics are float32 or wider in any case.
+        param_dtype: the parameters' dtype, by default float32.
+        scale_init, bias_init: functions of `(key, shape, dtype)`. By default the scale is 1 and the bias 0.
+        rngs: required as in Flax, though only those functions draw from it.
 
     Example:
         >>> x = sj.sparse_tensor(np.float32([[1], [3]]), [[0], [1]], capacity=3)
@@ -47,20 +98,31 @@ class BatchNorm(SparseModule):
         track_running_stats: bool = True,
         axis_name: Hashable | None = None,
         axis_index_groups: Sequence[Sequence[int]] | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        scale_init: Initializer | None = None,
+        bias_init: Initializer | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        self.num_features = size = arguments.integer("num_features", num_features, 1)
+        super().__init__(
+            num_features,
+            epsilon=epsilon,
+            use_scale=use_scale,
+            use_bias=use_bias,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            scale_init=scale_init,
+            bias_init=bias_init,
+            rngs=rngs,
+        )
         self.momentum = arguments.number("momentum", momentum, 0, 1)
-        self.epsilon = arguments.number("epsilon", epsilon, 0)
         self.use_running_average = use_running_average
         self.axis_name = axis_name
         self.axis_index_groups = index_groups(axis_index_groups)
         if axis_index_groups is not None and axis_name is None:
             raise ValueError(f"axis_index_groups={axis_index_groups} needs an axis_name")
-        self.scale = nnx.data(nnx.Param(jnp.ones(size, jnp.float32)) if use_scale else None)
-        self.bias = nnx.data(nnx.Param(jnp.zeros(size, jnp.float32)) if use_bias else None)
-        self.mean = nnx.data(nnx.BatchStat(jnp.zeros(size, jnp.float32)) if track_running_stats else None)
-        self.var = nnx.data(nnx.BatchStat(jnp.ones(size, jnp.float32)) if track_running_stats else None)
+        self.mean = nnx.data(nnx.BatchStat(jnp.zeros(self.num_features, jnp.float32)) if track_running_stats else None)
+        self.var = nnx.data(nnx.BatchStat(jnp.ones(self.num_features, jnp.float32)) if track_running_stats else None)
 
     @scoped
     def __call__(self, x: SparseTensor, use_running_average: bool | None = None) -> SparseTensor:
@@ -73,7 +135,7 @@ class BatchNorm(SparseModule):
         running = None if self.mean is None or self.var is None else (self.mean[...], self.var[...])
         frozen = self.use_running_average if use_running_average is None else use_running_average
         x, running = batch_norm(
-            tensor_argument(x, self.num_features, "num_features"),
+            self._input(x),
             scale=None if self.scale is None else self.scale[...],
             bias=None if self.bias is None else self.bias[...],
             running=running,
@@ -85,7 +147,7 @@ class BatchNorm(SparseModule):
         )
         if not frozen and running is not None and self.mean is not None and self.var is not None:
             self.mean[...], self.var[...] = running
-        return x
+        return self._output(x)
 
     def set_view(self, use_running_average: bool | None = None) -> None:
         """Lets `nnx.view` switch the mode.
@@ -105,13 +167,17 @@ class _AsBatchNorm(TypedDict, total=False):
     use_running_average: bool
     track_running_stats: bool
     axis_index_groups: Sequence[Sequence[int]] | None
+    dtype: DTypeLike | None
+    param_dtype: DTypeLike
+    scale_init: Initializer | None
+    bias_init: Initializer | None
     rngs: Required[nnx.Rngs]
 
 
 class SyncBatchNorm(BatchNorm):
     """A `BatchNorm` that pools its statistics over devices or mapped samples, each counting by its active rows.
 
-    The parameters are `scale` and `bias`, and the running statistics `mean` and `var`, each float32 `[num_features]`.
+    The parameters are `scale` and `bias`, and the running statistics `mean` and `var`, each `[num_features]`.
 
     Args:
         num_features: the channels.
@@ -122,7 +188,10 @@ class SyncBatchNorm(BatchNorm):
         use_scale, use_bias: whether the layer has those parameters.
         use_running_average: whether it starts in evaluation mode, which normalises with the running statistics.
         track_running_stats: if false there are no running statistics, and the batch's are always used.
-        rngs: required as in Flax, though nothing here is random.
+        dtype: the result's dtype, by default the input's. The statistics are float32 or wider in any case.
+        param_dtype: the parameters' dtype, by default float32.
+        scale_init, bias_init: functions of `(key, shape, dtype)`. By default the scale is 1 and the bias 0.
+        rngs: required as in Flax, though only those functions draw from it.
     """
 
     def __init__(self, num_features: int, *, axis_name: Hashable, **as_batch_norm: Unpack[_AsBatchNorm]) -> None:
@@ -165,17 +234,20 @@ def _named_axis(axis_name: object) -> Hashable:
     return axis_name
 
 
-class GroupNorm(SparseModule):
+class GroupNorm(_Norm):
     """Normalises each sample's active rows, in groups of channels: see `sparsejax.group_norm`.
 
-    The parameters are `scale` and `bias`, each float32 `[num_features]`. Training and evaluation are the same.
+    The parameters are `scale` and `bias`, each `[num_features]`. Training and evaluation are the same.
 
     Args:
         num_features: the channels.
         num_groups: how many runs of consecutive channels are normalised apart. It divides `num_features`.
         epsilon: added to the variance.
         use_scale, use_bias: whether the layer has those parameters.
-        rngs: required as in Flax, though nothing here is random.
+        dtype: the result's dtype, by default the input's. The statistics are float32 or wider in any case.
+        param_dtype: the parameters' dtype, by default float32.
+        scale_init, bias_init: functions of `(key, shape, dtype)`. By default the scale is 1 and the bias 0.
+        rngs: required as in Flax, though only those functions draw from it.
     """
 
     def __init__(
@@ -186,13 +258,24 @@ class GroupNorm(SparseModule):
         epsilon: float = 1e-5,
         use_scale: bool = True,
         use_bias: bool = True,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        scale_init: Initializer | None = None,
+        bias_init: Initializer | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        self.num_features = size = arguments.integer("num_features", num_features, 1)
-        self.num_groups = group_count(num_groups, size)
-        self.epsilon = arguments.number("epsilon", epsilon, 0)
-        self.scale = nnx.data(nnx.Param(jnp.ones(size, jnp.float32)) if use_scale else None)
-        self.bias = nnx.data(nnx.Param(jnp.zeros(size, jnp.float32)) if use_bias else None)
+        super().__init__(
+            num_features,
+            epsilon=epsilon,
+            use_scale=use_scale,
+            use_bias=use_bias,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            scale_init=scale_init,
+            bias_init=bias_init,
+            rngs=rngs,
+        )
+        self.num_groups = group_count(num_groups, self.num_features)
 
     @scoped
     def __call__(self, x: SparseTensor) -> SparseTensor:
@@ -201,10 +284,11 @@ class GroupNorm(SparseModule):
         Args:
             x: has features `[capacity, num_features]`.
         """
-        return group_norm(
-            tensor_argument(x, self.num_features, "num_features"),
+        x = group_norm(
+            self._input(x),
             self.num_groups,
             scale=None if self.scale is None else self.scale[...],
             bias=None if self.bias is None else self.bias[...],
             epsilon=self.epsilon,
         )
+        return self._output(x)

@@ -142,6 +142,7 @@ class FoldedNorm(SparseModule):
     folded: nnx.Variable | None
     gain: nnx.Variable
     shift: nnx.Variable
+    dtype: DTypeLike | None = None  # the norm's
 
     def __call__(self, x: SparseTensor, use_running_average: bool | None = None) -> SparseTensor:
         """`x` itself if the norm is `folded`, and otherwise `x * gain + shift`.
@@ -154,10 +155,10 @@ class FoldedNorm(SparseModule):
             raise ValueError(
                 "use_running_average=False needs a BatchNorm, but quantize has folded this one; name it in skip="
             )
-        if self.folded is not None:
-            return x
-        x = floating_tensor("x", tensor_argument(x, self.gain.shape[0], "num_features"))
-        return x.with_features(_scaled(x.features, x.grid, self.gain[...], self.shift[...]))
+        if self.folded is None:
+            x = floating_tensor("x", tensor_argument(x, self.gain.shape[0], "num_features"))
+            x = x.with_features(_scaled(x.features, x.grid, self.gain[...], self.shift[...]))
+        return x if self.dtype is None else x.astype(self.dtype)
 
 
 @mesh_jit()

@@ -244,3 +244,15 @@ def test_sequential_hands_each_option_to_the_layers_that_take_it():
     assert model(x, use_running_average=True, deterministic=True, gain=2).features.tolist() == [[2], [6]]
     with pytest.raises(TypeError, match="takes the argument 'train'"):
         model(x, train=True)
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm, lambda size, **options: nn.GroupNorm(size, 1, **options)])
+def test_norms_take_dtypes_and_initialisers(norm):
+    x, rngs = sj.sparse_tensor(np.float32([[1001], [1003]]), [[0], [1]]), nnx.Rngs(0)
+    norm(1, rngs=rngs)
+    assert rngs.default.count[...] == 0
+    starts = {"scale_init": nnx.initializers.constant(3), "bias_init": nnx.initializers.ones}
+    layer = norm(1, epsilon=0, dtype=jnp.bfloat16, param_dtype=jnp.float16, rngs=rngs, **starts)
+    assert (layer.scale.dtype, layer.bias.dtype, layer(x).dtype) == (jnp.float16, jnp.float16, jnp.bfloat16)
+    assert layer(x).features.tolist() == [[-2], [4]]  # bfloat16 cannot tell 1001 from 1002
+    assert norm(1, dtype=jnp.float32, rngs=rngs)(x.astype(jnp.float16)).dtype == jnp.float32
