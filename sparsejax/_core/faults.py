@@ -1,10 +1,13 @@
 """Faults: raised when the values that decide them are concrete, and otherwise recorded in an array.
 
-A record is int32 `[kind, value, limit]`, with kind 0 for none.
+A record is int32 `[kind, value, limit]`, with kind 0 for none. The kind of an overflow may have a layer's mark in
+its higher bits.
 """
 
+import contextlib
+import contextvars
 import enum
-import warnings
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -25,11 +28,13 @@ class CapacityError(ValueError):
     Args:
         message: what overflowed.
         needed: a capacity that would have held them, or by default `None`. It is kept as the attribute `needed`.
+        layer: the dotted path of the layer that overflowed, kept as the attribute `layer`. It is `None` if no layer
+            did, or the model is not known.
     """
 
-    def __init__(self, message: str, needed: int | None = None) -> None:
+    def __init__(self, message: str, needed: int | None = None, layer: str | None = None) -> None:
         super().__init__(message)
-        self.needed = needed
+        self.needed, self.layer = needed, layer
 
 
 class Kind(enum.IntEnum):
@@ -48,8 +53,10 @@ class Kind(enum.IntEnum):
     SPLITS = enum.auto()
 
 
+_OVERFLOWS = (Kind.CAPACITY, Kind.EDGES)
+_REMEDY = "raise capacity=, or for a layer use nn.auto_jit or nn.fit_capacities"
 _MESSAGES = {
-    Kind.CAPACITY: "{value} rows are needed, but capacity is {limit}; raise capacity= or use nn.fit_capacities",
+    Kind.CAPACITY: "{value} rows are needed, but capacity is {limit}; " + _REMEDY,
     Kind.DUPLICATE: "coords has a duplicate site: row {value} repeats row {limit}; voxelize merges duplicates",
     Kind.COORDINATE: "row {value} has coords beyond ±2^30",
     Kind.BORDER: "row {value} has coords outside spatial_shape",
@@ -59,7 +66,7 @@ _MESSAGES = {
     Kind.MISMATCH: "two grids that must hold the same sites in the same rows (for a plan, an indice_key, + or "
     "concat) differ at row {value}",
     Kind.VOXEL_SIZE: "voxel_size must be positive and finite, and origin or offset must be finite",
-    Kind.EDGES: "{value} edges are needed, but capacity is {limit}; raise capacity= or use nn.fit_capacities",
+    Kind.EDGES: "{value} edges are needed, but capacity is {limit}; " + _REMEDY,
     Kind.NEIGHBOR: "entry {value} of index is negative or not below num_inputs={limit}",
     Kind.TAP: "entry {value} of kernel_index is negative or not below kernel_volume={limit}",
     Kind.SPLITS: "entry {value} of row_splits is wrong: they must start at 0, and not fall or pass the {limit} edges",
@@ -68,6 +75,11 @@ _MESSAGES = {
 Record = jax.Array | np.ndarray  # NumPy's while the values that decide it are concrete
 NONE = np.zeros(3, np.int32)
 NONE.setflags(write=False)
+
+_KINDS = 256
+MOST_MARKS = 2**31 // _KINDS - 1
+LayerFinder = Callable[[int, int], Sequence[str]]  # from a mark and a capacity to the paths of layers
+_MARK: contextvars.ContextVar[Callable[[], int] | None] = contextvars.ContextVar("mark", default=None)
 
 
 class Recorder:
@@ -128,55 +140,49 @@ def report(*new: Record, inherited: Record = NONE) -> Record:
         for fault in new:
             if is_concrete(fault):
                 raise_recorded(fault)
-    return first(inherited, *new)
+    return first(inherited, *map(_marked, new))
 
 
-def check(tree: object) -> None:
-    """Raises the first fault that is recorded in a pytree, and returns `None` if there is none.
-
-    Traced code cannot raise an error that depends on the data, such as too many sites for a capacity. It records a
-    fault on the grid or plan instead, and the float features computed from that are NaN. Return the grid from the
-    jitted function, and call this outside it: it waits for the device. With several processes, each sees the faults of
-    its own devices.
-
-    Args:
-        tree: any pytree. Its grids, plans and tensors are checked, also those that `vmap` has stacked. Other leaves are
-            ignored, and a tree that holds nothing else gets a warning.
-
-    Raises:
-        CapacityError: a grid had more sites than rows, or a plan more edges than its capacity.
-        GridError: any other fault.
-
-    Example:
-        >>> downsample = jax.jit(lambda grid: sj.conv_plan(grid, 2, stride=2, capacity=1).out_grid)
-        >>> coarse = downsample(sj.make_grid([[7], [2], [3]]))  # the sites 1 and 3 need two rows
-        >>> try:
-        ...     sj.check(coarse)
-        ... except sj.CapacityError as error:
-        ...     print(error.needed)
-        2
-    """
-    if not raise_first(tree):
-        warnings.warn(
-            "check found no grid, plan or tensor in tree, so it has checked nothing. Arrays record no fault: return "
-            "the grid beside them.",
-            stacklevel=2,
-        )
+@contextlib.contextmanager
+def marking(mark: Callable[[], int]) -> Iterator[None]:
+    """Overflows that are reported in here get a mark, from 1 to `MOST_MARKS`. It is asked for only if one is traced."""
+    token = _MARK.set(mark)
+    try:
+        yield
+    finally:
+        _MARK.reset(token)
 
 
-def raise_first(tree: object) -> int:
-    """`check` without its warning. Returns how many grids and plans it looked at."""
+def _marked(fault: Record) -> Record:
+    if (mark := _MARK.get()) is None or is_concrete(fault):
+        return fault
+    with on_mesh_of(fault):
+        overflowed = (fault[0] == int(Kind.CAPACITY)) | (fault[0] == int(Kind.EDGES))
+        return jnp.where(overflowed, fault + np.array([mark() * _KINDS, 0, 0], np.int32), fault)
+
+
+def overflow_need(fault: np.ndarray) -> int:
+    """The capacity that a concrete record asks for, or 0 if it holds no overflow."""
+    return int(fault[1]) if fault[0] % _KINDS in _OVERFLOWS else 0
+
+
+def recorders(tree: object) -> list[tuple[jax.tree_util.KeyPath, Recorder]]:
     nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, Recorder))
-    recorders = [(path, node) for path, node in nodes if isinstance(node, Recorder)]
-    for path, node in recorders:
+    return [(path, node) for path, node in nodes if isinstance(node, Recorder)]
+
+
+def raise_first(tree: object, find_layers: LayerFinder | None = None) -> int:
+    """`check` without its warning. Returns how many grids and plans it looked at."""
+    found = recorders(tree)
+    for path, node in found:
         if not is_concrete(node._fault):
             raise TypeError("check runs on the host, but tree is traced; return the grid and check it outside")
         faults = _local_records(node._fault)
         for position in np.argwhere(faults[..., 0])[:1]:
             mapped = f", at mapped index {position.tolist()}" if len(position) else ""
             fault, where = faults[tuple(position)], f" (in tree{jax.tree_util.keystr(path)}{mapped})"
-            raise_recorded(fault, node._details(fault, tuple(position)) + where)
-    return len(recorders)
+            raise_recorded(fault, node._details(fault, tuple(position)) + where, find_layers)
+    return len(found)
 
 
 def _local_records(fault: jax.Array) -> np.ndarray:
@@ -195,8 +201,15 @@ def outside_details(coords: np.ndarray, spatial_shape: tuple[int, ...]) -> str:
     return f": {coords.tolist()} is not within {spatial_shape}"
 
 
-def raise_recorded(fault: Record, where: str = "") -> None:
-    kind, value, limit = np.asarray(fault).tolist()
-    if kind:
-        message = _MESSAGES[Kind(kind)].format(value=value, limit=limit) + where
-        raise CapacityError(message, value) if kind in (Kind.CAPACITY, Kind.EDGES) else GridError(message)
+def raise_recorded(fault: Record, where: str = "", find_layers: LayerFinder | None = None) -> None:
+    marked_kind, value, limit = np.asarray(fault).tolist()
+    mark, kind = divmod(marked_kind, _KINDS)
+    if not kind:
+        return
+    message = _MESSAGES[Kind(kind)].format(value=value, limit=limit) + where
+    if kind not in _OVERFLOWS:
+        raise GridError(message)
+    layers = find_layers(mark, limit) if find_layers and mark else ()
+    if layers:
+        message = f"in layer {' or '.join(map(repr, layers))}, {message}"
+    raise CapacityError(message, value, layers[0] if len(layers) == 1 else None)

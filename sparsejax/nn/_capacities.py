@@ -13,7 +13,7 @@ from sparsejax._core.tracing import is_concrete
 from sparsejax._values.grid import Grid
 from sparsejax._values.neighbor_plan import NeighborPlan
 from sparsejax._values.plan import Plan
-from sparsejax.nn._module import GeneratingModule, Model, is_users, named_modules
+from sparsejax.nn._module import GeneratingModule, Model, generating_layers, is_users
 from sparsejax.nn._observer import Call, Generated, Observer, sample_arguments, watched_copy
 from sparsejax.nn._plans import edge_counts
 
@@ -46,7 +46,7 @@ def fit_capacities(model: Model, samples: Iterable[object], *, headroom: float =
     trial = watched_copy(model, fitter)
     for sample in sample_arguments(samples):
         trial(*sample)
-    layers = _generating_layers(model)
+    layers = generating_layers(model)
     for name, need in fitter.most.items():
         layers[name].capacity = max(math.ceil(need * headroom), 1)  # a fault needs a row to carry its NaN
     return model
@@ -58,7 +58,7 @@ def get_capacities(model: nnx.Module) -> dict[str, Capacity]:
     Args:
         model: any NNX module.
     """
-    return {name: layer.capacity for name, layer in _generating_layers(model).items()}
+    return {name: layer.capacity for name, layer in generating_layers(model).items()}
 
 
 def set_capacities(model: Model, capacities: Mapping[str, Capacity]) -> Model:
@@ -72,20 +72,16 @@ def set_capacities(model: Model, capacities: Mapping[str, Capacity]) -> Model:
         >>> nn.set_capacities(nn.Sequential(nn.MaxPool(2)), {"layers.0": 100}).layers[0].capacity
         100
     """
-    layers = _generating_layers(model)
+    layers = generating_layers(model)
     if not isinstance(capacities, Mapping):
         raise TypeError(f"capacities must be a mapping; got {type(capacities).__name__}")
     if set(capacities) != set(layers):
         missing, unknown = sorted(set(layers) - set(capacities)), sorted(set(capacities) - set(layers))
         raise ValueError(f"capacities does not fit the model: missing {missing}, unknown {unknown}")
-    checked = {name: checked(value) for name, value in capacities.items()}
+    values = {name: checked(value) for name, value in capacities.items()}
     for name, layer in layers.items():
-        layer.capacity = checked[name]
+        layer.capacity = values[name]
     return model
-
-
-def _generating_layers(model: nnx.Module) -> dict[str, GeneratingModule]:
-    return {name: module for name, module in named_modules(model).items() if isinstance(module, GeneratingModule)}
 
 
 class _Fitter(Observer):

@@ -38,6 +38,10 @@ def named_modules(model: nnx.Module) -> dict[str, nnx.Module]:
     return {".".join(map(str, path)): module for path, module in modules}
 
 
+def generating_layers(model: nnx.Module) -> dict[str, GeneratingModule]:
+    return {name: module for name, module in named_modules(model).items() if isinstance(module, GeneratingModule)}
+
+
 def is_users(module: nnx.Module) -> bool:
     """Whether its class is neither ours nor Flax's, so that nothing is known of what it does."""
     return type(module).__module__.partition(".")[0] not in ("sparsejax", "flax")

@@ -12,11 +12,12 @@ from flax import nnx
 
 from sparsejax._core import arguments
 from sparsejax._core.capacities import Capacity
-from sparsejax._core.faults import raise_first
+from sparsejax._core.faults import marking, raise_first
 from sparsejax._values.grid import Grid
 from sparsejax._values.neighbor_plan import NeighborPlan
 from sparsejax._values.plan import Plan
 from sparsejax._values.tensor import SparseTensor
+from sparsejax.nn._blame import mark_of
 from sparsejax.nn._module import GeneratingModule, SparseModule, named_modules
 from sparsejax.nn._norms import batch_norms
 
@@ -64,7 +65,8 @@ _Watch = tuple[Observer, str]  # and the path by which it knows a module
 
 def generate(layer: GeneratingModule, build: Callable[[Capacity], Generated]) -> Generated:
     observer, name = _watching(layer)
-    return observer.generate(name, build, layer.capacity)
+    with marking(lambda: mark_of(layer)):
+        return observer.generate(name, build, layer.capacity)
 
 
 def plan_ready(layer: nnx.Module, plan: Plan | NeighborPlan) -> None:

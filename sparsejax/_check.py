@@ -1,0 +1,52 @@
+"""Raises the faults that traced code has recorded."""
+
+import functools
+import warnings
+from typing import TYPE_CHECKING
+
+from sparsejax._core import arguments
+from sparsejax._core.faults import raise_first
+
+if TYPE_CHECKING:
+    from flax import nnx
+
+
+def check(tree: object, *, model: "nnx.Module | None" = None) -> None:
+    """Raises the first fault that is recorded in a pytree, and returns `None` if there is none.
+
+    Traced code cannot raise an error that depends on the data, such as too many sites for a capacity. It records a
+    fault on the grid or plan instead, and the float features computed from that are NaN. Return the grid from the
+    jitted function, and call this outside it: it waits for the device. With several processes, each sees the faults of
+    its own devices.
+
+    Args:
+        tree: any pytree. Its grids, plans and tensors are checked, also those that `vmap` has stacked. Other leaves are
+            ignored, and a tree that holds nothing else gets a warning.
+        model: the NNX model that made them. If one of its layers overflowed, the error names it, also as its `layer`.
+
+    Raises:
+        CapacityError: a grid had more sites than rows, or a plan more edges than its capacity.
+        GridError: any other fault.
+
+    Example:
+        >>> downsample = jax.jit(lambda grid: sj.conv_plan(grid, 2, stride=2, capacity=1).out_grid)
+        >>> coarse = downsample(sj.make_grid([[7], [2], [3]]))  # the sites 1 and 3 need two rows
+        >>> try:
+        ...     sj.check(coarse)
+        ... except sj.CapacityError as error:
+        ...     print(error.needed)
+        2
+    """
+    find_layers = None
+    if model is not None:
+        from flax import nnx  # only here, since Flax is an extra
+
+        from sparsejax.nn._blame import marked_layers
+
+        find_layers = functools.partial(marked_layers, arguments.instance("model", model, nnx.Module))
+    if not raise_first(tree, find_layers):
+        warnings.warn(
+            "check found no grid, plan or tensor in tree, so it has checked nothing. Arrays record no fault: return "
+            "the grid beside them.",
+            stacklevel=2,
+        )
