@@ -86,6 +86,8 @@ class BatchNorm(_Norm):
         [-1.  1.  0.]
     """
 
+    _is_trial = False  # true in a copy that runs only to be watched
+
     def __init__(
         self,
         num_features: int,
@@ -145,7 +147,7 @@ class BatchNorm(_Norm):
             axis_name=self.axis_name,
             axis_index_groups=self.axis_index_groups,
         )
-        if not frozen and running is not None and self.mean is not None and self.var is not None:
+        if not (frozen or self._is_trial) and running is not None and self.mean is not None and self.var is not None:
             self.mean[...], self.var[...] = running
         return self._output(x)
 

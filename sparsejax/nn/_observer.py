@@ -4,15 +4,16 @@ A tool subclasses `Observer` and calls `watched_copy(model, observer)`. Layers r
 `plan_ready` and `convolve`, which in any other model just do the work.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import jax
 from flax import nnx
+from jax.typing import ArrayLike
 
 from sparsejax._core import arguments
 from sparsejax._core.capacities import Capacity
-from sparsejax._core.faults import marking, raise_first
+from sparsejax._core.faults import marking
 from sparsejax._values.grid import Grid
 from sparsejax._values.neighbor_plan import NeighborPlan
 from sparsejax._values.plan import Plan
@@ -20,8 +21,8 @@ from sparsejax._values.tensor import SparseTensor
 from sparsejax.nn._blame import mark_of
 from sparsejax.nn._module import GeneratingModule, SparseModule, named_modules
 from sparsejax.nn._norms import batch_norms
+from sparsejax.nn._samples import Arguments
 
-Arguments = tuple[object, ...]
 Arithmetic = Callable[[jax.Array, Plan], jax.Array]
 Generated = TypeVar("Generated", bound=Grid | Plan | NeighborPlan | SparseTensor)
 
@@ -37,6 +38,18 @@ class Call(NamedTuple):
         return self.module(*self.args, **self.kwargs)
 
 
+class Source(NamedTuple):
+    """What a layer generates its sites or edges from."""
+
+    rows: int  # of which a float capacity is a share
+    active: Callable[[], Sequence[ArrayLike]]  # counts that add up to those rows less their padding
+    reach: float  # the most that one of them can generate
+
+
+def source_of(*grids: Grid, reach: float) -> Source:
+    return Source(sum(grid.capacity for grid in grids), lambda: [grid.count for grid in grids], reach)
+
+
 class Observer:
     """Stands between a model's layers and their work. Each hook gets the layer's dotted path, and here just works."""
 
@@ -48,7 +61,9 @@ class Observer:
         """The result of a module that is followed."""
         return call.run()
 
-    def generate(self, name: str, build: Callable[[Capacity], Generated], capacity: Capacity) -> Generated:
+    def generate(
+        self, name: str, build: Callable[[Capacity], Generated], capacity: Capacity, source: Source
+    ) -> Generated:
         """The sites or edges that a layer generates. `build` takes any capacity; the layer's own is `capacity`."""
         return build(capacity)
 
@@ -63,10 +78,10 @@ class Observer:
 _Watch = tuple[Observer, str]  # and the path by which it knows a module
 
 
-def generate(layer: GeneratingModule, build: Callable[[Capacity], Generated]) -> Generated:
+def generate(layer: GeneratingModule, build: Callable[[Capacity], Generated], source: Source) -> Generated:
     observer, name = _watching(layer)
     with marking(lambda: mark_of(layer)):
-        return observer.generate(name, build, layer.capacity)
+        return observer.generate(name, build, layer.capacity, source)
 
 
 def plan_ready(layer: nnx.Module, plan: Plan | NeighborPlan) -> None:
@@ -83,19 +98,24 @@ def _watching(layer: nnx.Module) -> _Watch:
     return vars(layer).get("_watch") or (Observer(), "")
 
 
+def watch(module: nnx.Module, observer: Observer, name: str) -> None:
+    """Makes one layer report to `observer`, in place."""
+    if isinstance(module, SparseModule | GeneratingModule):
+        vars(module)["_watch"] = observer, name
+
+
 def watched_copy(model: nnx.Module, observer: Observer) -> Callable[..., object]:
-    """A copy of the model that reports to `observer`, and whose norms pool over no axis.
+    """A copy of the model that reports to `observer`, and whose norms pool over no axis and keep their statistics.
 
     The observer is a static attribute of the layers. So it follows them into `jit` and the other transformations,
     where no trace that was cached for another observer, or for none, can hide them.
     """
     copy = nnx.clone(arguments.instance("model", model, nnx.Module))
     for norm in batch_norms(copy):
-        norm.axis_name = None
+        norm.axis_name, norm._is_trial = None, True
     followed = {}
     for name, module in named_modules(copy).items():
-        if isinstance(module, SparseModule | GeneratingModule):
-            vars(module)["_watch"] = observer, name
+        watch(module, observer, name)
         if callable(module) and observer.follows(module):
             followed[id(module)] = _Followed(module, type(module), (observer, name))
     return cast(Callable[..., object], _replaced(copy, followed))
@@ -144,18 +164,3 @@ def _replaced(model: nnx.Module, replacements: Mapping[int, object]) -> object:
             if any(id(each) in replacements for each in held):
                 attributes[key] = jax.tree.unflatten(structure, [replacements.get(id(each), each) for each in held])
     return replacements.get(id(model), model)
-
-
-def sample_arguments(samples: Iterable[object]) -> Iterator[Arguments]:
-    """The model's arguments for each of at least one sample."""
-    if isinstance(samples, SparseTensor) or not isinstance(samples, Iterable):
-        raise TypeError(
-            f"samples must be a sequence of tensors or of tuples of arguments; got {type(samples).__name__}"
-        )
-    empty = True
-    for sample in samples:
-        raise_first(sample)
-        empty = False
-        yield sample if isinstance(sample, tuple) else (sample,)
-    if empty:
-        raise ValueError("samples must hold at least one sample; got none")

@@ -1,5 +1,6 @@
 """How a layer comes by its plan: given, kept under its key, or built."""
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -14,7 +15,7 @@ from sparsejax._values.neighbor_plan import NeighborPlan
 from sparsejax._values.plan import Plan, single_plan, window_plan
 from sparsejax._values.tensor import Key, SparseTensor, checked_key
 from sparsejax.nn._module import GeneratingModule
-from sparsejax.nn._observer import generate
+from sparsejax.nn._observer import generate, source_of
 
 
 def key_argument(indice_key: Key | None) -> Key | None:
@@ -67,7 +68,8 @@ def generated_plan(
     def build(capacity: Capacity) -> Plan:
         return window_plan(grid, window, transposed, output_padding, capacity, out_grid)
 
-    return generate(layer, build) if out_grid is None else build(layer.capacity)
+    source = source_of(grid, reach=math.prod(window.reach(transposed)))
+    return generate(layer, build, source) if out_grid is None else build(layer.capacity)
 
 
 def edge_counts(plan: Plan | NeighborPlan) -> jax.Array:

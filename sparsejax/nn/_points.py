@@ -22,7 +22,13 @@ from sparsejax._values.point_plan import default_offset, described_window, point
 from sparsejax._values.row_functions import with_harmless_padding
 from sparsejax.nn._conv import uniform
 from sparsejax.nn._module import GeneratingModule, scoped
-from sparsejax.nn._observer import generate, plan_ready
+from sparsejax.nn._observer import Source, generate, plan_ready
+
+
+def _finite(positions: ArrayLike) -> jax.Array:
+    """bool `[N]`, false for padding."""
+    xp = numpy_for(positions)
+    return xp.isfinite(xp.asarray(positions)).all(1)
 
 
 class _PointConv(GeneratingModule):
@@ -84,7 +90,7 @@ class _PointConv(GeneratingModule):
                 capacity=capacity,
             )
 
-        return generate(self, build)
+        return generate(self, build, Source(len(in_positions), lambda: [_finite(in_positions).sum()], math.inf))
 
     @scoped
     def __call__(
@@ -129,8 +135,7 @@ class _PointConv(GeneratingModule):
             out_importance=importance if self.transposed else None,
             normalize=("input" if self.transposed else "output") if self.normalize else None,
         )
-        xp = numpy_for(out_positions)
-        real = xp.isfinite(xp.asarray(out_positions)).all(1)
+        real = _finite(out_positions)
         out = compiled_finish(Epilogue(plan._fault, shift=None if self.bias is None else self.bias[...]), out, real)
         if self.activation is None:
             return out

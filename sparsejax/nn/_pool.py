@@ -1,5 +1,6 @@
 """Pooling and upsampling layers."""
 
+import math
 from collections.abc import Sequence, Sized
 from typing import TypedDict, Unpack, cast
 
@@ -19,7 +20,7 @@ from sparsejax._values.resample import factor_window, refine
 from sparsejax._values.segments import REDUCTIONS
 from sparsejax._values.tensor import Key, SparseTensor
 from sparsejax.nn._module import GeneratingModule, SparseModule, scoped, tensor_argument
-from sparsejax.nn._observer import generate, plan_ready
+from sparsejax.nn._observer import generate, plan_ready, source_of
 from sparsejax.nn._plans import find_plan, generated_plan, key_argument, on_output
 
 
@@ -171,7 +172,8 @@ class UpsamplingNearest(SparseModule, GeneratingModule):
             return refine(grid, window.stride, mask=mask, capacity=capacity)
 
         def build() -> Plan:
-            fine = generate(self, children) if out_grid is None else out_grid
+            source = source_of(grid, reach=math.prod(window.stride))
+            fine = generate(self, children, source) if out_grid is None else out_grid
             return window_plan(grid, window, True, 0, None, fine)
 
         plan, x = find_plan(x, build, window, indice_key=None, plan=plan, out_grid=out_grid, transposed=True)

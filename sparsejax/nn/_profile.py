@@ -13,8 +13,9 @@ from sparsejax._values.neighbor_plan import NeighborPlan
 from sparsejax._values.plan import Plan
 from sparsejax._values.tensor import SparseTensor
 from sparsejax.nn._module import SparseModule, named_modules
-from sparsejax.nn._observer import Call, Observer, sample_arguments, watched_copy
+from sparsejax.nn._observer import Call, Observer, watched_copy
 from sparsejax.nn._plans import edge_counts
+from sparsejax.nn._samples import sample_arguments
 
 _RUNS = 4  # the first one compiles
 

@@ -4,9 +4,9 @@ from sparsejax._core import capacities
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.capacities import Capacity
 from sparsejax._ops.structure import prune, union_add
-from sparsejax._values.tensor import SparseTensor
+from sparsejax._values.tensor import SparseTensor, single_tensor
 from sparsejax.nn._module import GeneratingModule, SparseModule, scoped
-from sparsejax.nn._observer import generate
+from sparsejax.nn._observer import generate, source_of
 
 
 class Prune(SparseModule, GeneratingModule):
@@ -36,7 +36,8 @@ class Prune(SparseModule, GeneratingModule):
         """
         if score is not None:  # the capacity then chooses how many rows stay, so there is no need to measure
             return prune(x, keep, score=score, capacity=self.capacity)
-        return generate(self, lambda capacity: prune(x, keep, capacity=capacity))
+        source = source_of(single_tensor("x", x).grid, reach=1)
+        return generate(self, lambda capacity: prune(x, keep, capacity=capacity), source)
 
 
 class UnionAdd(SparseModule, GeneratingModule):
@@ -57,4 +58,5 @@ class UnionAdd(SparseModule, GeneratingModule):
         Args:
             a, b: have features `[rows of a, C]` and `[rows of b, C]`, and the same `ndim` and `batch_size`.
         """
-        return generate(self, lambda capacity: union_add(a, b, capacity=capacity))
+        source = source_of(single_tensor("a", a).grid, single_tensor("b", b).grid, reach=1)
+        return generate(self, lambda capacity: union_add(a, b, capacity=capacity), source)

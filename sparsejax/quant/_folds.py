@@ -19,7 +19,8 @@ from sparsejax._values.plan import Plan
 from sparsejax._values.tensor import SparseTensor
 from sparsejax.nn import BatchNorm
 from sparsejax.nn._module import is_users, named_modules
-from sparsejax.nn._observer import Arguments, Arithmetic, Call, Generated, Observer, watched_copy
+from sparsejax.nn._observer import Arithmetic, Call, Generated, Observer, Source, watched_copy
+from sparsejax.nn._samples import Arguments
 
 _MARK = "sparsejax.quant:"  # and then the layer's path
 
@@ -90,7 +91,9 @@ class _Marker(Observer):
 
         return call._replace(module=marked).run()
 
-    def generate(self, name: str, build: Callable[[Capacity], Generated], capacity: Capacity) -> Generated:
+    def generate(
+        self, name: str, build: Callable[[Capacity], Generated], capacity: Capacity, source: Source
+    ) -> Generated:
         try:
             return build(capacity)
         except ValueError:

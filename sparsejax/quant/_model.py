@@ -18,7 +18,7 @@ from sparsejax._core.publish import publish
 from sparsejax._ops.integer_conv import MOST_PRODUCTS
 from sparsejax.nn._conv import _Conv
 from sparsejax.nn._module import Model, named_modules
-from sparsejax.nn._observer import sample_arguments
+from sparsejax.nn._samples import sample_arguments
 from sparsejax.quant._calibrate import calibrate, discrepancy
 from sparsejax.quant._folds import can_fold, in_users_reach, safe_folds
 from sparsejax.quant._layers import Weights, install, quantize_weights, retire

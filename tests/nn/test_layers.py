@@ -199,22 +199,6 @@ def test_fit_capacities():
     assert not nnx.jit(lambda model, x: model(x))(model, far).grid.ok
 
 
-def test_fit_capacities_refuses_layers_inside_a_transformation():
-    class Compiled(nn.SparseModule):
-        def __init__(self):
-            self.conv = nn.SparseConv1d(1, 1, capacity=7, rngs=nnx.Rngs(0))
-
-        @nnx.jit
-        def __call__(self, x):
-            return self.conv(x)
-
-    model, x = Compiled(), sj.sparse_tensor(channel([1]), [[0]])
-    model(x)  # a cached trace must not hide the layer
-    with pytest.raises(ValueError, match="inside a transformation"):
-        nn.fit_capacities(model, [x])
-    assert model.conv.capacity == 7
-
-
 def test_linen(rng):
     class Net(linen.Module):
         @linen.compact

@@ -26,7 +26,7 @@ class Log(Observer):
         self.events.append((name, "call"))
         return call.run()
 
-    def generate(self, name, build, capacity):
+    def generate(self, name, build, capacity, source):
         self.events.append((name, "generate", capacity))
         return build(4)
 
@@ -80,7 +80,7 @@ def test_fitting_runs_a_few_shapes_and_finds_the_exact_need():
     model = nn.Sequential(nn.UpsamplingNearest(2), lambda features: seen.append(len(features)) or features)
     nn.fit_capacities(model, [line(range(sites), 50) for sites in (3, 20, 32, 45, 40, 5)], headroom=1)
     assert nn.get_capacities(model) == {"layers.0": 90}
-    assert seen == [64, 64, 128, 128, 128, 128]
+    assert seen == [64, 64, 64, 128, 128, 128]
 
 
 def test_no_capacity_is_fitted_to_0():
