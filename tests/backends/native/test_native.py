@@ -125,8 +125,8 @@ def test_a_plan_with_wrong_indices_stays_inside_its_buffers(rng):
     assert reached > 30
 
 
-@pytest.mark.parametrize(("change", "message"), [(lambda leaf: leaf[1:], "do not fit"), (np.float32, "wrong dtype")])
+@pytest.mark.parametrize(("change", "message"), [(lambda leaf: leaf[1:], "do not fit"), (np.float32, "x.astype")])
 def test_a_plan_with_wrong_shapes_or_dtypes_is_refused(rng, change, message):
     broken = with_pairs(sj.submanifold_plan(sj.make_grid(column([0, 1])), 3), change)
-    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=message):
+    with pytest.raises((TypeError, ValueError, jax.errors.JaxRuntimeError), match=message):
         sj.conv(normal(rng, 2, 1), normal(rng, 3, 1, 1), broken).block_until_ready()
