@@ -1,6 +1,4 @@
-"""Flax NNX layers. In Linen, wrap them with `flax.nnx.bridge.ToLinen`.
-
-That builds a layer anew in each `apply`, in training mode, so give a `BatchNorm` its `use_running_average` there.
+"""Flax NNX layers. `sparsejax.linen` has their twins for Linen.
 
 The examples assume `import numpy as np`, `import sparsejax as sj`, `from flax import nnx` and
 `from sparsejax import nn`.
@@ -12,6 +10,7 @@ if importlib.util.find_spec("flax") is None:
     raise ModuleNotFoundError("sparsejax.nn needs Flax: install sparsejax with its extra `flax`", name="flax")
 
 from sparsejax._core.publish import publish as _publish
+from sparsejax.nn._auto_jit import auto_jit
 from sparsejax.nn._capacities import fit_capacities, get_capacities, set_capacities
 from sparsejax.nn._conv import (
     SparseConv1d,
@@ -70,6 +69,7 @@ __all__ = [
     "SyncBatchNorm",
     "UnionAdd",
     "UpsamplingNearest",
+    "auto_jit",
     "convert_sync_batchnorm",
     "fit_capacities",
     "get_capacities",

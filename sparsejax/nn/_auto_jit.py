@@ -1,0 +1,149 @@
+"""`nnx.jit` for a step whose layers' capacities look after themselves."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ParamSpec, TypeVar, overload
+
+import jax
+from flax import nnx
+
+from sparsejax._core.faults import CapacityError, raise_first
+from sparsejax._core.tracing import is_concrete
+from sparsejax.nn._blame import marked_layers
+from sparsejax.nn._growth import CompiledSizes, grow
+from sparsejax.nn._step import StepCall, is_state, run_guarded
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@overload
+def auto_jit(step: Callable[P, R], **jit_options: Any) -> Callable[P, R]: ...
+@overload
+def auto_jit(step: None = None, **jit_options: Any) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+def auto_jit(step: Callable[..., object] | None = None, **jit_options: Any) -> Callable[..., object]:
+    """Compiles a step as `nnx.jit` does, and owns the capacities of the modules among its arguments.
+
+    It fits those that are `None`, as shares of each layer's input. When a layer overflows, the step changes nothing:
+    every level that needs it grows, and the step is compiled and run again. Any other fault raises, and changes nothing
+    either. So parameters, statistics, optimisers and RNGs get each batch exactly once. Each call waits for its result.
+
+    The capacities stay on the model, so save `get_capacities(model)` with its state.
+
+    Args:
+        step: a function of modules and data. It must return the grid or tensor that the model gave, anywhere in its
+            result, since that is where faults are recorded. It may change the values of variables, but not add or
+            remove any. If it is left out, the result is a decorator.
+        **jit_options: those of `nnx.jit`. Only arguments that are wholly NNX state are donated, since a step that runs
+            again needs its data again.
+
+    Returns:
+        A function with the arguments and result of `step`. Call it outside any transformation, in a single process.
+
+    Raises:
+        CapacityError: a capacity overflowed that is no layer's, such as that of a `voxelize` in the step.
+        GridError: any other fault.
+
+    Example:
+        >>> pool = nn.MaxPool(3, stride=1)
+        >>> forward = nn.auto_jit(lambda model, x: model(x))
+        >>> for sites in ([[0], [1]], [[0], [9]]):
+        ...     print(forward(pool, sj.sparse_tensor(np.ones((2, 1), "f"), sites)).grid.count)
+        4
+        6
+    """
+    if step is None:
+        return functools.partial(auto_jit, **jit_options)
+    if not callable(step):
+        raise TypeError(f"step must be a function; got {type(step).__name__}")
+    runner = _Runner(step, jit_options)
+
+    @functools.wraps(step)
+    def run(*args: object, **kwargs: object) -> object:
+        return runner.run(StepCall(step, args, kwargs))
+
+    return run
+
+
+class _Unfitted(Exception):
+    """Stops the trace of a model that lacks a capacity. So a call that finds its program looks at no layer."""
+
+
+class _Runner:
+    def __init__(self, step: Callable[..., object], options: Mapping[str, Any]) -> None:
+        self._step, self._options = step, dict(options)
+        self._donated = _donated_places(
+            step, *(self._options.pop(key, None) for key in ("donate_argnums", "donate_argnames"))
+        )
+        self._static = {key: value for key, value in options.items() if key in ("static_argnums", "static_argnames")}
+        self._sizes = CompiledSizes()
+        self._measured = self._traced = False  # in the current call
+        self._jitted = functools.cache(self._jit)
+        self._jitted(())  # refuses bad options at once
+
+    def run(self, call: StepCall) -> object:
+        if jax.process_count() > 1:
+            raise NotImplementedError(
+                "auto_jit runs in one process, or each would grow other capacities; use fit_capacities"
+            )
+        jitted = self._jitted(tuple(place for place in self._donated if _is_all_state(call, place)))
+        shapes, self._measured = call.data_shapes(), False
+        while True:
+            try:
+                return self._attempt(jitted, call, shapes)
+            except _Unfitted:
+                grow(call, self._static)
+            except CapacityError:
+                # A program from before the last growth may be all that overflowed.
+                outdated = self._sizes.forget(shapes)
+                if not grow(call, self._static) and not outdated:
+                    raise
+            self._measured = True
+
+    def _attempt(self, jitted: Callable[..., object], call: StepCall, shapes: object) -> object:
+        self._traced = False
+        with self._sizes.restored(shapes):
+            result = jitted(*call.args, **call.kwargs)
+            if self._traced:
+                self._sizes.remember(shapes, call.layers().values())
+            if not is_concrete(result):
+                raise TypeError("auto_jit reads the step's faults on the host, so call it outside jit, vmap and grad")
+            raise_first(result, functools.partial(_marked_layers, call))
+        return result
+
+    def _jit(self, donated: tuple[int | str, ...]) -> Callable[..., object]:
+        @functools.wraps(self._step)
+        def guarded(*args: object, **kwargs: object) -> object:
+            call, self._traced = StepCall(self._step, args, kwargs), True
+            if not self._measured and any(layer.capacity is None for layer in call.layers().values()):
+                raise _Unfitted
+            return run_guarded(call)
+
+        positions, names = ([place for place in donated if isinstance(place, kind)] for kind in (int, str))
+        donation = {"donate_argnums": positions, "donate_argnames": names} if donated else {}
+        return nnx.jit(guarded, **self._options, **donation)
+
+
+def _marked_layers(call: StepCall, mark: int, capacity: int) -> list[str]:
+    models = [node for node in call.state() if isinstance(node, nnx.Module)]
+    return [path for model in models for path in marked_layers(model, mark, capacity)]
+
+
+def _donated_places(
+    step: Callable[..., object], positions: int | Iterable[int] | None, names: str | Iterable[str] | None
+) -> list[int | str]:
+    """Both the position and the name of each donated argument, since a call may use either."""
+    places: list[int | str] = []
+    for given in (positions, names):
+        places += [] if given is None else [given] if isinstance(given, int | str) else given
+    for position, parameter in enumerate(inspect.signature(step).parameters.values() if places else ()):
+        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD and {position, parameter.name} & set(places):
+            places += [position, parameter.name]
+    return list(dict.fromkeys(places))
+
+
+def _is_all_state(call: StepCall, place: int | str) -> bool:
+    given = call.kwargs.get(place) if isinstance(place, str) else call.args[place:][:1]
+    leaves = jax.tree.leaves(given, is_leaf=is_state)
+    return bool(leaves) and all(map(is_state, leaves))
