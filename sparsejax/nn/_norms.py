@@ -13,6 +13,7 @@ from sparsejax._ops.batch_norm import batch_norm, index_groups
 from sparsejax._ops.group_norm import group_count, group_norm
 from sparsejax._values.tensor import SparseTensor, floating_tensor
 from sparsejax.nn._module import Initializer, Model, SparseModule, change_class, named_modules, scoped, tensor_argument
+from sparsejax.nn._running import refuse_unpooled_stack
 
 
 class _Norm(SparseModule):
@@ -148,6 +149,8 @@ class BatchNorm(_Norm):
             axis_index_groups=self.axis_index_groups,
         )
         if not (frozen or self._is_trial) and running is not None and self.mean is not None and self.var is not None:
+            if self.axis_name is None:
+                refuse_unpooled_stack(x.grid, self.mean[...])
             self.mean[...], self.var[...] = running
         return self._output(x)
 

@@ -1,0 +1,211 @@
+"""Steps that fit and grow their own capacities."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import sparsejax as sj
+from sparsejax import nn
+from support.compiling import compilations
+from support.oracle import assert_close, assert_equal
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+
+def spaced(step, count=8, capacity=None):
+    """Each window of 3 adds two sites to a run, and sites 10 apart are each a run."""
+    return sj.sparse_tensor(np.arange(count, dtype="f")[:, None], step * np.arange(count)[:, None], capacity=capacity)
+
+
+def pools(*capacities):
+    return nn.Sequential(*(nn.MaxPool(3, stride=1, capacity=capacity) for capacity in capacities))
+
+
+def forward(model, x):
+    return model(x)
+
+
+def trainer(capacity=None, **norm):
+    rngs = nnx.Rngs(0)
+    model = nn.Sequential(
+        nn.SubMConv1d(1, 2, use_bias=False, rngs=rngs),
+        nn.BatchNorm(2, rngs=rngs, **norm),
+        nnx.Dropout(0.3, rngs=rngs),
+        nn.SparseConv1d(2, 2, capacity=capacity, rngs=rngs),
+        nn.MaxPool(3, stride=1, capacity=capacity),
+    )
+    return model, nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
+
+
+def train(model, optimizer, x, run=forward):
+    def loss(model):
+        out = run(model, x)
+        return jnp.square(out.features - 1).mean(where=out.grid.mask[..., None]), out.grid
+
+    (value, grid), gradients = nnx.value_and_grad(loss, has_aux=True)(model)
+    optimizer.update(model, gradients)
+    return value, grid
+
+
+def snapshot(*state):
+    leaves = jax.tree.leaves(nnx.state(state))
+    return [np.array(jax.random.key_data(leaf) if "key" in str(leaf.dtype) else leaf) for leaf in leaves]
+
+
+@pytest.mark.parametrize("options", [{}, {"donate_argnums": (0, 1), "donate_argnames": "x"}], ids=["plain", "donated"])
+def test_an_overflow_leaves_the_state_as_if_there_had_been_room(options):
+    step, plain, ours, roomy = nn.auto_jit(**options)(train), nnx.jit(train), trainer(), trainer(64)
+    with compilations() as names:
+        losses = [step(*ours, spaced(gap))[0] for gap in (1, 1, 10, 1, 10)]
+    assert names.count("jit(train)") == 2
+    assert_close(np.array(losses), np.array([plain(*roomy, spaced(gap))[0] for gap in (1, 1, 10, 1, 10)]))
+    for got, expected in zip(snapshot(*ours), snapshot(*roomy), strict=True):
+        (assert_close if got.dtype.kind == "f" else assert_equal)(got, expected)
+    assert ours[1].step[...] == 5
+
+
+def test_another_fault_raises_and_changes_nothing():
+    step, state = (
+        nn.auto_jit(
+            lambda model, optimizer, sites: train(model, optimizer, sj.sparse_tensor(np.ones((2, 1), "f"), sites))
+        ),
+        trainer(),
+    )
+    for _ in range(2):  # before the capacities are fitted, and after
+        before = snapshot(*state)
+        with pytest.raises(sj.GridError, match="duplicate"):
+            step(*state, np.array([[4], [4]]))
+        jax.tree.map(assert_equal, snapshot(*state), before)
+        step(*state, np.array([[4], [5]]))
+
+
+def test_all_levels_grow_at_once_and_only_those_that_need_it():
+    model = pools(1, 100, 0.1, 2)
+    with compilations() as names:
+        assert nn.auto_jit(forward)(model, spaced(10)).grid.count == 72
+    assert names.count("jit(forward)") == 2
+    assert list(nn.get_capacities(model).values()) == [30, 100, 1.75, 90]  # 1.25 times 24, 7 / 5 and 72
+
+
+def test_growth_keeps_the_programs_of_other_buckets():
+    model, run = pools(None), nn.auto_jit(forward)
+    with compilations() as names:
+        for gap, rows, sites in [(1, 8, 10), (10, 12, 36), (1, 8, 10), (10, 12, 36)]:
+            assert run(model, spaced(gap, rows)).grid.count == sites
+    assert names.count("jit(forward)") == 3 and model.layers[0].capacity == 3.0
+    assert run(model, spaced(10, 8)).grid.count == 24
+    assert run(nn.set_capacities(model, {"layers.0": 50}), spaced(1, 8)).grid.capacity == 50
+
+
+def test_sites_that_depend_on_the_weights():
+    class Model(nnx.Module):
+        def __init__(self):
+            self.least, self.prune, self.best = nnx.Param(jnp.array(7.0)), nn.Prune(), nn.Prune(capacity=5)
+            self.pools, self.unused = pools(None, None), nn.MaxPool(2)
+
+        def __call__(self, x):
+            x = self.pools(self.prune(x, x.features[:, 0] >= self.least[...]))
+            return x.grid.count, self.best(x, x.grid.mask, x.features[:, 0])
+
+    model, run = Model(), nn.auto_jit(forward)
+    assert run(model, spaced(10))[0] == 5
+    model.least[...] = 0.0
+    assert run(model, spaced(10))[0] == 40
+    assert (model.best.capacity, model.unused.capacity) == (5, None)
+
+
+def test_stacked_samples():
+    mapped = nnx.vmap(forward, in_axes=(nnx.StateAxes({nnx.RngState: 0, ...: None}), 0), axis_name="samples")
+    step = nn.auto_jit(lambda model, optimizer, x: train(model, optimizer, x, nnx.split_rngs(splits=2)(mapped)))
+    state = trainer(axis_name="samples")
+    assert step(*state, sj.stack([spaced(1), spaced(1)]))[1].count.tolist() == [12, 12]
+    assert step(*state, sj.stack([spaced(1), spaced(10)]))[1].count.tolist() == [12, 40]
+    assert state[1].step[...] == 2
+
+
+def test_static_arguments_methods_and_several_models():
+    class Pair(nnx.Module):
+        def __init__(self):
+            self.pools = pools(None)
+
+        @nn.auto_jit(static_argnames="both")
+        def __call__(self, x, *, other, both, rows):
+            x = self.pools(x.with_features(rows[x.grid.lookup(x.coords)]))
+            return other(x) if both == "yes" else x
+
+    pair, other, rows = Pair(), pools(None), np.ones((8, 1))
+    assert [pair(spaced(10), other=other, both=both, rows=rows).grid.count for both in ("no", "yes")] == [24, 40]
+
+
+def test_a_step_that_counts_on_traced_data():
+    def step(model, points, gain, size):
+        x = sj.voxelize(points, points, float(size))[0]
+        return model(x * points * gain.astype("f"))
+
+    assert nn.auto_jit(step, static_argnums=3)(pools(None), np.float32([[0], [0], [9]]), 2, "1").grid.count == 6
+
+
+def test_an_overflow_that_is_no_layers_raises():
+    run = nn.auto_jit(lambda model, points: model(sj.voxelize(points, points, 1, capacity=1)[0]))
+    model = pools(None)
+    run(model, np.float32([[0], [0]]))
+    with pytest.raises(sj.CapacityError, match="2 rows") as caught:
+        run(model, np.float32([[0], [5]]))
+    assert caught.value.layer is None
+
+
+def test_a_layer_that_cannot_grow_is_named():
+    model = nn.Sequential(nn.UpsamplingNearest(2**27))
+    with pytest.raises(sj.CapacityError, match=r"layers\.0") as caught:
+        nn.auto_jit(forward)(model, sj.sparse_tensor(np.ones((9, 1), "f"), np.arange(-4, 5)[:, None]))
+    assert caught.value.layer == "layers.0"
+
+
+def keeping(model, x):
+    model.seen = nnx.Intermediate(x.features)
+    return x
+
+
+@pytest.mark.parametrize(
+    ("message", "call"),
+    [
+        ("returns no grid", lambda: nn.auto_jit(lambda model, x: model(x).features)(pools(None), spaced(1))),
+        ("variable seen", lambda: nn.auto_jit(keeping)(pools(), spaced(1))),
+        ("outside jit", lambda: nnx.jit(nn.auto_jit(forward))(pools(30), spaced(1))),
+        ("step must", lambda: nn.auto_jit(3)),
+        ("static_args", lambda: nn.auto_jit(forward, static_args=1)),
+    ],
+)
+def test_refusals(message, call):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
+
+
+def test_a_step_that_returns_only_its_input_is_warned():
+    with pytest.warns(UserWarning, match="only grids that it was given"):
+        nn.auto_jit(lambda model, x: (model(x).features, x.grid))(pools(None), spaced(1))
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda norm, x: jax.vmap(norm)(x),
+        nnx.vmap(forward, in_axes=(None, 0)),
+        nnx.vmap(nnx.jit(nnx.grad(lambda norm, x: norm(x).features.sum())), in_axes=(None, 0)),
+    ],
+)
+def test_a_training_norm_under_vmap_needs_an_axis_name(run):
+    norm, x = nn.BatchNorm(1, rngs=nnx.Rngs(0)), sj.stack([spaced(1), spaced(2)])
+    with pytest.raises(ValueError, match=r"no axis_name.*convert_sync_batchnorm"):
+        run(norm, x)
+    norm.eval()
+    run(norm, x)
+
+
+def test_a_norm_with_mapped_statistics_needs_none():
+    norms = nnx.vmap(lambda _: nn.BatchNorm(1, momentum=0, rngs=nnx.Rngs(0)))(np.arange(2))
+    nnx.vmap(forward)(norms, sj.stack([spaced(1), 2 * spaced(1)]))
+    assert norms.mean[...].tolist() == [[3.5], [7]]
