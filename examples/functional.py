@@ -1,14 +1,12 @@
 """Tells rings from discs with the functions alone: `jit`, `grad`, and `vmap` over clouds. Then the same in Linen."""
 
-from typing import Any
-
+import flax.linen
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import linen, nnx
 
 import sparsejax as sj
-from sparsejax import nn
+from sparsejax import linen
 
 Parameters = dict[str, dict[str, jax.Array]]
 VOXEL_SIZE = 0.2
@@ -37,12 +35,11 @@ def logits(params: Parameters, points: jax.Array) -> jax.Array:
     return sj.global_pool(sj.SparseTensor(convolve("second", features, down.out_grid), down.out_grid))[0]
 
 
-class LinenModel(linen.Module):
-    @linen.compact
+class LinenModel(flax.linen.Module):
+    @flax.linen.compact
     def __call__(self, points: jax.Array) -> jax.Array:
-        x: Any = nnx.bridge.to_linen(nn.SubMConv2d, 1, 8, name="first")(voxels(points))
-        x = nn.MaxPool(2)(x.with_features(jax.nn.relu(x.features)))  # a layer without parameters needs no bridge
-        return sj.global_pool(nnx.bridge.to_linen(nn.SubMConv2d, 8, 2, name="second")(x))[0]
+        x = linen.SubMConv(8, name="first")(voxels(points)).map(jax.nn.relu)
+        return sj.global_pool(linen.SubMConv(2, name="second")(linen.MaxPool(2)(x)))[0]
 
 
 @jax.jit

@@ -121,7 +121,7 @@ class _Runner:
             return run_guarded(call)
 
         positions, names = ([place for place in donated if isinstance(place, kind)] for kind in (int, str))
-        donation = {"donate_argnums": positions, "donate_argnames": names} if donated else {}
+        donation: dict[str, Any] = {"donate_argnums": positions, "donate_argnames": names} if donated else {}
         return nnx.jit(guarded, **self._options, **donation)
 
 

@@ -3,8 +3,8 @@
 import copy
 import functools
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -100,7 +100,7 @@ class Fitter(Observer):
             return result
 
     def _note(
-        self, name: str, room: int, reach: float, filled: jax.Array, fault: jax.Array, active: list[jax.Array]
+        self, name: str, room: int, reach: float, filled: jax.Array, fault: jax.Array, active: Sequence[Any]
     ) -> None:
         rows, record, inputs = int(filled), np.asarray(fault), sum(map(int, active))
         if rows < room or not record[0] or room == limits.MOST_ROWS:

@@ -104,20 +104,21 @@ def watch(module: nnx.Module, observer: Observer, name: str) -> None:
         vars(module)["_watch"] = observer, name
 
 
-def watched_copy(model: nnx.Module, observer: Observer) -> Callable[..., object]:
+def watched_copy(model: nnx.Module, observer: Observer, prefix: str = "") -> Callable[..., object]:
     """A copy of the model that reports to `observer`, and whose norms pool over no axis and keep their statistics.
 
     The observer is a static attribute of the layers. So it follows them into `jit` and the other transformations,
-    where no trace that was cached for another observer, or for none, can hide them.
+    where no trace that was cached for another observer, or for none, can hide them. It knows each by `prefix` and
+    then its dotted path.
     """
     copy = nnx.clone(arguments.instance("model", model, nnx.Module))
     for norm in batch_norms(copy):
-        norm.axis_name, norm._is_trial = None, True
+        vars(norm).update(axis_name=None, axis_index_groups=None, _is_trial=True)
     followed = {}
     for name, module in named_modules(copy).items():
-        watch(module, observer, name)
+        watch(module, observer, prefix + name)
         if callable(module) and observer.follows(module):
-            followed[id(module)] = _Followed(module, type(module), (observer, name))
+            followed[id(module)] = _Followed(module, type(module), (observer, prefix + name))
     return cast(Callable[..., object], _replaced(copy, followed))
 
 

@@ -1,0 +1,30 @@
+"""Flax Linen modules. Each keeps its variables in Linen's collections, and computes as its twin in `sparsejax.nn`.
+
+The examples assume `import jax`, `import numpy as np`, `import sparsejax as sj` and
+`from sparsejax import linen, models`.
+"""
+
+from sparsejax import nn  # noqa: F401  # isort: skip  (first, since it explains a missing Flax)
+from sparsejax._core.publish import publish as _publish
+from sparsejax.linen._capacities import fit_capacities
+from sparsejax.linen._conv import SparseConv, SparseConvTranspose, SparseInverseConv, SubMConv
+from sparsejax.linen._norms import BatchNorm, GroupNorm
+from sparsejax.linen._pool import AvgPool, GlobalPool, MaxPool, UpsamplingNearest
+from sparsejax.linen._wrap import wrap
+
+__all__ = [
+    "AvgPool",
+    "BatchNorm",
+    "GlobalPool",
+    "GroupNorm",
+    "MaxPool",
+    "SparseConv",
+    "SparseConvTranspose",
+    "SparseInverseConv",
+    "SubMConv",
+    "UpsamplingNearest",
+    "fit_capacities",
+    "wrap",
+]
+
+_publish(__name__, *(globals()[name] for name in __all__))

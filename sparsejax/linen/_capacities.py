@@ -1,0 +1,76 @@
+"""Fits the collection of capacities."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from flax import core, linen
+
+from sparsejax._core import arguments
+from sparsejax.linen._twin import COLLECTION, FITTER, capacity_entry
+from sparsejax.nn._capacities import fitted_capacities
+from sparsejax.nn._observer import Observer
+from sparsejax.nn._samples import Arguments
+
+_RUNS = itertools.count()
+
+
+def fit_capacities(
+    module: linen.Module,
+    variables: Mapping[str, Any],
+    samples: Iterable[object],
+    *,
+    headroom: float = 1.25,
+    relative: bool = False,
+    **call_kwargs: Any,
+) -> Mapping[str, Any]:
+    """Measures the capacities that a module's layers need, as `sparsejax.nn.fit_capacities` does.
+
+    They go into the collection `"capacities"`, where they override each layer's own `capacity`. It has no arrays, so it
+    is static under `jit`. A lifted `vmap` or `scan` must pass it on like any other collection.
+
+    Args:
+        module: any Linen module. It is run with `apply`, eagerly.
+        variables: all its collections, as from `init`. They are not changed.
+        samples: tensors, or tuples of the module's arguments.
+        headroom: the factor of room to spare, at least 1.
+        relative: fits each capacity as a share of the layer's input, so that one model serves inputs of any capacity.
+        **call_kwargs: for `apply`, such as `train=False`, `method` or `rngs`.
+
+    Returns:
+        `variables` with that collection added or updated.
+
+    Example:
+        >>> x = sj.sparse_tensor(np.float32([[1], [3]]), [[0], [9]])
+        >>> layer = linen.SparseConv(8, 3)
+        >>> variables = linen.fit_capacities(layer, layer.init(jax.random.key(0), x), [x], headroom=1.5)
+        >>> jax.jit(layer.apply)(variables, x).shape
+        (9, 8)
+    """
+    arguments.instance("module", module, linen.Module)
+    if not isinstance(variables, Mapping):
+        raise TypeError(f"variables must be a mapping of collections; got {type(variables).__name__}")
+
+    call_kwargs.pop("mutable", None)
+
+    def run(observer: Observer, sample: Arguments) -> None:
+        # What the module writes is thrown away. The new name keeps `linen.jit` from reusing an unwatched trace.
+        mutable = [*(name for name in variables if name not in ("params", COLLECTION)), f"fit {next(_RUNS)}"]
+        token = FITTER.set(observer)
+        try:
+            module.apply(variables, *sample, mutable=mutable, **call_kwargs)
+        finally:
+            FITTER.reset(token)
+
+    collection = core.unfreeze(variables.get(COLLECTION, {}))  # a copy
+    for name, capacity in fitted_capacities(run, samples, headroom, relative).items():
+        *scopes, path = name.split("/")
+        entries = collection
+        for scope in scopes:
+            entries = entries.setdefault(scope, {})
+        entry = capacity_entry(path, capacity)
+        for outdated in [key for key in entries if key.rpartition("=")[0] == entry.rpartition("=")[0]]:
+            del entries[outdated]
+        entries[entry] = None
+    result = {**variables, COLLECTION: collection}
+    return core.freeze(result) if isinstance(variables, core.FrozenDict) else result

@@ -1,0 +1,128 @@
+"""Any NNX model as a Linen module.
+
+Flax's own bridge would build the model in training mode, and keep random weights for any variable that is missing.
+"""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from flax import core, linen, nnx, traverse_util
+
+from sparsejax.linen._twin import is_trial, run_twin
+from sparsejax.nn._module import named_modules
+
+Path = tuple[Hashable, ...]
+
+
+def wrap(nnx_class: Callable[..., nnx.Module], *args: Any, name: str | None = None, **kwargs: Any) -> linen.Module:
+    """Makes a Linen module of an NNX model. It is called as `module(x, train=...)`, and `train` has no default.
+
+    `train` puts the model in training or evaluation mode, and is passed on if its `__call__` has such an argument.
+    `"params"` and `"batch_stats"` have the layout of `nnx.to_pure_dict`, so weights carry over both ways.
+
+    Args:
+        nnx_class: the model's class, or a function that builds it. It gets `rngs` if it takes them.
+        *args: for `nnx_class`.
+        name: the Linen module's name.
+        **kwargs: for `nnx_class`.
+
+    Example:
+        >>> x = sj.sparse_tensor(np.float32([[1], [3], [8]]), [[0], [1], [4]])
+        >>> net = linen.wrap(models.UNet, 1, 5, widths=(8, 8), blocks=1, ndim=1)
+        >>> variables = net.init(jax.random.key(0), x, train=False)
+        >>> net.apply(variables, x, train=False).shape
+        (3, 5)
+    """
+    if not callable(nnx_class) or isinstance(nnx_class, nnx.Module):
+        raise TypeError(
+            f"nnx_class must be a class or a function that builds a model; got a {type(nnx_class).__name__}"
+        )
+    if "rngs" in kwargs:
+        raise TypeError("wrap takes no rngs: the model gets those of init and apply")
+    return Wrapped(nnx_class, args, tuple(kwargs.items()), name=name)
+
+
+class Wrapped(linen.Module):
+    build: Callable[..., nnx.Module]
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+
+    @linen.compact
+    def __call__(self, *args: object, train: bool, **kwargs: object) -> Any:
+        model = _built(self)
+        model.train() if train else model.eval()
+        if train and not is_trial(self) and not _stream_names(self) and _drops_out(model):
+            raise ValueError("the model has dropout, so with train=True pass apply a new key: rngs={'dropout': key}")
+        if "train" in inspect.signature(type(model).__call__).parameters:
+            kwargs["train"] = train
+
+        for collection, variables in _collections(model).items():
+            if self.is_initializing() and not self.variables.get(collection):
+                _store(self, collection, variables)
+            _load(self, collection, variables)
+        result = run_twin(self, model, *args, **kwargs)
+        for collection, variables in _collections(model).items():
+            if self.is_mutable_collection(collection) and not is_trial(self):
+                _store(self, collection, variables)
+        return result
+
+
+def _stream_names(module: linen.Module) -> list[str]:
+    assert module.scope is not None
+    return list(module.scope.rngs)
+
+
+def _built(module: Wrapped) -> nnx.Module:
+    names, build = _stream_names(module), functools.partial(module.build, *module.args, **dict(module.kwargs))
+    streams = {name: module.make_rng(name) for name in names}
+    rngs = nnx.Rngs(**{"default": module.make_rng(names[0]) if names else 0} | streams)
+    try:
+        return build(rngs=rngs)
+    except TypeError as error:  # a signature with `**options` does not tell whether it takes them
+        if not re.search(
+            "unexpected keyword argument 'rngs'|takes no arguments|takes exactly one argument", str(error)
+        ):
+            raise
+    return build()
+
+
+def _drops_out(model: nnx.Module) -> bool:
+    layers = named_modules(model).values()
+    return any(isinstance(layer, nnx.Dropout) and layer.rate and layer.rngs is not None for layer in layers)
+
+
+def _collections(model: nnx.Module) -> dict[str, dict[Path, nnx.Variable]]:
+    collections: dict[str, dict[Path, nnx.Variable]] = {}
+    for path, node in nnx.iter_graph(model):
+        if isinstance(node, nnx.Variable) and not isinstance(node, nnx.RngState):
+            kind = next((base for base in (nnx.Param, nnx.BatchStat) if isinstance(node, base)), type(node))
+            collections.setdefault(nnx.variable_name_from_type(kind, allow_register=True), {})[path] = node
+    return collections
+
+
+def _store(module: linen.Module, collection: str, variables: Mapping[Path, nnx.Variable]) -> None:
+    values = {path: variable.get_value() for path, variable in variables.items()}
+    for name, value in traverse_util.unflatten_dict(values).items():
+        module.put_variable(collection, name, value)
+
+
+def _load(module: linen.Module, collection: str, variables: Mapping[Path, nnx.Variable]) -> None:
+    stored = traverse_util.flatten_dict(core.unfreeze(linen.meta.unbox(module.variables.get(collection, {}))))
+    by_name = {_name(path): value for path, value in stored.items()}  # checkpoints turn a list's indices into strings
+    for path, variable in variables.items():
+        if (name := _name(path)) not in by_name:
+            raise ValueError(f"variables[{collection!r}] has no {_name((*module.path, *path))}")
+        if jnp.shape(by_name[name]) != jnp.shape(variable.get_value()):
+            raise ValueError(
+                f"{_name((*module.path, *path))} in variables[{collection!r}] must have shape "
+                f"{list(jnp.shape(variable.get_value()))}; got {list(jnp.shape(by_name[name]))}"
+            )
+        variable.set_value(jnp.asarray(by_name[name]))
+
+
+def _name(path: Path) -> str:
+    return "/".join(map(str, path))
