@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ParamSpec, TypeVar, overload
 
@@ -11,8 +12,10 @@ from flax import nnx
 from sparsejax._core.faults import CapacityError, raise_first
 from sparsejax._core.tracing import is_concrete
 from sparsejax.nn._blame import marked_layers
-from sparsejax.nn._growth import CompiledSizes, grow
-from sparsejax.nn._step import StepCall, is_state, run_guarded
+from sparsejax.nn._growth import capacities_for, grow
+from sparsejax.nn._module import GeneratingModule
+from sparsejax.nn._rehearsal import rehearse
+from sparsejax.nn._step import Shapes, StepCall, is_state, run_guarded
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -77,8 +80,10 @@ class _Runner:
             step, *(self._options.pop(key, None) for key in ("donate_argnums", "donate_argnames"))
         )
         self._static = {key: value for key, value in options.items() if key in ("static_argnums", "static_argnames")}
-        self._sizes = CompiledSizes()
-        self._measured = self._traced = False  # in the current call
+        self._layers: weakref.WeakSet[GeneratingModule] = weakref.WeakSet()  # so that no call walks through the model
+        self._compiled: set[Shapes] = set()
+        self._has_overflowed = False
+        self._measured = False  # in the current call
         self._jitted = functools.cache(self._jit)
         self._jitted(())  # refuses bad options at once
 
@@ -89,33 +94,35 @@ class _Runner:
             )
         jitted = self._jitted(tuple(place for place in self._donated if _is_all_state(call, place)))
         shapes, self._measured = call.data_shapes(), False
+        if shapes not in self._compiled:
+            self._layers.update(call.layers().values())
+            if self._has_overflowed:  # the data varies, and to measure it costs less than to compile in vain
+                self._grow(call, shapes)
         while True:
             try:
-                return self._attempt(jitted, call, shapes)
+                with capacities_for(shapes, self._layers):
+                    result = jitted(*call.args, **call.kwargs)
+                    self._compiled.add(shapes)
+                    _check(call, result)
+                return result
             except _Unfitted:
-                grow(call, self._static)
+                self._grow(call, shapes)
             except CapacityError:
-                # A program from before the last growth may be all that overflowed.
-                outdated = self._sizes.forget(shapes)
-                if not grow(call, self._static) and not outdated:
+                self._has_overflowed = True
+                if not self._grow(call, shapes):
                     raise
-            self._measured = True
 
-    def _attempt(self, jitted: Callable[..., object], call: StepCall, shapes: object) -> object:
-        self._traced = False
-        with self._sizes.restored(shapes):
-            result = jitted(*call.args, **call.kwargs)
-            if self._traced:
-                self._sizes.remember(shapes, call.layers().values())
-            if not is_concrete(result):
-                raise TypeError("auto_jit reads the step's faults on the host, so call it outside jit, vmap and grad")
-            raise_first(result, functools.partial(_marked_layers, call))
-        return result
+    def _grow(self, call: StepCall, shapes: Shapes) -> bool:
+        """Makes room for this call on all levels at once. Returns whether any capacity has changed."""
+        needs, self._measured = rehearse(call, self._static), True
+        self._layers.update(needs)
+        changes = [grow(layer, need, shapes, self._compiled) for layer, need in needs.items()]
+        return any(changes)
 
     def _jit(self, donated: tuple[int | str, ...]) -> Callable[..., object]:
         @functools.wraps(self._step)
         def guarded(*args: object, **kwargs: object) -> object:
-            call, self._traced = StepCall(self._step, args, kwargs), True
+            call = StepCall(self._step, args, kwargs)
             if not self._measured and any(layer.capacity is None for layer in call.layers().values()):
                 raise _Unfitted
             return run_guarded(call)
@@ -123,6 +130,12 @@ class _Runner:
         positions, names = ([place for place in donated if isinstance(place, kind)] for kind in (int, str))
         donation: dict[str, Any] = {"donate_argnums": positions, "donate_argnames": names} if donated else {}
         return nnx.jit(guarded, **self._options, **donation)
+
+
+def _check(call: StepCall, result: object) -> None:
+    if not is_concrete(result):
+        raise TypeError("auto_jit reads the step's faults on the host, so call it outside jit, vmap and grad")
+    raise_first(result, functools.partial(_marked_layers, call))
 
 
 def _marked_layers(call: StepCall, mark: int, capacity: int) -> list[str]:

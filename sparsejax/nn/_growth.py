@@ -1,115 +1,81 @@
-"""How `auto_jit` measures and grows capacities, and spares the programs that were compiled before."""
+"""The capacities that `auto_jit` gives a layer, which are its own for each shape of a step's data.
+
+With one capacity for all shapes, each growth would compile every bucket again. And the share that a small, sparse
+scan needs would be mostly padding for a large one. Between calls the layer holds the greatest, which serves them all.
+"""
 
 import contextlib
+import dataclasses
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from typing import Any
-
-import jax
-import numpy as np
-from flax import nnx
+from collections.abc import Iterable, Iterator, MutableMapping
 
 from sparsejax._core.capacities import Capacity
-from sparsejax._core.faults import CapacityError, GridError
-from sparsejax._core.jax_compat import outside_any_trace
-from sparsejax.nn._fitter import Fitter, Need
+from sparsejax.nn._fitter import Need
 from sparsejax.nn._module import GeneratingModule
-from sparsejax.nn._observer import watch
-from sparsejax.nn._step import StepCall
+from sparsejax.nn._step import Shapes
 
 _HEADROOM = 1.25
-# What each layer last grew to. A layer that has another capacity got it from its user.
-_GROWN: MutableMapping[GeneratingModule, Capacity] = weakref.WeakKeyDictionary()
+# These two were chosen on crops of driving and aerial scans, as a trade of compilations against padding.
+_UNEVEN_HEADROOM = 1.6  # where shapes vary, since each compiles apart and a single scan varies more than a batch
+_SHARE_EXPONENT = -0.2  # more rows need a smaller share, as less of a cloud is border
 
 
-def grow(call: StepCall, static: Mapping[str, Any]) -> bool:
-    """Gives each layer room for this call, all levels at once. Returns whether any capacity has changed.
+@dataclasses.dataclass
+class _History:
+    greatest: Capacity  # if the layer holds another, its user has set it
+    chosen: dict[Shapes, Capacity]
+    needs: list[tuple[Shapes, Need]] = dataclasses.field(default_factory=list)
 
-    `static` has the options of `nnx.jit` that name the step's static arguments.
-    """
-    try:
-        needs = _measured(call)
-    except (CapacityError, GridError):
-        raise
-    except Exception:  # the step may count on what only traced data has, such as `voxelize`'s row for each point
-        needs = _measured(call._replace(step=nnx.jit(call.step, **static)))
-    changed = False
-    for path, layer in call.layers().items():
-        if (need := needs.get(path)) and (capacity := _grown(layer.capacity, need)) != layer.capacity:
-            layer.capacity = _GROWN[layer] = capacity
-            changed = True
-    return changed
+    def capacity_for(self, shapes: Shapes) -> Capacity:
+        if shapes not in self.chosen:
+            self.choose(shapes)
+        return self.chosen[shapes]
 
-
-def _grown(capacity: Capacity, need: Need) -> Capacity:
-    if isinstance(capacity, int):
-        return capacity if need.rows <= capacity else need.in_rows(_HEADROOM)
-    return max(capacity or 0, need.as_share(_HEADROOM))
-
-
-def _measured(call: StepCall) -> dict[str, Need]:
-    """Traces the step on a copy of its state, but with concrete data.
-
-    So its grids are built at once, each in the rows that it needs, while its arithmetic is only traced.
-    """
-    structure, variables = nnx.split(call.state())
-    fitter = Fitter(keep_shapes=True)
-
-    def run(observer: Fitter) -> None:
-        def count_sites(variables: nnx.State) -> None:
-            trial = call.replaced(nnx.merge(structure, variables, copy=True), _as_in_jit)
-            for path, layer in trial.layers().items():
-                watch(layer, observer, path)
-            trial.run()
-
-        program = jax.jit(count_sites).trace(variables)
-        if fitter.traced:  # it has no result, so only what decides those sites is compiled
-            program.lower().compile()(variables)
-
-    fitter.measure(run)
-    return fitter.needs
-
-
-def _as_in_jit(leaf: object) -> object:
-    with outside_any_trace():
-        return jax.device_put(leaf) if isinstance(leaf, np.ndarray) else leaf
-
-
-class CompiledSizes:
-    """The capacities that a step was compiled with, for each shape of its data.
-
-    A program stays in use until it overflows itself. Otherwise one growth would compile every bucket again.
-    """
-
-    def __init__(self) -> None:
-        self._capacities: MutableMapping[GeneratingModule, dict[object, Capacity]] = weakref.WeakKeyDictionary()
-
-    def remember(self, shapes: object, layers: Iterable[GeneratingModule]) -> None:
-        for layer in layers:
-            self._capacities.setdefault(layer, {})[shapes] = layer.capacity
-
-    def forget(self, shapes: object) -> bool:
-        """Returns whether some layer has grown since."""
-        outgrown = self._outgrown(shapes)
-        for by_shapes in self._capacities.values():
-            by_shapes.pop(shapes, None)
-        return bool(outgrown)
-
-    @contextlib.contextmanager
-    def restored(self, shapes: object) -> Iterator[None]:
-        """In here, layers that have grown since have their old capacities."""
-        outgrown = self._outgrown(shapes)
-        for layer, earlier in outgrown:
-            layer.capacity = earlier
-        try:
-            yield
-        finally:
-            for layer, _ in outgrown:
-                layer.capacity = _GROWN[layer]
-
-    def _outgrown(self, shapes: object) -> list[tuple[GeneratingModule, Capacity]]:
-        return [
-            (layer, earlier)
-            for layer, by_shapes in self._capacities.items()
-            if (earlier := by_shapes.get(shapes)) is not None and earlier != layer.capacity == _GROWN.get(layer)
+    def choose(self, shapes: Shapes) -> None:
+        if isinstance(self.greatest, int):
+            grown = [need.in_rows(_HEADROOM) for _, need in self.needs if need.rows > self.greatest]
+            self.greatest = self.chosen[shapes] = max(grown, default=self.greatest)
+            return
+        headroom = _UNEVEN_HEADROOM if any(_rows(other) != _rows(shapes) for other in self.chosen) else _HEADROOM
+        shares = [
+            need.as_share(headroom * (_rows(shapes) / _rows(seen)) ** _SHARE_EXPONENT) for seen, need in self.needs
         ]
+        self.chosen[shapes] = share = max(self.chosen.get(shapes) or 0.0, *shares)
+        self.greatest = max(self.greatest or 0.0, share)
+
+
+def _rows(shapes: Shapes) -> int:
+    """The longest axis, which is the data's capacity. Only a guess depends on it."""
+    return max((size for shape in shapes for size in shape), default=0) or 1
+
+
+# Shared by all steps, so that an evaluation step does not take a training step's growth for a user's choice.
+_HISTORIES: MutableMapping[GeneratingModule, _History] = weakref.WeakKeyDictionary()
+
+
+def grow(layer: GeneratingModule, need: Need, shapes: Shapes, compiled: Iterable[Shapes]) -> bool:
+    """Gives the layer room for `need`, but not in the programs of other shapes. Returns whether that is a change."""
+    history = _history(layer) or _History(layer.capacity, dict.fromkeys(compiled, layer.capacity))
+    before = history.chosen.get(shapes)
+    history.needs.append((shapes, need))
+    history.choose(shapes)
+    _HISTORIES[layer], layer.capacity = history, history.greatest
+    return history.chosen[shapes] != before
+
+
+@contextlib.contextmanager
+def capacities_for(shapes: Shapes, layers: Iterable[GeneratingModule]) -> Iterator[None]:
+    """In here, the layers have the capacities for data of these shapes."""
+    known = [(layer, history) for layer in layers if (history := _history(layer))]
+    for layer, history in known:
+        layer.capacity = history.capacity_for(shapes)
+    try:
+        yield
+    finally:
+        for layer, history in known:
+            layer.capacity = history.greatest
+
+
+def _history(layer: GeneratingModule) -> _History | None:
+    history = _HISTORIES.get(layer)
+    return history if history and repr(history.greatest) == repr(layer.capacity) else None  # 2 is not 2.0

@@ -11,6 +11,8 @@ from flax import nnx
 from sparsejax._core.faults import recorders
 from sparsejax.nn._module import GeneratingModule
 
+Shapes = tuple[tuple[int, ...], ...]
+
 
 def is_state(node: object) -> bool:
     return isinstance(node, nnx.Pytree | nnx.Variable)
@@ -29,8 +31,8 @@ class StepCall(NamedTuple):
     def state(self) -> list[Any]:
         return list(filter(is_state, self._leaves()))
 
-    def data_shapes(self) -> tuple[object, ...]:
-        return tuple(getattr(leaf, "shape", None) for leaf in self._leaves() if not is_state(leaf))
+    def data_shapes(self) -> Shapes:
+        return tuple(getattr(leaf, "shape", ()) for leaf in self._leaves() if not is_state(leaf))
 
     def layers(self) -> dict[str, GeneratingModule]:
         """By dotted path. If several of the call's objects hold layers, a path starts with its object's number."""

@@ -97,6 +97,13 @@ def test_growth_keeps_the_programs_of_other_buckets():
             assert run(model, spaced(gap, rows)).grid.count == sites
     assert names.count("jit(forward)") == 3 and model.layers[0].capacity == 3.0
     assert run(model, spaced(10, 8)).grid.count == 24
+    with compilations() as names:  # a new shape is now measured first, and another step shares the capacities
+        assert (
+            run(model, spaced(10, 16)).grid.count
+            == nn.auto_jit(lambda model, x: model(x))(model, spaced(10, 16)).grid.count
+            == 48
+        )
+    assert names.count("jit(forward)") == names.count("jit(<lambda>)") == 1
     assert run(nn.set_capacities(model, {"layers.0": 50}), spaced(1, 8)).grid.capacity == 50
 
 
