@@ -11,6 +11,7 @@ import numpy as np
 import port_spconv
 import pytest
 import second
+import train
 
 pytestmark = pytest.mark.slow
 
@@ -56,3 +57,12 @@ def test_two_processes_give_what_one_device_does():
 def test_port_spconv(capsys):
     port_spconv.main()
     assert numbers("from spconv", capsys.readouterr().out)[0] < 1e-5
+
+
+@pytest.mark.usefixtures("standard_promotion")
+def test_train_resumes_with_the_same_losses(capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(train, "WIDTHS", (8, 8))
+    for folder, steps in (("whole", 8), ("parts", 3), ("parts", 8)):
+        train.train(tmp_path / folder, steps)
+    losses = numbers("loss", capsys.readouterr().out)
+    assert len(losses) == 16 and losses[:8] == losses[8:] and losses[7] < losses[0]
