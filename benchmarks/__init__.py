@@ -1,4 +1,4 @@
-"""Benchmarks. Run them from the project's root: `python -m benchmarks.cpu` or `python -m benchmarks.gpu`."""
+"""Benchmarks. Run them from the project's root: `python -m benchmarks.cpu`, `.training` or `.gpu`."""
 
 import sys
 from pathlib import Path

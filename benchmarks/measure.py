@@ -49,9 +49,13 @@ def peak_memory(run: Callable[[], Any]) -> tuple[int, int]:
     time.sleep(0.2)  # XLA frees buffers on its own threads
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")
-    before = _status("VmRSS")
+    before = resident_memory()
     result = jax.block_until_ready(run())
     return _status("VmHWM") - before, sum(leaf.nbytes for leaf in jax.tree.leaves(result))
+
+
+def resident_memory() -> int:
+    return _status("VmRSS")
 
 
 def _status(field: str) -> int:

@@ -1,0 +1,123 @@
+"""What `nn.auto_jit` compiles and costs, while a U-Net with size-3, stride-2 layers trains on crops of every size."""
+
+import argparse
+import contextlib
+import gc
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+from train import BATCH_SIZE, CLASSES, Arrays, train_step, unet
+
+import sparsejax as sj
+from benchmarks.clouds import load_clouds
+from benchmarks.measure import resident_memory
+from sparsejax import data, nn
+
+WIDTHS = (16, 16, 32, 32, 48)
+LEAST, MOST, CAPACITY = 2_000, 60_000, 131_072
+
+
+def crops(clouds: list[np.ndarray], sizes: Iterable[int], rng: np.random.Generator) -> list[Arrays]:
+    """Each is the voxels nearest to a random one, seen from above. Its labels are bands of height."""
+    samples = []
+    for size in sizes:
+        cloud = clouds[rng.integers(len(clouds))]
+        distances = np.square(cloud[:, :2] - rng.choice(cloud)[:2]).sum(1)
+        coords = cloud[np.sort(np.argsort(distances)[:size])]
+        labels = np.minimum((coords[:, 2] - coords[:, 2].min()) // 10, len(CLASSES) - 1)
+        samples.append({"coords": coords, "features": np.ones((len(coords), 1), np.float32), "labels": labels})
+    return samples
+
+
+@contextlib.contextmanager
+def compilations() -> Iterator[list[str]]:
+    names: list[str] = []
+
+    def note(event: str, duration_secs: float, **details: str | int) -> None:
+        if event.endswith("backend_compile_duration"):
+            names.append(str(details["fun_name"]))
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+
+
+def trainer() -> tuple[nn.Sequential, nnx.Optimizer]:
+    model = unet(WIDTHS, nnx.Rngs(0))
+    return model, nnx.Optimizer(model, optax.adam(0.003), wrt=nnx.Param)
+
+
+def epoch(name: str, batches: Iterator[Arrays]) -> None:
+    step, (model, optimizer) = nn.auto_jit(train_step), trainer()
+    preparing, stepping, filled, losses = [], [], [], []
+    with compilations() as names:
+        start = time.perf_counter()
+        for batch in batches:
+            prepared = time.perf_counter()
+            losses.append(float(step(model, optimizer, batch)[0]))
+            filled.append(batch["mask"].mean())
+            preparing.append(prepared - start)
+            stepping.append((start := time.perf_counter()) - prepared)
+    print(
+        f"{name}: {len(losses)} batches, {optimizer.step[...]} updates, {names.count('jit(train_step)')} compilations "
+        f"of the step, {np.mean(filled):.0%} of the input rows active, preparing over stepping "
+        f"{np.median(preparing) / np.median(stepping):.4f}, loss {losses[0]:.2f} to {np.mean(losses[-5:]):.2f}, "
+        f"{sum(stepping):.0f} s",
+        flush=True,
+    )
+
+
+def overhead(sample: Arrays) -> None:
+    """Both sides run the same model on the same batch, in turns, and wait for each loss."""
+    arguments = (*trainer(), data.collate([sample]))
+    steps: list[Callable[..., object]] = [nn.auto_jit(train_step), nnx.jit(train_step)]
+    times = np.zeros((300, 2))
+    for turn, side in np.ndindex(times.shape):
+        start = time.perf_counter()
+        jax.block_until_ready(steps[side](*arguments))
+        times[turn, side] = time.perf_counter() - start
+    ours, plain = np.median(times[1:], 0)
+    print(f"auto_jit over nnx.jit: {ours / plain:.3f}, at {1000 * plain:.0f} ms a step", flush=True)
+
+
+def eager(samples: list[Arrays]) -> None:
+    model = unet(WIDTHS, nnx.Rngs(0))
+    model.eval()
+    for start in range(0, len(samples), 25):
+        with sj.bucketed(), compilations() as names:
+            for sample in samples[start : start + 25]:
+                jax.block_until_ready(model(sj.sparse_tensor(sample["features"], sample["coords"])))
+        gc.collect()
+        megabytes = resident_memory() >> 20
+        print(f"eager, scans {start + 1} to {start + 25}: {len(names)} compilations, {megabytes} MiB resident")
+
+
+def main() -> None:
+    parts = ["eager", "overhead", "pack", "buckets"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--scans", type=Path, help="a folder of .laz tiles and a labelled .bin; else a simulated scene")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    clouds = [cloud for name, cloud in load_clouds(args.scans).items() if "shuffled" not in name]
+    rng = np.random.default_rng(args.seed)
+    samples = crops(clouds, np.exp(rng.uniform(np.log(LEAST), np.log(MOST), 200)).astype(int), rng)
+    if "eager" in args.only:
+        eager(crops(clouds[-1:], rng.integers(18_000, 22_000, 100), rng))
+    if "overhead" in args.only:
+        overhead(*crops(clouds[-1:], [12_000], rng))
+    if "pack" in args.only:
+        epoch("pack", data.pack(samples, capacity=CAPACITY, batch_size=BATCH_SIZE))
+    if "buckets" in args.only:
+        epoch("one scan a step", (data.collate([sample]) for sample in samples))
+
+
+if __name__ == "__main__":
+    main()
