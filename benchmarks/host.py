@@ -11,7 +11,7 @@ from flax import nnx
 import sparsejax as sj
 from benchmarks.measure import in_fresh_process, peak_memory, take_turns
 from benchmarks.workloads import Figures
-from sparsejax import interop, nn, quant
+from sparsejax import data, interop, nn, quant
 
 Call = Callable[[], object]
 ROWS, SAMPLES = 50_000, 500
@@ -28,6 +28,10 @@ def _tensor(times: int) -> sj.SparseTensor:
 
 def _samples(times: int) -> list[tuple[np.ndarray, np.ndarray]]:
     return [(np.ones((100, 8), "f"), np.arange(300).reshape(100, 3))] * (times * SAMPLES)
+
+
+def _dicts(times: int) -> list[dict[str, np.ndarray]]:
+    return [{"features": features, "coords": coords} for features, coords in _samples(times)]
 
 
 def _model(width: int = 8) -> nnx.Module:
@@ -62,6 +66,9 @@ CALLS: dict[str, Callable[[int], Call]] = {
     "prune": _prune,
     "from_dense": lambda times: functools.partial(sj.from_dense, np.ones((times, 50, 50, 20, 8))),
     "collate": lambda times: functools.partial(sj.collate, _samples(times)),
+    "data.collate": lambda times: functools.partial(data.collate, _dicts(times)),
+    "data.pack": lambda times: lambda: list(data.pack(_dicts(times), capacity=1000, batch_size=16)),
+    "data.grid_sample": lambda times: functools.partial(data.grid_sample, _points(times), 0.5),
     "uncollate": lambda times: functools.partial(sj.uncollate, sj.collate(_samples(times))),
     "check": lambda times: functools.partial(sj.check, [sj.make_grid([[0]])] * (times * SAMPLES)),
     "fit_capacities": lambda times: functools.partial(_discarding, nn.fit_capacities, _model(), [_tensor(times)]),
