@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import gc
+import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -23,10 +24,9 @@ LEAST, MOST, CAPACITY = 2_000, 60_000, 131_072
 
 
 def crops(clouds: list[np.ndarray], sizes: Iterable[int], rng: np.random.Generator) -> list[Arrays]:
-    """Each is the voxels nearest to a random one, seen from above. Its labels are bands of height."""
+    """From the clouds in turn, the voxels nearest to a random one, seen from above. The labels are bands of height."""
     samples = []
-    for size in sizes:
-        cloud = clouds[rng.integers(len(clouds))]
+    for size, cloud in zip(sizes, itertools.cycle(clouds)):
         distances = np.square(cloud[:, :2] - rng.choice(cloud)[:2]).sum(1)
         coords = cloud[np.sort(np.argsort(distances)[:size])]
         labels = np.minimum((coords[:, 2] - coords[:, 2].min()) // 10, len(CLASSES) - 1)
@@ -78,8 +78,9 @@ def overhead(sample: Arrays) -> None:
     """Both sides run the same model on the same batch, in turns, and wait for each loss."""
     arguments = (*trainer(), data.collate([sample]))
     steps: list[Callable[..., object]] = [nn.auto_jit(train_step), nnx.jit(train_step)]
-    times = np.zeros((300, 2))
-    for turn, side in np.ndindex(times.shape):
+    times = np.zeros((500, 2))
+    for turn, place in np.ndindex(times.shape):
+        side = (turn + place) % 2
         start = time.perf_counter()
         jax.block_until_ready(steps[side](*arguments))
         times[turn, side] = time.perf_counter() - start
@@ -112,7 +113,7 @@ def main() -> None:
     if "eager" in args.only:
         eager(crops(clouds[-1:], rng.integers(18_000, 22_000, 100), rng))
     if "overhead" in args.only:
-        overhead(*crops(clouds[-1:], [12_000], rng))
+        overhead(*crops(clouds[-1:], [16_000], rng))
     if "pack" in args.only:
         epoch("pack", data.pack(samples, capacity=CAPACITY, batch_size=BATCH_SIZE))
     if "buckets" in args.only:

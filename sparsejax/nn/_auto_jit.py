@@ -82,7 +82,7 @@ class _Runner:
         self._static = {key: value for key, value in options.items() if key in ("static_argnums", "static_argnames")}
         self._layers: weakref.WeakSet[GeneratingModule] = weakref.WeakSet()  # so that no call walks through the model
         self._compiled: set[Shapes] = set()
-        self._has_overflowed = False
+        self._has_grown = False
         self._measured = False  # in the current call
         self._jitted = functools.cache(self._jit)
         self._jitted(())  # refuses bad options at once
@@ -96,7 +96,7 @@ class _Runner:
         shapes, self._measured = call.data_shapes(), False
         if shapes not in self._compiled:
             self._layers.update(call.layers().values())
-            if self._has_overflowed:  # the data varies, and to measure it costs less than to compile in vain
+            if self._has_grown:  # to measure a new shape costs less than to compile it in vain
                 self._grow(call, shapes)
         while True:
             try:
@@ -108,7 +108,6 @@ class _Runner:
             except _Unfitted:
                 self._grow(call, shapes)
             except CapacityError:
-                self._has_overflowed = True
                 if not self._grow(call, shapes):
                     raise
 
@@ -116,6 +115,7 @@ class _Runner:
         """Makes room for this call on all levels at once. Returns whether any capacity has changed."""
         needs, self._measured = rehearse(call, self._static), True
         self._layers.update(needs)
+        self._has_grown |= bool(needs)
         changes = [grow(layer, need, shapes, self._compiled) for layer, need in needs.items()]
         return any(changes)
 

@@ -66,13 +66,17 @@ def grow(layer: GeneratingModule, need: Need, shapes: Shapes, compiled: Iterable
 @contextlib.contextmanager
 def capacities_for(shapes: Shapes, layers: Iterable[GeneratingModule]) -> Iterator[None]:
     """In here, the layers have the capacities for data of these shapes."""
-    known = [(layer, history) for layer in layers if (history := _history(layer))]
-    for layer, history in known:
-        layer.capacity = history.capacity_for(shapes)
+    changed = []
     try:
+        for layer in layers:
+            if history := _history(layer):
+                capacity = history.capacity_for(shapes)
+                if not capacity == layer.capacity == history.greatest:  # Flax is slow to set an attribute
+                    changed.append((layer, history))
+                    layer.capacity = capacity
         yield
     finally:
-        for layer, history in known:
+        for layer, history in changed:
             layer.capacity = history.greatest
 
 

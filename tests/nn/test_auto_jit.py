@@ -95,9 +95,9 @@ def test_growth_keeps_the_programs_of_other_buckets():
     with compilations() as names:
         for gap, rows, sites in [(1, 8, 10), (10, 12, 36), (1, 8, 10), (10, 12, 36)]:
             assert run(model, spaced(gap, rows)).grid.count == sites
-    assert names.count("jit(forward)") == 3 and model.layers[0].capacity == 3.0
+    assert names.count("jit(forward)") == 2 and model.layers[0].capacity == 3.0
     assert run(model, spaced(10, 8)).grid.count == 24
-    with compilations() as names:  # a new shape is now measured first, and another step shares the capacities
+    with compilations() as names:  # another step shares the capacities
         assert (
             run(model, spaced(10, 16)).grid.count
             == nn.auto_jit(lambda model, x: model(x))(model, spaced(10, 16)).grid.count
