@@ -1,5 +1,6 @@
 """Time and memory on a noisy machine."""
 
+import ctypes
 import gc
 import itertools
 import multiprocessing
@@ -48,6 +49,7 @@ def peak_memory(run: Callable[[], Any]) -> tuple[int, int]:
     jax.block_until_ready(run())
     time.sleep(0.2)  # XLA frees buffers on its own threads
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or the call could reuse free pages, unseen
     Path("/proc/self/clear_refs").write_text("5")
     before = resident_memory()
     result = jax.block_until_ready(run())

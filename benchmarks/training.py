@@ -74,18 +74,18 @@ def epoch(name: str, batches: Iterator[Arrays]) -> None:
     )
 
 
-def overhead(sample: Arrays) -> None:
-    """Both sides run the same model on the same batch, in turns, and wait for each loss."""
+def overhead(sample: Arrays, rng: np.random.Generator) -> None:
+    """Both sides run the same model on the same batch, and wait for each loss. The ratio is the median of pairs."""
     arguments = (*trainer(), data.collate([sample]))
     steps: list[Callable[..., object]] = [nn.auto_jit(train_step), nnx.jit(train_step)]
     times = np.zeros((500, 2))
-    for turn, place in np.ndindex(times.shape):
-        side = (turn + place) % 2
-        start = time.perf_counter()
-        jax.block_until_ready(steps[side](*arguments))
-        times[turn, side] = time.perf_counter() - start
-    ours, plain = np.median(times[1:], 0)
-    print(f"auto_jit over nnx.jit: {ours / plain:.3f}, at {1000 * plain:.0f} ms a step", flush=True)
+    for turn in range(len(times)):
+        for side in rng.permutation(2) if turn else (0, 1):  # auto_jit first, since it sets the capacities
+            start = time.perf_counter()
+            jax.block_until_ready(steps[side](*arguments))
+            times[turn, side] = time.perf_counter() - start
+    ratio = np.median(times[:, 0] / times[:, 1])
+    print(f"auto_jit over nnx.jit: {ratio:.3f}, at {1000 * np.median(times[:, 1]):.0f} ms a step", flush=True)
 
 
 def eager(samples: list[Arrays]) -> None:
@@ -113,7 +113,7 @@ def main() -> None:
     if "eager" in args.only:
         eager(crops(clouds[-1:], rng.integers(18_000, 22_000, 100), rng))
     if "overhead" in args.only:
-        overhead(*crops(clouds[-1:], [16_000], rng))
+        overhead(crops(clouds[-1:], [18_000], rng)[0], rng)
     if "pack" in args.only:
         epoch("pack", data.pack(samples, capacity=CAPACITY, batch_size=BATCH_SIZE))
     if "buckets" in args.only:
