@@ -49,14 +49,10 @@ SPARSEJAX_INLINE Integers multiply_add(Integers sums, Integers weights, int32_t 
   return Integers(_mm512_dpbusd_epi32(__m512i(sums), __m512i(inputs), __m512i(weights)));
 #elif defined(SPARSEJAX_AVX2) && defined(SPARSEJAX_FOUR_CODES)
   return Integers(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(inputs), __m256i(weights)));
-#elif defined(SPARSEJAX_AVX512) || defined(SPARSEJAX_AVX2)
-#ifdef SPARSEJAX_AVX512
-  sums = plus(sums, Integers(_mm512_madd_epi16(__m512i(inputs), __m512i(weights))));
-#else
-  sums = plus(sums, Integers(_mm256_madd_epi16(__m256i(inputs), __m256i(weights))));
-#endif
-  asm("" : "+v"(sums));  // or the compiler regroups the unrolled sums, and runs out of registers
-  return sums;
+#elif defined(SPARSEJAX_AVX512)
+  return plus(sums, Integers(_mm512_madd_epi16(__m512i(inputs), __m512i(weights))));
+#elif defined(SPARSEJAX_AVX2)
+  return plus(sums, Integers(_mm256_madd_epi16(__m256i(inputs), __m256i(weights))));
 #elif defined(__SSE2__) && SPARSEJAX_VECTOR_BYTES == 16 && !defined(SPARSEJAX_FOUR_CODES)
   return plus(sums, Integers(_mm_madd_epi16(__m128i(inputs), __m128i(weights))));
 #else

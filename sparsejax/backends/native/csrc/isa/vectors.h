@@ -26,7 +26,14 @@ constexpr int kTileRows = 6;
 constexpr int kTileVectors = kVectorBytes == 64 ? 4 : 2;
 
 // Integer sums wrap, which is defined only for unsigned numbers.
-SPARSEJAX_INLINE Integers plus(Integers a, Integers b) { return Integers(Words(a) + Words(b)); }
+SPARSEJAX_INLINE Integers plus(Integers a, Integers b) {
+#if (defined(SPARSEJAX_AVX2) || defined(SPARSEJAX_AVX512)) && !defined(SPARSEJAX_FOUR_CODES)
+  asm("vpaddd %1, %0, %0" : "+v"(a) : "v"(b));  // or GCC regroups and copies a tile's sums, and runs out of registers
+  return a;
+#else
+  return Integers(Words(a) + Words(b));
+#endif
+}
 SPARSEJAX_INLINE Floats plus(Floats a, Floats b) { return a + b; }
 SPARSEJAX_INLINE Doubles plus(Doubles a, Doubles b) { return a + b; }
 
