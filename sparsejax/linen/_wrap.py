@@ -6,9 +6,10 @@ Flax's own bridge would build the model in training mode, and keep random weight
 import functools
 import inspect
 import re
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import core, linen, nnx, traverse_util
 
@@ -22,7 +23,8 @@ def wrap(nnx_class: Callable[..., nnx.Module], *args: Any, name: str | None = No
     """Makes a Linen module of an NNX model. It is called as `module(x, train=...)`, and `train` has no default.
 
     `train` puts the model in training or evaluation mode, and is passed on if its `__call__` has such an argument.
-    `"params"` and `"batch_stats"` have the layout of `nnx.to_pure_dict`, so weights carry over both ways.
+    `"params"` and `"batch_stats"` have the layout of `nnx.to_pure_dict`, so weights carry over both ways. JAX
+    arrays that are plain attributes go into `"constants"`.
 
     Args:
         nnx_class: the model's class, or a function that builds it. It gets `rngs` if it takes them.
@@ -66,7 +68,9 @@ class Wrapped(linen.Module):
             _load(self, collection, variables)
         result = run_twin(self, model, *args, **kwargs)
         for collection, variables in _collections(model).items():
-            if self.is_mutable_collection(collection) and not is_trial(self):
+            # Linen raises if the statistics are not mutable, as it does for its own norms.
+            wanted = self.is_mutable_collection(collection) or (train and collection == "batch_stats")
+            if wanted and not is_trial(self):
                 _store(self, collection, variables)
         return result
 
@@ -95,22 +99,41 @@ def _drops_out(model: nnx.Module) -> bool:
     return any(isinstance(layer, nnx.Dropout) and layer.rate and layer.rngs is not None for layer in layers)
 
 
-def _collections(model: nnx.Module) -> dict[str, dict[Path, nnx.Variable]]:
-    collections: dict[str, dict[Path, nnx.Variable]] = {}
+class _Constant(NamedTuple):
+    """An array that is a plain attribute. It may be random, so it is stored like a variable."""
+
+    holder: nnx.Pytree
+    name: str
+
+    def get_value(self) -> jax.Array:
+        return getattr(self.holder, self.name)
+
+    def set_value(self, value: jax.Array) -> None:
+        setattr(self.holder, self.name, value)
+
+
+Variables = dict[Path, nnx.Variable | _Constant]
+
+
+def _collections(model: nnx.Module) -> dict[str, Variables]:
+    collections: dict[str, Variables] = {}
     for path, node in nnx.iter_graph(model):
         if isinstance(node, nnx.Variable) and not isinstance(node, nnx.RngState):
             kind = next((base for base in (nnx.Param, nnx.BatchStat) if isinstance(node, base)), type(node))
             collections.setdefault(nnx.variable_name_from_type(kind, allow_register=True), {})[path] = node
+        elif isinstance(node, nnx.Pytree):
+            for name in (name for name, value in vars(node).items() if isinstance(value, jax.Array)):
+                collections.setdefault("constants", {})[*path, name] = _Constant(node, name)
     return collections
 
 
-def _store(module: linen.Module, collection: str, variables: Mapping[Path, nnx.Variable]) -> None:
+def _store(module: linen.Module, collection: str, variables: Variables) -> None:
     values = {path: variable.get_value() for path, variable in variables.items()}
     for name, value in traverse_util.unflatten_dict(values).items():
         module.put_variable(collection, name, value)
 
 
-def _load(module: linen.Module, collection: str, variables: Mapping[Path, nnx.Variable]) -> None:
+def _load(module: linen.Module, collection: str, variables: Variables) -> None:
     stored = traverse_util.flatten_dict(core.unfreeze(linen.meta.unbox(module.variables.get(collection, {}))))
     by_name = {_name(path): value for path, value in stored.items()}  # checkpoints turn a list's indices into strings
     for path, variable in variables.items():

@@ -160,6 +160,18 @@ def test_dropout_needs_a_key_in_training(x):
         module.apply(variables, x, train=True)
 
 
+def test_wrap_keeps_an_array_that_is_a_plain_attribute(x):
+    class Random(nnx.Module):
+        def __init__(self, rngs):
+            self.gain = jax.random.normal(rngs.params(), (3,))
+
+        def __call__(self, x):
+            return x * self.gain
+
+    out, variables = linen.wrap(Random).init_with_output(KEY, x, train=False)
+    assert_equal(linen.wrap(Random).apply(variables, x, train=False).features, out.features)
+
+
 def test_a_training_norm_under_vmap(x):
     def run(norm):
         variables = norm.init(KEY, x)
@@ -181,6 +193,10 @@ def test_pools_have_no_variables(x):
     [
         ("use_running_average", lambda x: linen.BatchNorm().init(KEY, x)),
         ("batch_stats", lambda x: linen.BatchNorm(False).apply(linen.BatchNorm(False).init(KEY, x), x)),
+        (
+            "batch_stats",
+            lambda x: (norm := linen.wrap(nn.BatchNorm, 3)).apply(norm.init(KEY, x, train=True), x, train=True),
+        ),
         ("train", lambda x: linen.wrap(Twin).init(KEY, x)),
         ("has no kernel|has no bias", lambda x: linen.wrap(nn.SubMConv1d, 3, 2).apply({}, x, train=False)),
         ("nnx_class", lambda x: linen.wrap(nn.MaxPool(2))),
