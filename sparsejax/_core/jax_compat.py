@@ -99,6 +99,13 @@ def mapped_like(array: jax.Array, rows: jax.Array) -> jax.Array:
     return lax.select(rows.ravel()[0] == 0, array, array)
 
 
+def replicated(array: jax.Array) -> jax.Array:
+    """The same array. On an explicit mesh, JAX cannot index an axis while it is sharded."""
+    if not any(explicit_mesh_axes(array)):
+        return array
+    return jax.sharding.reshard(array, jax.NamedSharding(jax.typeof(array).sharding.mesh, jax.P()))
+
+
 def device_order(sharding: jax.sharding.Sharding) -> Sequence[jax.Device]:
     """The devices as a program numbers them."""
     return sharding._device_assignment

@@ -11,6 +11,7 @@ import numpy as np
 from sparsejax._core import arguments, capacities, faults
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.capacities import Capacity
+from sparsejax._core.jax_compat import replicated
 from sparsejax._core.rows import compact, gather_rows
 from sparsejax._core.tracing import eager_jit, is_concrete, numpy_for
 from sparsejax._values.grid import finish_rows, with_fault
@@ -166,6 +167,7 @@ def unstack(x: SparseTensor) -> list[SparseTensor]:
 
 @eager_jit()
 def _unstacked(x: SparseTensor) -> list[SparseTensor]:
+    x = jax.tree.map(replicated, x)
     return [jax.tree.map(operator.itemgetter(i), x) for i in range(len(x.features))]
 
 

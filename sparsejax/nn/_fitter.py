@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from flax import nnx
+from jax.custom_batching import custom_vmap
 
 from sparsejax._core import capacities, faults, limits
 from sparsejax._core.capacities import Capacity
@@ -96,7 +97,9 @@ class Fitter(Observer):
                 continue
             else:
                 self.traced.add(name)
-                jax.debug.callback(functools.partial(self._note, name, room, source.reach), *counts)
+                _when_run(functools.partial(self._note, name, room, source.reach), counts)
+                if self._keep_shapes and capacity is None:  # a branch that is not taken must compile too
+                    self._seen.append((name, Need(reach=source.reach)))
             return result
 
     def _note(
@@ -140,6 +143,31 @@ class Fitter(Observer):
                 return call.run()
             self._seen.append((name, Need(room)))
             return result
+
+
+def _when_run(note: Callable[..., None], counts: Any) -> None:
+    """`jax.debug.callback`, but a `vmap` is unrolled on the host, as a sharded one cannot be in the program."""
+
+    def for_each_mapped(counts: Any) -> None:
+        counts = jax.tree.map(np.asarray, counts)
+        mapped = np.broadcast_shapes(counts[0].shape, counts[1].shape[:-1], *(each.shape for each in counts[2]))
+        for place in np.ndindex(mapped):
+            note(*jax.tree.map(functools.partial(_at, place), counts))
+
+    @custom_vmap
+    def send(counts: Any) -> None:
+        jax.debug.callback(for_each_mapped, counts)
+
+    @send.def_vmap
+    def send_all(size: int, mapped: list[Any], counts: Any) -> tuple[None, None]:
+        send(jax.tree.map(lambda each, is_mapped: each if is_mapped else each[None], counts, mapped[0]))
+        return None, None
+
+    send(counts)
+
+
+def _at(place: tuple[int, ...], array: np.ndarray) -> np.ndarray:
+    return array[tuple(index % size for index, size in zip(place, array.shape, strict=False))]
 
 
 def _filled(result: Generated) -> tuple[jax.Array, jax.Array]:

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from sparsejax._core.faults import CapacityError, Recorder, raise_first, recorders
+from sparsejax._core.jax_compat import replicated
 from sparsejax._values.plan import Plan
 from sparsejax._values.tensor import SparseTensor
 
@@ -51,6 +52,10 @@ def _part(arguments: Arguments, index: int, size: int) -> Arguments:
             stacked = recorders(node)[0][1]._fault.ndim > 1
         else:
             stacked = isinstance(node, jax.Array | np.ndarray) and node.shape[:1] == (size,)
-        return jax.tree.map(lambda leaf: leaf[index], node) if stacked else node
+        return (
+            jax.tree.map(lambda leaf: (replicated(leaf) if isinstance(leaf, jax.Array) else leaf)[index], node)
+            if stacked
+            else node
+        )
 
     return jax.tree.map(part, arguments, is_leaf=is_value)
