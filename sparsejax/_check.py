@@ -4,7 +4,6 @@ import functools
 import warnings
 from typing import TYPE_CHECKING
 
-from sparsejax._core import arguments
 from sparsejax._core.faults import raise_first
 
 if TYPE_CHECKING:
@@ -43,7 +42,9 @@ def check(tree: object, *, model: "nnx.Module | None" = None) -> None:
 
         from sparsejax.nn._blame import marked_layers
 
-        find_layers = functools.partial(marked_layers, arguments.instance("model", model, nnx.Module))
+        if not isinstance(model, nnx.Module):
+            raise TypeError(f"model must be an NNX module; got {type(model).__name__}")
+        find_layers = functools.partial(marked_layers, model)
     if not raise_first(tree, find_layers):
         warnings.warn(
             "check found no grid, plan or tensor in tree, so it has checked nothing. Arrays record no fault: return "

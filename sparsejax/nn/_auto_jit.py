@@ -60,6 +60,8 @@ def auto_jit(step: Callable[..., object] | None = None, **jit_options: Any) -> C
         return functools.partial(auto_jit, **jit_options)
     if not callable(step):
         raise TypeError(f"step must be a function; got {type(step).__name__}")
+    if isinstance(getattr(step, "__self__", step), nnx.Module):
+        raise TypeError("step must take the model as an argument, as in auto_jit(lambda model, x: model(x))")
     runner = _Runner(step, jit_options)
 
     @functools.wraps(step)
@@ -79,32 +81,38 @@ class _Runner:
         self._donated = _donated_places(
             step, *(self._options.pop(key, None) for key in ("donate_argnums", "donate_argnames"))
         )
+        if options.get("out_shardings") is not None:
+            self._options["out_shardings"] = options["out_shardings"], None  # for what `run_guarded` adds
         self._static = {key: value for key, value in options.items() if key in ("static_argnums", "static_argnames")}
         self._layers: weakref.WeakSet[GeneratingModule] = weakref.WeakSet()  # so that no call walks through the model
         self._compiled: set[Shapes] = set()
         self._has_grown = False
         self._measured = False  # in the current call
         self._jitted = functools.cache(self._jit)
-        self._jitted(())  # refuses bad options at once
+        self._jitted((), False)  # refuses bad options at once
 
     def run(self, call: StepCall) -> object:
         if jax.process_count() > 1:
             raise NotImplementedError(
                 "auto_jit runs in one process, or each would grow other capacities; use fit_capacities"
             )
-        jitted = self._jitted(tuple(place for place in self._donated if _is_all_state(call, place)))
+        donated = tuple(place for place in self._donated if _is_all_state(call, place))
         shapes, self._measured = call.data_shapes(), False
+        accept_nan = False
         if shapes not in self._compiled:
-            self._layers.update(call.layers().values())
+            self._layers.update(layer for _, layer in call.layers())
             if self._has_grown:  # to measure a new shape costs less than to compile it in vain
                 self._grow(call, shapes)
         while True:
             try:
                 with capacities_for(shapes, self._layers):
-                    result = jitted(*call.args, **call.kwargs)
+                    result, spoiled = self._jitted(donated, accept_nan)(*call.args, **call.kwargs)
                     self._compiled.add(shapes)
                     _check(call, result)
-                return result
+                if not spoiled:
+                    return result
+                # If no layer lacked room, the NaN is the step's own.
+                accept_nan = not self._grow(call, shapes)
             except _Unfitted:
                 self._grow(call, shapes)
             except CapacityError:
@@ -119,13 +127,13 @@ class _Runner:
         changes = [grow(layer, need, shapes, self._compiled) for layer, need in needs.items()]
         return any(changes)
 
-    def _jit(self, donated: tuple[int | str, ...]) -> Callable[..., object]:
+    def _jit(self, donated: tuple[int | str, ...], accept_nan: bool) -> Callable[..., Any]:
         @functools.wraps(self._step)
         def guarded(*args: object, **kwargs: object) -> object:
             call = StepCall(self._step, args, kwargs)
-            if not self._measured and any(layer.capacity is None for layer in call.layers().values()):
+            if not self._measured and any(layer.capacity is None for _, layer in call.layers()):
                 raise _Unfitted
-            return run_guarded(call)
+            return run_guarded(call, accept_nan=accept_nan)
 
         positions, names = ([place for place in donated if isinstance(place, kind)] for kind in (int, str))
         donation: dict[str, Any] = {"donate_argnums": positions, "donate_argnames": names} if donated else {}

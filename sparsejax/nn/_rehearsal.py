@@ -23,7 +23,7 @@ def rehearse(call: StepCall, static: Mapping[str, Any]) -> dict[GeneratingModule
         raise
     except Exception:  # the step may count on what only traced data has, such as `voxelize`'s row for each point
         needs = _needs(call._replace(step=nnx.jit(call.step, **static)))
-    return {layer: needs[path] for path, layer in call.layers().items() if path in needs}
+    return {layer: needs[path] for path, layer in call.layers() if path in needs}
 
 
 def _needs(call: StepCall) -> dict[str, Need]:
@@ -37,7 +37,7 @@ def _needs(call: StepCall) -> dict[str, Need]:
     def run(observer: Fitter) -> None:
         def count_sites(variables: nnx.State) -> None:
             trial = call.replaced(nnx.merge(structure, variables, copy=True), _as_in_jit)
-            for path, layer in trial.layers().items():
+            for path, layer in trial.layers():
                 watch(layer, observer, path)
             trial.run()
 

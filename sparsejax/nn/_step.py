@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from sparsejax._core.faults import recorders
+from sparsejax._core.jax_compat import explicit_mesh_axes
 from sparsejax.nn._module import GeneratingModule
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -34,11 +35,18 @@ class StepCall(NamedTuple):
     def data_shapes(self) -> Shapes:
         return tuple(getattr(leaf, "shape", ()) for leaf in self._leaves() if not is_state(leaf))
 
-    def layers(self) -> dict[str, GeneratingModule]:
-        """By dotted path. If several of the call's objects hold layers, a path starts with its object's number."""
-        found = [(path, node) for path, node in nnx.iter_graph(self.state()) if isinstance(node, GeneratingModule)]
-        start = 0 if len({path[0] for path, _ in found}) > 1 else 1
-        return {".".join(map(str, path[start:])): layer for path, layer in found}
+    def layers(self) -> list[tuple[str, GeneratingModule]]:
+        """Each with its dotted path, after a number for its kind of model if there are several kinds.
+
+        Like models share their names, and so grow together. A model and its moving average must stay the same pytree.
+        """
+        kinds: dict[object, int] = {}
+        found = []
+        for holder in self.state():
+            held = [(path, node) for path, node in nnx.iter_graph(holder) if isinstance(node, GeneratingModule)]
+            outline = type(holder), tuple((path, type(layer)) for path, layer in held)
+            found += [((kinds.setdefault(outline, len(kinds)), *path), layer) for path, layer in held]
+        return [(".".join(map(str, path if len(kinds) > 1 else path[1:])), layer) for path, layer in found]
 
     def replaced(self, state: Sequence[object], convert_data: Callable[[object], object]) -> Self:
         others = iter(state)
@@ -53,33 +61,51 @@ class StepCall(NamedTuple):
         return jax.tree.leaves((self.args, self.kwargs), is_leaf=is_state)
 
 
-def run_guarded(call: StepCall) -> object:
-    """Runs a traced step, and keeps its changes to the state only if its result records no fault."""
+def run_guarded(call: StepCall, *, accept_nan: bool) -> tuple[object, jax.Array]:
+    """Runs a traced step. Returns its result, and whether it would have put NaN in the state.
+
+    Its changes are kept only if it returns no fault and makes no such NaN, which is the sign of a fault that it does
+    not return.
+    """
     state = call.state()
-    before = dict(jax.tree.leaves_with_path(nnx.state(state)))
+    before = {path: jax.tree.leaves(value) for path, value in nnx.to_flat_state(nnx.state(state))}
     result = call.run()
     sound = _is_sound(call, result)
-    after = nnx.state(state)
+    after = dict(nnx.to_flat_state(nnx.state(state)))
+    _refuse_other_variables(before, {path: jax.tree.leaves(value) for path, value in after.items()})
 
-    shapes = [
-        {path: jnp.shape(leaf) for path, leaf in leaves}
-        for leaves in (before.items(), jax.tree.leaves_with_path(after))
-    ]
-    for path, _ in shapes[0].items() ^ shapes[1].items():
-        name = jax.tree_util.keystr(path[1:], simple=True, separator=".")
+    pairs = {path: list(zip(jax.tree.leaves(value), before[path], strict=True)) for path, value in after.items()}
+    changed = {path: leaves for path, leaves in pairs.items() if any(new is not old for new, old in leaves)}
+    spoiled = jnp.array([_gains_nan(*pair) for leaves in changed.values() for pair in leaves if not accept_nan]).any()
+    keep = sound & ~spoiled
+    chosen = {
+        path: jax.tree.unflatten(jax.tree.structure(after[path]), [_chosen(keep, *pair) for pair in leaves])
+        for path, leaves in changed.items()
+    }
+    nnx.update(state, nnx.from_flat_state(chosen))
+    return result, spoiled
+
+
+def _refuse_other_variables(*states: Mapping[Any, list[Any]]) -> None:
+    before, after = ({(path, *map(jnp.shape, leaves)) for path, leaves in state.items()} for state in states)
+    for path, *_ in before ^ after:
         raise ValueError(
-            f"step adds, removes or reshapes the variable {name}, which auto_jit could not undo after a fault. "
-            "Return such a value from the step instead."
+            f"step adds, removes or reshapes the variable {'.'.join(map(str, path[1:]))}, which auto_jit could not "
+            "undo after a fault. Return such a value from the step instead."
         )
-    nnx.update(state, jax.tree.map_with_path(lambda path, new: _chosen(sound, new, before[path]), after))
-    return result
 
 
-def _chosen(sound: jax.Array, new: Any, old: Any) -> Any:
-    if new is old:
-        return new
+def _gains_nan(new: Any, old: Any) -> jax.Array | bool:
+    """One entry tells, since a fault spoils whole gradients. An array on an explicit mesh cannot be indexed."""
+    if not jnp.issubdtype(jnp.asarray(new).dtype, jnp.floating) or not jnp.size(new):
+        return False
+    new, old = (each if any(explicit_mesh_axes(each)) else each.ravel()[0] for each in map(jnp.asarray, (new, old)))
+    return jnp.isnan(new).any() & ~jnp.isnan(old).any()
+
+
+def _chosen(keep: jax.Array, new: Any, old: Any) -> jax.Array:
     new, old = jnp.asarray(new), jnp.asarray(old)
-    return jnp.where(sound, new, old if old.dtype == new.dtype else old.astype(new.dtype))
+    return jnp.where(keep, new, old if old.dtype == new.dtype else old.astype(new.dtype))
 
 
 def _is_sound(call: StepCall, result: object) -> jax.Array:
@@ -90,7 +116,7 @@ def _is_sound(call: StepCall, result: object) -> jax.Array:
             "grid, beside the loss."
         )
     given = {id(node._fault) for _, node in recorders((call.args, call.kwargs))}
-    if given.issuperset(map(id, returned)) and any(layer.capacity is not None for layer in call.layers().values()):
+    if given.issuperset(map(id, returned)) and any(layer.capacity is not None for _, layer in call.layers()):
         warnings.warn(
             "step returns only grids that it was given, so auto_jit cannot see a layer overflow. Return the grid "
             "of the model's last tensor.",

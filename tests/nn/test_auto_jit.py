@@ -155,6 +155,54 @@ def test_a_step_that_counts_on_traced_data():
     assert nn.auto_jit(step, static_argnums=3)(pools(None), np.float32([[0], [0], [9]]), 2, "1").grid.count == 6
 
 
+def test_an_overflow_in_a_grid_that_is_not_returned_spoils_no_state():
+    def gated(model, x):
+        return x * sj.broadcast(sj.global_pool(model(x)), x.grid)[:, :1]
+
+    def step(model, optimizer, features, sites):
+        return train(model, optimizer, sj.sparse_tensor(features, sites), gated)
+
+    auto, plain, ours, roomy = nn.auto_jit(step), nnx.jit(step), trainer(), trainer(64)
+    for x in (spaced(1), spaced(10)):
+        assert_close(auto(*ours, x.features, x.coords)[0], plain(*roomy, x.features, x.coords)[0])
+    assert ours[1].step[...] == 2 and all(np.isfinite(leaf).all() for leaf in snapshot(*ours))
+
+
+def test_a_nan_of_the_steps_own_is_kept():
+    def step(total, model, x):
+        total[...] += x.features.sum()
+        return model(x)
+
+    total = nnx.Variable(jnp.zeros(()))
+    nn.auto_jit(step)(total, pools(None), spaced(1) * np.nan)
+    assert np.isnan(total[...])
+
+
+def test_a_model_with_its_moving_average_a_grid_of_its_own_and_a_branch():
+    class Model(nnx.Module):
+        def __init__(self):
+            self.sites, self.weight = nnx.data(spaced(1).grid), nnx.Param(jnp.ones(()))
+            self.pool, self.rare = nn.MaxPool(3, stride=1), nn.MaxPool(3, stride=1)
+
+    @nn.auto_jit
+    def step(model, average, x):
+        jax.tree.map(jnp.maximum, model, average)
+        return model.pool(x), jax.lax.cond(x.features[0, 0] > 0, lambda: model.rare(x).grid.count, lambda: 0)
+
+    models = Model(), Model()
+    assert [step(*models, spaced(gap))[0].grid.count for gap in (1, 10)] == [10, 24]
+    assert nn.get_capacities(models[0]) == nn.get_capacities(models[1])
+
+
+def test_a_stack_that_is_sharded_on_an_explicit_mesh():
+    step = nn.auto_jit(nnx.vmap(forward, in_axes=(None, 0)), out_shardings=jax.P("data"))
+    x = sj.stack([spaced(1), spaced(10)])
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), devices=jax.devices()[:2])):
+        x = jax.device_put(x, jax.P("data"))
+        assert [each.grid.count for each in sj.unstack(step(pools(None, 1), x))] == [12, 40]
+        assert nn.fit_capacities(pools(None), [x], headroom=1).layers[0].capacity == 24
+
+
 def test_an_overflow_that_is_no_layers_raises():
     run = nn.auto_jit(lambda model, points: model(sj.voxelize(points, points, 1, capacity=1)[0]))
     model = pools(None)
@@ -182,6 +230,7 @@ def keeping(model, x):
         ("returns no grid", lambda: nn.auto_jit(lambda model, x: model(x).features)(pools(None), spaced(1))),
         ("variable seen", lambda: nn.auto_jit(keeping)(pools(), spaced(1))),
         ("outside jit", lambda: nnx.jit(nn.auto_jit(forward))(pools(30), spaced(1))),
+        ("as an argument", lambda: nn.auto_jit(pools(None))),
         ("step must", lambda: nn.auto_jit(3)),
         ("static_args", lambda: nn.auto_jit(forward, static_args=1)),
     ],
