@@ -49,6 +49,8 @@ def wrap(nnx_class: Callable[..., nnx.Module], *args: Any, name: str | None = No
 
 
 class Wrapped(linen.Module):
+    """Linen names a module after its class, so this name is in users' variables."""
+
     build: Callable[..., nnx.Module]
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
