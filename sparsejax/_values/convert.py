@@ -146,7 +146,8 @@ def _layout(x: SparseTensor) -> object:
 
 @eager_jit()
 def _stacked(parts: list[SparseTensor]) -> SparseTensor:
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *parts)
+    # Not `stack`, which `vmap` cannot batch on an explicit mesh if only some operands are mapped.
+    return jax.tree.map(lambda *leaves: jnp.concatenate([leaf[None] for leaf in leaves]), *parts)
 
 
 def unstack(x: SparseTensor) -> list[SparseTensor]:
