@@ -50,7 +50,8 @@ def test_every_call_that_worked_still_binds():
         positional = [each for each in before if each[1] in POSITIONAL]
         assert today[name][: len(positional)] == positional, name
         assert all(each in today[name] for each in before), name
-        assert all(each in before or each[2] is not None for each in today[name]), f"{name} needs a new argument"
+        required = [each for each in today[name] if each[2] is None and each[1] != "VAR_KEYWORD"]
+        assert all(each in before for each in required), f"{name} needs a new argument"
 
 
 def test_a_float_state(blank_model):

@@ -60,7 +60,7 @@ def test_an_eager_loop_over_buckets_stops_compiling():
     model = nn.Sequential(nn.SparseConv1d(1, 2, 3, stride=2, rngs=rngs), nn.BatchNorm(2, rngs=rngs), nnx.relu)
 
     def run(rows):
-        return model(sj.sparse_tensor(np.ones((rows, 1), "f"), column(range(rows)))).grid.count
+        return int(model(sj.sparse_tensor(np.ones((rows, 1), "f"), column(range(rows)))).grid.count)
 
     with sj.bucketed():
         run(100), run(101)
