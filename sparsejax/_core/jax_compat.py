@@ -113,7 +113,7 @@ def device_order(sharding: jax.sharding.Sharding) -> Sequence[jax.Device]:
 
 def partitioned(
     function: Callable[..., T],
-    partition: Callable[..., object],
+    partition: Callable[..., tuple[Any, ...]],
     operands: Sequence[tuple[int, Sequence[str]]],
     results: Sequence[tuple[int, Sequence[str]]],
 ) -> Callable[..., T]:
@@ -127,10 +127,25 @@ def partitioned(
 
     inputs, outputs = (tuple(itertools.starmap(factors, arrays)) for arrays in (operands, results))
     split = custom_partitioning(lambda *leaves: function(*leaves))
+
+    def partition_without_mesh(*arguments: object) -> tuple[object, ...]:
+        mesh, on_one_device, *shardings = partition(*arguments)
+        return mesh, _without_mesh(on_one_device), *shardings
+
     split.def_partition(
-        partition, sharding_rule=SdyShardingRule(inputs, outputs, need_replication_factors=tuple(whole))
+        partition_without_mesh, sharding_rule=SdyShardingRule(inputs, outputs, need_replication_factors=tuple(whole))
     )
     return split
+
+
+def _without_mesh(function: Callable[..., T]) -> Callable[..., T]:
+    """Under the caller's explicit mesh, a device's own program would get sharding constraints that nothing removes."""
+
+    def call(*arguments: object) -> T:
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            return function(*arguments)
+
+    return call
 
 
 def abstract_result(
