@@ -53,17 +53,17 @@ def fit_capacities(
 
     call_kwargs.pop("mutable", None)
 
-    def run(observer: Observer, sample: Arguments) -> None:
+    def run(observer: Observer, sample: Arguments) -> object:
         # What the module writes is thrown away. The new name keeps `linen.jit` from reusing an unwatched trace.
         mutable = [*(name for name in variables if name not in ("params", COLLECTION)), f"fit {next(_RUNS)}"]
         token = FITTER.set(observer)
         try:
-            module.apply(variables, *sample, mutable=mutable, **call_kwargs)
+            return module.apply(variables, *sample, mutable=mutable, **call_kwargs)
         finally:
             FITTER.reset(token)
 
     collection = core.unfreeze(variables.get(COLLECTION, {}))  # a copy
-    for name, capacity in fitted_capacities(run, samples, headroom, relative).items():
+    for name, capacity in fitted_capacities(run, samples, headroom, relative, pure=True).items():
         *scopes, path = name.split("/")
         entries = collection
         for scope in scopes:

@@ -44,10 +44,15 @@ def fit_capacities(model: Model, samples: Iterable[object], *, headroom: float =
 
 
 def fitted_capacities(
-    run: Callable[[Observer, Arguments], object], samples: Iterable[object], headroom: float, relative: bool
+    run: Callable[[Observer, Arguments], object],
+    samples: Iterable[object],
+    headroom: float,
+    relative: bool,
+    *,
+    pure: bool = False,
 ) -> dict[str, int | float]:
     """By name, for each layer that `run` lets the observer see."""
-    headroom, fitter = arguments.number("headroom", headroom, 1), Fitter()
+    headroom, fitter = arguments.number("headroom", headroom, 1), Fitter(pure=pure)
 
     def measure(sample: Arguments) -> None:
         fitter.measure(lambda observer: run(observer, sample))

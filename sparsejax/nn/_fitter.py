@@ -50,11 +50,13 @@ class Fitter(Observer):
 
     Args:
         keep_shapes: starts each layer with its own capacity, since the code around it may count on that shape.
+        pure: counts traced sites with no side effect, which Linen's `scan` would refuse. A layer is then counted only
+            if the run's result depends on it.
     """
 
-    def __init__(self, *, keep_shapes: bool = False) -> None:
+    def __init__(self, *, keep_shapes: bool = False, pure: bool = False) -> None:
         self.needs: dict[str, Need] = {}
-        self._keep_shapes = keep_shapes
+        self._keep_shapes, self._pure = keep_shapes, pure
         self._rooms: dict[str, int] = {}
         self._overflowed: set[str] = set()
         # Of the current run:
@@ -68,7 +70,7 @@ class Fitter(Observer):
         while True:
             for record in (self.traced, self._short, self._seen):
                 record.clear()
-            run(self._observer)
+            jax.block_until_ready(run(self._observer))
             jax.effects_barrier()
             if not self._short:  # or else the later layers have seen only part of their input
                 break
@@ -97,7 +99,16 @@ class Fitter(Observer):
                 continue
             else:
                 self.traced.add(name)
-                _when_run(functools.partial(self._note, name, room, source.reach), counts)
+                note = functools.partial(_for_each_mapped, functools.partial(self._note, name, room, source.reach))
+                if self._pure:
+                    zero = jax.pure_callback(
+                        note, jax.ShapeDtypeStruct((), np.int32), counts, vmap_method="expand_dims"
+                    )
+                    result = jax.tree.map(
+                        lambda leaf, zero=zero: leaf + zero if leaf.dtype == np.int32 else leaf, result
+                    )
+                else:
+                    _when_run(note, counts)
                 if self._keep_shapes and capacity is None:  # a branch that is not taken must compile too
                     self._seen.append((name, Need(reach=source.reach)))
             return result
@@ -145,18 +156,21 @@ class Fitter(Observer):
             return result
 
 
-def _when_run(note: Callable[..., None], counts: Any) -> None:
-    """`jax.debug.callback`, but a `vmap` is unrolled on the host, as a sharded one cannot be in the program."""
+def _for_each_mapped(note: Callable[..., None], counts: Any) -> np.ndarray:
+    """On the host. Each `vmap` has given every array a leading axis, of size 1 if it is not mapped."""
+    counts = jax.tree.map(np.asarray, counts)
+    mapped = np.broadcast_shapes(counts[0].shape, counts[1].shape[:-1], *(each.shape for each in counts[2]))
+    for place in np.ndindex(mapped):
+        note(*jax.tree.map(functools.partial(_at, place), counts))
+    return np.zeros(mapped, np.int32)
 
-    def for_each_mapped(counts: Any) -> None:
-        counts = jax.tree.map(np.asarray, counts)
-        mapped = np.broadcast_shapes(counts[0].shape, counts[1].shape[:-1], *(each.shape for each in counts[2]))
-        for place in np.ndindex(mapped):
-            note(*jax.tree.map(functools.partial(_at, place), counts))
+
+def _when_run(note: Callable[..., Any], counts: Any) -> None:
+    """`jax.debug.callback`, but with one call for a whole `vmap`, since a sharded one cannot be unrolled."""
 
     @custom_vmap
     def send(counts: Any) -> None:
-        jax.debug.callback(for_each_mapped, counts)
+        jax.debug.callback(note, counts)
 
     @send.def_vmap
     def send_all(size: int, mapped: list[Any], counts: Any) -> tuple[None, None]:
