@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from flax import nnx
-from jax.custom_batching import custom_vmap
 
 from sparsejax._core import capacities, faults, limits
 from sparsejax._core.capacities import Capacity
 from sparsejax._core.faults import CapacityError
-from sparsejax._core.tracing import is_concrete
+from sparsejax._core.tracing import is_concrete, numpy_for
 from sparsejax._values.grid import Grid
 from sparsejax._values.neighbor_plan import NeighborPlan
 from sparsejax._values.plan import Plan
 from sparsejax.nn._module import GeneratingModule, is_users
 from sparsejax.nn._observer import Call, Generated, Observer, Source
+from sparsejax.nn._traced_counts import note_when_run, note_when_used
 
 _FIRST_ROOM = 64
 
@@ -99,16 +99,11 @@ class Fitter(Observer):
                 continue
             else:
                 self.traced.add(name)
-                note = functools.partial(_for_each_mapped, functools.partial(self._note, name, room, source.reach))
+                note = functools.partial(self._note, name, room, source.reach)
                 if self._pure:
-                    zero = jax.pure_callback(
-                        note, jax.ShapeDtypeStruct((), np.int32), counts, vmap_method="expand_dims"
-                    )
-                    result = jax.tree.map(
-                        lambda leaf, zero=zero: leaf + zero if leaf.dtype == np.int32 else leaf, result
-                    )
+                    result = note_when_used(note, counts, result)
                 else:
-                    _when_run(note, counts)
+                    note_when_run(note, counts)
                 if self._keep_shapes and capacity is None:  # a branch that is not taken must compile too
                     self._seen.append((name, Need(reach=source.reach)))
             return result
@@ -156,38 +151,9 @@ class Fitter(Observer):
             return result
 
 
-def _for_each_mapped(note: Callable[..., None], counts: Any) -> np.ndarray:
-    """On the host. Each `vmap` has given every array a leading axis, of size 1 if it is not mapped."""
-    counts = jax.tree.map(np.asarray, counts)
-    mapped = np.broadcast_shapes(counts[0].shape, counts[1].shape[:-1], *(each.shape for each in counts[2]))
-    for place in np.ndindex(mapped):
-        note(*jax.tree.map(functools.partial(_at, place), counts))
-    return np.zeros(mapped, np.int32)
-
-
-def _when_run(note: Callable[..., Any], counts: Any) -> None:
-    """`jax.debug.callback`, but with one call for a whole `vmap`, since a sharded one cannot be unrolled."""
-
-    @custom_vmap
-    def send(counts: Any) -> None:
-        jax.debug.callback(note, counts)
-
-    @send.def_vmap
-    def send_all(size: int, mapped: list[Any], counts: Any) -> tuple[None, None]:
-        send(jax.tree.map(lambda each, is_mapped: each if is_mapped else each[None], counts, mapped[0]))
-        return None, None
-
-    send(counts)
-
-
-def _at(place: tuple[int, ...], array: np.ndarray) -> np.ndarray:
-    return array[tuple(index % size for index, size in zip(place, array.shape, strict=False))]
-
-
 def _filled(result: Generated) -> tuple[jax.Array, jax.Array]:
     """How much of its capacity is used, and its fault."""
     if isinstance(result, NeighborPlan):
-        splits = np.asarray(result.row_splits) if is_concrete(result.row_splits) else result.row_splits
-        return splits[-1], result._fault
+        return numpy_for(result.row_splits).asarray(result.row_splits)[-1], result._fault
     grid = result if isinstance(result, Grid) else result.out_grid if isinstance(result, Plan) else result.grid
     return grid.count, grid._fault
