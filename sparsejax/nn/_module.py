@@ -42,6 +42,10 @@ def generating_layers(model: nnx.Module) -> dict[str, GeneratingModule]:
     return {name: module for name, module in named_modules(model).items() if isinstance(module, GeneratingModule)}
 
 
+def is_state(node: object) -> bool:
+    return isinstance(node, nnx.Pytree | nnx.Variable)
+
+
 def is_users(module: nnx.Module) -> bool:
     """Whether its class is neither ours nor Flax's, so that nothing is known of what it does."""
     return type(module).__module__.partition(".")[0] not in ("sparsejax", "flax")

@@ -19,7 +19,7 @@ from sparsejax._values.neighbor_plan import NeighborPlan
 from sparsejax._values.plan import Plan
 from sparsejax._values.tensor import SparseTensor
 from sparsejax.nn._blame import mark_of
-from sparsejax.nn._module import GeneratingModule, SparseModule, named_modules
+from sparsejax.nn._module import GeneratingModule, SparseModule, is_state, named_modules
 from sparsejax.nn._norms import batch_norms
 from sparsejax.nn._samples import Arguments
 
@@ -154,14 +154,10 @@ class _Followed:
 
 def _replaced(model: nnx.Module, replacements: Mapping[int, object]) -> object:
     """The model with these modules, given by `id`, replaced wherever they are held. It is changed in place."""
-
-    def is_node(value: object) -> bool:
-        return isinstance(value, nnx.Pytree | nnx.Variable)
-
     holders = [node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Pytree)]
     for attributes in map(vars, holders):
         for key, value in attributes.items():
-            held, structure = jax.tree.flatten(value, is_node)
+            held, structure = jax.tree.flatten(value, is_state)
             if any(id(each) in replacements for each in held):
                 attributes[key] = jax.tree.unflatten(structure, [replacements.get(id(each), each) for each in held])
     return replacements.get(id(model), model)

@@ -10,13 +10,9 @@ from flax import nnx
 
 from sparsejax._core.faults import recorders
 from sparsejax._core.jax_compat import explicit_mesh_axes
-from sparsejax.nn._module import GeneratingModule
+from sparsejax.nn._module import GeneratingModule, is_state
 
 Shapes = tuple[tuple[int, ...], ...]
-
-
-def is_state(node: object) -> bool:
-    return isinstance(node, nnx.Pytree | nnx.Variable)
 
 
 class StepCall(NamedTuple):
