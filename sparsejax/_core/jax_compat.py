@@ -182,7 +182,7 @@ def define_primitive(
         batch: from the operands and their mapped axes to results that are mapped along their first.
         lower: from a `Lowering` and the operands to the results, in other JAX operations.
         jvp: from the operands and their tangents to the results and theirs. A tangent that is zero is `None`.
-        transpose: from the one result's cotangent, the operands and the linear ones' indices to their cotangents.
+        transpose: from the results' cotangents, the operands and the linear ones' indices to their cotangents.
     """
     primitive = core.Primitive(name)
     primitive.multiple_results = True
@@ -242,8 +242,9 @@ def _jvp_rule(
 def _transpose_rule(
     transpose: Callable[..., Sequence[jax.Array]], cotangents: Sequence[Any], *operands: Any, use: Hashable
 ) -> list[jax.Array | None]:
-    (cotangent,) = cotangents
     wanted = [index for index, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
     given = [operand.aval if index in wanted else operand for index, operand in enumerate(operands)]
-    results = [] if type(cotangent) is ad.Zero else transpose(cotangent, given, wanted, use=use)
-    return list(map(dict(zip(wanted, results, strict=False)).get, range(len(operands))))
+    if all(type(each) is ad.Zero for each in cotangents):
+        return [None] * len(operands)
+    results = transpose(list(map(ad.instantiate_zeros, cotangents)), given, wanted, use=use)
+    return list(map(dict(zip(wanted, results, strict=True)).get, range(len(operands))))

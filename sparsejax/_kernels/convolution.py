@@ -20,7 +20,7 @@ from sparsejax._core.edges import Edges
 from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.jax_compat import vary_together
 from sparsejax._kernels import examples
-from sparsejax._kernels.kernel import Example, Kernel, add_all, tangent_leaves
+from sparsejax._kernels.kernel import Example, Kernel, add_all, jvp_of
 from sparsejax.backends import reference
 from sparsejax.backends._settings import Settings
 
@@ -61,16 +61,14 @@ class _Sum:
         assert self.groups == 1, "a neighbour list has no groups"
         return edge_dots(self.features, self.kernel, self.cotangent, self.fault, self.edges, settings=self.settings)
 
-    def for_shift(self) -> jax.Array:
+    def for_epilogue(self) -> Epilogue:
         """The convolution's shift adds a term of its own, `shift . cotangent[target]` for each active target."""
         wide = accumulator_dtype(self.cotangent.dtype)
         active = jnp.where(self.edges.target.mask()[:, None], self.cotangent, 0).astype(wide)
-        return Epilogue(self.fault).finish(active.sum(0))
+        return Epilogue(self.fault, shift=Epilogue(self.fault).finish(active.sum(0)))
 
 
-def _transposes(
-    as_sum: Callable[..., _Sum], *slopes: Callable[[_Sum], jax.Array]
-) -> dict[int, Callable[..., jax.Array]]:
+def _transposes(as_sum: Callable[..., _Sum], *slopes: Callable[[_Sum], object]) -> dict[int, Callable[..., object]]:
     """For the first operands in turn. `as_sum` names a kernel's cotangent and operands as the sum does."""
     return {
         operand: lambda *arrays, slope=slope, **options: slope(as_sum(*arrays, **options))
@@ -106,24 +104,15 @@ def _conv_jvp(operands: Sequence[Any], tangents: Sequence[Any], **options: Any) 
 
 def _unfused_jvp(operands: Sequence[Any], tangents: Sequence[Any], **options: Any) -> tuple[jax.Array, jax.Array]:
     """Runs the epilogue apart from the sums, so that JAX can differentiate it."""
-    leaves, structure = jax.tree.flatten(operands)
-    changes = {index: change for index, change in enumerate(tangent_leaves(operands, tangents)) if change is not None}
 
-    def unfused(changing: dict[int, jax.Array]) -> jax.Array:
-        features, kernel, weights, epilogue, edges = jax.tree.unflatten(
-            structure, (dict(enumerate(leaves)) | changing).values()
-        )
-        sums = conv(
-            features,
-            kernel,
-            weights,
-            Epilogue(epilogue.fault, dtype=accumulator_dtype(features.dtype)),
-            edges,
-            **options,
-        )
+    def unfused(
+        features: jax.Array, kernel: jax.Array, weights: Weights, epilogue: Epilogue, edges: Edges
+    ) -> jax.Array:
+        plain = Epilogue(epilogue.fault, dtype=accumulator_dtype(features.dtype))
+        sums = conv(features, kernel, weights, plain, edges, **options)
         return epilogue.finish(sums, edges.target.mask()).astype(epilogue.dtype or features.dtype)
 
-    return jax.jvp(unfused, ({index: leaves[index] for index in changes},), (changes,))
+    return jvp_of(unfused, operands, tangents)
 
 
 def _conv_shapes(
@@ -154,7 +143,7 @@ conv: Kernel[jax.Array] = Kernel(
     shapes=_conv_shapes,
     empty=_empty_conv,
     examples=_conv_examples,
-    transposes=_transposes(_conv_as_sum, _Sum.for_features, _Sum.for_kernel, _Sum.for_weights, _Sum.for_shift),
+    transposes=_transposes(_conv_as_sum, _Sum.for_features, _Sum.for_kernel, _Sum.for_weights, _Sum.for_epilogue),
     jvp=_conv_jvp,
 )
 
@@ -196,7 +185,7 @@ def _backward(settings: Settings, groups: int, operands: _Operands, cotangent: j
     total, epilogue = _conv_as_sum(cotangent, *operands, settings=settings, groups=groups), operands[3]
     weights = None if total.weights is None else total.for_weights()
     no_slopes = jax.tree.map(lambda _: None, epilogue)
-    slopes = no_slopes if epilogue.shift is None else dataclasses.replace(no_slopes, shift=total.for_shift())
+    slopes = no_slopes if epilogue.shift is None else dataclasses.replace(no_slopes, shift=total.for_epilogue().shift)
     return ((total.for_features(), total.for_kernel(), weights, slopes, None),)
 
 

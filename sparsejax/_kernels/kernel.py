@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -51,9 +51,10 @@ class Kernel(Generic[Result]):
         examples: small calls that cover its cases. The conformance tests run them on every backend.
         transposes: for each operand in which it is linear, `(cotangent, *operands, settings, **parameters)` to that
             operand's cotangent. The operand itself is then only a shape. They give derivatives of every order.
-            A kernel that has any must have a single result.
+            The cotangents are pytrees like the result and the operand.
         jvp: `(operands, tangents, settings, **parameters)` to the result and its tangent, if the kernel is not just
-            linear in each of those operands. A tangent that is zero is `None`.
+            linear in each of those operands. A tangent that is zero is `None`. With `"definition"`, JAX
+            differentiates that, which suits a kernel that only second derivatives go through.
         builds_plans: every backend gives the same bits, so one that was named but cannot run is passed over.
     """
 
@@ -64,13 +65,14 @@ class Kernel(Generic[Result]):
         shapes: Callable[..., object],
         empty: Callable[..., Result],
         examples: Callable[[], Iterable[Example]],
-        transposes: Mapping[int, Callable[..., jax.Array]] | None = None,
-        jvp: Callable[..., tuple[Result, object]] | None = None,
+        transposes: Mapping[int, Callable[..., object]] | None = None,
+        jvp: Callable[..., tuple[Result, object]] | Literal["definition"] | None = None,
         builds_plans: bool = False,
     ) -> None:
         self.name, self.definition, self.examples = definition.__name__, definition, examples
         self.transposes, self.builds_plans = transposes or {}, builds_plans
-        self._shapes, self._empty, self._jvp = shapes, empty, jvp or self._linear_jvp
+        self._shapes, self._empty = shapes, empty
+        self._jvp = self._defined_jvp if jvp == "definition" else jvp or self._linear_jvp
         self.differentiable = bool(transposes or jvp)
         self._primitive = jax_compat.define_primitive(
             f"sparsejax_{self.name}",
@@ -101,6 +103,19 @@ class Kernel(Generic[Result]):
         assert changing <= set(self.transposes), f"{self.name} is not linear in all of the operands {changing}"
         return self(*operands, **options), jax.tree.map(add_all, *self.linear_terms(operands, tangents, **options))
 
+    def _defined_jvp(
+        self, operands: Sequence[object], tangents: Sequence[object], *, settings: Settings, **parameters: Hashable
+    ) -> tuple[Result, object]:
+        results, leaves = self._shapes(*operands, **parameters), jax.tree.leaves(operands)
+        call = Call("other", False, leaves[0].dtype, settings.precision, settings.tiles, results)
+        defined = (
+            functools.partial(self._empty, results)
+            if _any_empty(leaves, results)
+            else functools.partial(self.definition, call)
+        )
+        change = jvp_of(functools.partial(defined, **parameters), operands, tangents)[1]
+        return self(*operands, settings=settings, **parameters), change
+
     def _abstract_eval(self, *arrays: AbstractArray, use: _Use) -> list[AbstractArray]:
         sizes, axes = use.mapped.sizes([array.shape for array in arrays]), sharding.mesh_axes(use.mapped, arrays)
         results = jax.tree.leaves(use.apply(self._shapes, use.one_sample(arrays)))
@@ -121,20 +136,26 @@ class Kernel(Generic[Result]):
         return use.mapped.vectorised(one_sample)(*zip(leaves, tangents, strict=True))
 
     def _transpose(
-        self, cotangent: jax.Array, leaves: Sequence[Any], wanted: Sequence[int], *, use: _Use
+        self, cotangents: Sequence[jax.Array], leaves: Sequence[Any], wanted: Sequence[int], *, use: _Use
     ) -> list[jax.Array]:
         """The cotangents of the `wanted` leaves, which are only shapes."""
         shapes = use.one_sample(leaves)
-        operand_of = [i for i, part in enumerate(use.structure.children()) for _ in range(part.num_leaves)]
+        result = jax.tree.structure(use.apply(self._shapes, shapes))
+        places = [(i, leaf) for i, part in enumerate(use.structure.children()) for leaf in range(part.num_leaves)]
 
-        def one_sample(cotangent: jax.Array, *known: jax.Array | None) -> list[jax.Array]:
+        def one_sample(cotangents: Sequence[jax.Array], *known: jax.Array | None) -> list[jax.Array]:
             given = [shape if leaf is None else leaf for leaf, shape in zip(known, shapes, strict=True)]
-            rules = (functools.partial(self.transposes[operand_of[leaf]], cotangent) for leaf in wanted)
-            return [use.apply(rule, given, settings=use.settings) for rule in rules]
 
-        with_cotangent = Mapped(tuple((True, *flags) for flags in use.mapped.levels))
+            @functools.cache
+            def slopes_of(operand: int) -> list[jax.Array]:
+                rule = functools.partial(self.transposes[operand], jax.tree.unflatten(result, cotangents))
+                return jax.tree.leaves(use.apply(rule, given, settings=use.settings))
+
+            return [slopes_of(operand)[leaf] for operand, leaf in (places[index] for index in wanted)]
+
+        with_cotangents = Mapped(tuple((True, *flags) for flags in use.mapped.levels))
         known = [None if index in wanted else leaf for index, leaf in enumerate(leaves)]
-        results = with_cotangent.vectorised(one_sample)(cotangent, *known)
+        results = with_cotangents.vectorised(one_sample)(cotangents, *known)
         # An operand that the samples share gets the sum of their cotangents.
         shared = [tuple(i for i, flags in enumerate(use.mapped.levels) if not flags[leaf]) for leaf in wanted]
         return [result.sum(axes) if axes else result for result, axes in zip(results, shared, strict=True)]
@@ -152,13 +173,30 @@ class Kernel(Generic[Result]):
         def on_leaves(function: Callable[..., Result], first: object) -> Callable[..., Sequence[jax.Array]]:
             return lambda *leaves: jax.tree.leaves(use.apply(functools.partial(function, first), leaves))
 
-        if any(array.size == 0 for array in (*leaves, *jax.tree.leaves(call.results))):
+        if _any_empty(leaves, call.results):
             return use.mapped.vectorised(on_leaves(self._empty, call.results))(*leaves)
         for backend, function in candidates(self.definition, use.settings.backend, call):
             over_samples = use.mapped.vectorised if backend.takes_batches else use.mapped.looped
             with contextlib.suppress(Declined):
                 return over_samples(on_leaves(function, call))(*leaves)
         raise AssertionError("a kernel's definition never declines")
+
+
+def _any_empty(*trees: object) -> bool:
+    return any(array.size == 0 for array in jax.tree.leaves(trees))
+
+
+def jvp_of(
+    function: Callable[..., Result], operands: Sequence[object], tangents: Sequence[object]
+) -> tuple[Result, Result]:
+    """`jax.jvp`, for tangents that are `None` where they are zero."""
+    leaves, structure = jax.tree.flatten(operands)
+    changes = {index: change for index, change in enumerate(tangent_leaves(operands, tangents)) if change is not None}
+
+    def of_changing(changing: dict[int, jax.Array]) -> Result:
+        return function(*jax.tree.unflatten(structure, (dict(enumerate(leaves)) | changing).values()))
+
+    return jax.jvp(of_changing, ({index: leaves[index] for index in changes},), (changes,))
 
 
 def tangent_leaves(tree: object, tangent: object) -> list[jax.Array | None]:

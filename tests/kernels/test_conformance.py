@@ -52,9 +52,13 @@ def is_float(leaf):
 
 
 def three_samples(operands):
-    """The example, then other numbers in its first array, then a fault. Returns the operands and their mapped axes."""
-    first = np.asarray(operands[0])
-    stacked, axes = [np.stack([first, first[::-1] if is_float(first) else first, first]), *operands[1:]], [0]
+    """The example, then other numbers in its first operand, then a fault: the operands and their mapped axes."""
+
+    def thrice(first):
+        first = np.asarray(first)
+        return np.stack([first, first[::-1] if is_float(first) else first, first])
+
+    stacked, axes = [jax.tree.map(thrice, operands[0]), *operands[1:]], [0]
     records = np.stack([faults.NONE, faults.NONE, FAULT])
     for index, operand in enumerate(operands[1:], 1):
         if isinstance(operand, Epilogue):
