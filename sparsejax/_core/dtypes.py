@@ -13,8 +13,11 @@ def accumulator_dtype(dtype: DTypeLike) -> np.dtype:
     return np.dtype(jnp.float64 if np.dtype(dtype) == jnp.float64 else jnp.float32)
 
 
-def promoted(*arrays: jax.Array) -> list[jax.Array]:
-    """The arrays in their common dtype, also where the caller has made promotion strict."""
+def promoted_dtype(*values: jax.Array | np.dtype) -> np.dtype:
+    """The common dtype of some arrays or dtypes, also where the caller has made promotion strict."""
     with jax.numpy_dtype_promotion("standard"):
-        dtype = jnp.result_type(*(array.dtype for array in arrays))
-    return [array.astype(dtype) for array in arrays]
+        return jnp.result_type(*(each if isinstance(each, np.dtype) else each.dtype for each in values))
+
+
+def promoted(*arrays: jax.Array) -> list[jax.Array]:
+    return [array.astype(promoted_dtype(*arrays)) for array in arrays]

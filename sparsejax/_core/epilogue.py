@@ -59,7 +59,7 @@ class Epilogue(PyTree):
             return masked(self.arithmetic(sums))
         residual = None if self.residual is None else masked(self.residual)
         # A product spoils the gradients too, which a `where` would not. It comes first, since relu hides a NaN's slope.
-        value = dataclasses.replace(self, residual=residual)._affine(masked(sums)) * one_or_nan(
+        value = dataclasses.replace(self, residual=residual).affine(masked(sums)) * one_or_nan(
             self.fault[0] != 0, sums.dtype
         )
         return masked(self._activated(value))
@@ -67,7 +67,7 @@ class Epilogue(PyTree):
     def arithmetic(self, sums: jax.Array) -> jax.Array:
         """The result with no fault or padding. A GPU kernel runs this on a block of `with_fault_in_shift`."""
         if jnp.issubdtype(sums.dtype, jnp.inexact):
-            return self._activated(self._affine(sums))
+            return self._activated(self.affine(sums))
         if self.shift is not None:
             sums = _saturating_add(sums, _aligned(self.shift, sums))
         return sums if self.scale is None else self._codes(sums.astype(jnp.float32), self.scale)
@@ -77,11 +77,20 @@ class Epilogue(PyTree):
         shift = jnp.zeros(channels, sums_dtype) if self.shift is None else self.shift.astype(sums_dtype)
         return dataclasses.replace(self, fault=None, shift=Epilogue(self.fault).finish(shift))  # type: ignore[arg-type]
 
-    def _affine(self, sums: jax.Array) -> jax.Array:
+    def affine(self, sums: jax.Array) -> jax.Array:
+        """What goes into the activation."""
         value = sums if self.scale is None else sums * _aligned(self.scale, sums)
         for term in (self.shift, self.residual):
             value = value if term is None else value + _aligned(term, sums)
         return value
+
+    def times_slope(self, change: jax.Array, value: jax.Array) -> jax.Array:
+        """`change` times the activation's slope at `value`."""
+        if self.activation == "relu":
+            return jnp.where(value <= 0, jnp.zeros_like(change), change)
+        if self.activation == "h_swish":
+            return change * jnp.where(value <= -3, 0, jnp.where(value >= 3, 1, value * (1 / 3) + 0.5))
+        return change
 
     def _activated(self, value: jax.Array) -> jax.Array:
         if self.activation == "relu":
@@ -100,6 +109,11 @@ class Epilogue(PyTree):
         # Truncating after this step rounds half away from zero.
         nudged = value + jnp.where(value < 0, -_UNDER_A_HALF, _UNDER_A_HALF)
         return lax.convert_element_type(nudged, jnp.int32).astype(jnp.int8)
+
+
+def activation_name(function: object) -> str | None:
+    """Which of `ACTIVATIONS` a function of the features is, if any."""
+    return "relu" if function is jax.nn.relu else "h_swish" if function is jax.nn.hard_swish else None
 
 
 compiled_finish = jax.jit(Epilogue.finish)  # for callers that may be outside `jit`

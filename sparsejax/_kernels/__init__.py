@@ -1,13 +1,16 @@
 """What each kernel is: its shapes, its empty case and its derivatives. `backends` has the ways to run it."""
 
-from sparsejax._kernels.convolution import conv, convolve, edge_dots, integer_conv, kernel_grad
+from sparsejax._kernels.convolution import conv, convolve, edge_dots, integer_conv, kernel_grad, quantised_conv
 from sparsejax._kernels.kernel import Kernel
+from sparsejax._kernels.norms import affine_change, affine_slopes, moments, normalise, row_change, row_slopes
 from sparsejax._kernels.plans import find_neighbors, link, reach_sites, sort_sites
 from sparsejax._kernels.pooling import max_pool, pick, unpool
 from sparsejax._kernels.rows import best_rows, sum_rows, take_rows
 
 __all__ = [
     "Kernel",
+    "affine_change",
+    "affine_slopes",
     "best_rows",
     "conv",
     "convolve",
@@ -17,8 +20,13 @@ __all__ = [
     "kernel_grad",
     "link",
     "max_pool",
+    "moments",
+    "normalise",
     "pick",
+    "quantised_conv",
     "reach_sites",
+    "row_change",
+    "row_slopes",
     "sort_sites",
     "sum_rows",
     "take_rows",

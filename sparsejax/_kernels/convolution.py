@@ -272,3 +272,27 @@ def _integer_conv_examples() -> Iterator[Example]:
 integer_conv: Kernel[jax.Array] = Kernel(
     reference.integer_conv, shapes=_integer_conv_shapes, empty=_empty_conv, examples=_integer_conv_examples
 )
+
+
+def _quantised_conv_shapes(
+    features: jax.Array, gains: jax.Array, kernel: jax.Array, epilogue: Epilogue, edges: Edges, *, groups: int
+) -> ShapeDtypeStruct:
+    return ShapeDtypeStruct((edges.target.capacity, kernel.shape[2]), epilogue.dtype)
+
+
+def _quantised_conv_examples() -> Iterator[Example]:
+    draw, edges = examples.Numbers(), examples.lattice_edges()
+    for groups, outputs, activation in ((2, 4, "relu"), (6, 6, "identity")):
+        vectors, residual = (draw(outputs) / 9999, draw(outputs)), draw(edges.target.capacity, outputs)
+        epilogue = Epilogue(faults.NONE, *vectors, residual, activation=activation, dtype=np.float32)
+        arrays = draw(edges.source.capacity, 6), 70 * abs(draw(6)), draw.codes(edges.taps, 6 // groups, outputs)
+        yield (*arrays, epilogue, edges), {"groups": groups}
+
+
+quantised_conv: Kernel[jax.Array] = Kernel(
+    reference.quantised_conv,
+    shapes=_quantised_conv_shapes,
+    empty=_empty_conv,
+    examples=_quantised_conv_examples,
+    jvp="definition",
+)

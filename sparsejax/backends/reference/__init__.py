@@ -4,11 +4,15 @@ from sparsejax.backends._backend import Backend, always_available
 from sparsejax.backends.reference._conv import conv, edge_dots, integer_conv, kernel_grad
 from sparsejax.backends.reference._link import link
 from sparsejax.backends.reference._neighbors import find_neighbors
+from sparsejax.backends.reference._norms import affine_change, affine_slopes, moments, normalise, row_change, row_slopes
 from sparsejax.backends.reference._pool import max_pool, pick, unpool
+from sparsejax.backends.reference._quantised import quantised_conv
 from sparsejax.backends.reference._rows import best_rows, sum_rows, take_rows
 from sparsejax.backends.reference._sites import reach_sites, sort_sites
 
 __all__ = [
+    "affine_change",
+    "affine_slopes",
     "best_rows",
     "conv",
     "edge_dots",
@@ -17,8 +21,13 @@ __all__ = [
     "kernel_grad",
     "link",
     "max_pool",
+    "moments",
+    "normalise",
     "pick",
+    "quantised_conv",
     "reach_sites",
+    "row_change",
+    "row_slopes",
     "sort_sites",
     "sum_rows",
     "take_rows",

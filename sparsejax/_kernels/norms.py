@@ -1,0 +1,162 @@
+"""The kernels of the norms. Only `moments`, `normalise`, `affine_slopes` and `row_slopes` run in a training step.
+
+The other two are the transposes of the last two. `_ops/normalise.py` writes its tangents with them, and reverse mode
+then turns each into its twin.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import ShapeDtypeStruct
+
+from sparsejax._core import faults
+from sparsejax._core.affine import Affine, Pair, Statistics
+from sparsejax._core.dtypes import accumulator_dtype
+from sparsejax._core.epilogue import Epilogue
+from sparsejax._core.sample_rows import SampleRows
+from sparsejax._kernels import examples
+from sparsejax._kernels.kernel import Example, Kernel
+from sparsejax.backends import reference
+from sparsejax.backends._settings import Settings
+
+RowPair = tuple[jax.Array, jax.Array | None]  # for the features and any residual
+
+
+def _like(rows: jax.Array) -> ShapeDtypeStruct:
+    return ShapeDtypeStruct(rows.shape, rows.dtype)
+
+
+def _sums_of(features: jax.Array, rows: SampleRows) -> ShapeDtypeStruct:
+    return ShapeDtypeStruct((rows.samples, features.shape[1]), accumulator_dtype(features.dtype))
+
+
+def _zeros(results: Any, *operands: Any, **parameters: object) -> Any:
+    *_, fault, _ = operands
+    epilogue = Epilogue(fault.fault if isinstance(fault, Epilogue) else fault)
+    return jax.tree.map(lambda result: epilogue.finish(jnp.zeros_like(result)), results)
+
+
+def _affine_examples() -> Iterator[tuple[Affine, SampleRows]]:
+    draw, (_, batch, mask) = examples.Numbers(), examples.scattered_rows()
+    order = jnp.asarray(np.argsort(np.where(mask, batch, 3), stable=True), jnp.int32)
+    whole, by_sample = SampleRows(mask), SampleRows(mask, batch, order, samples=3)  # the last sample has no row
+    for rows, activation, given in (
+        (whole, "identity", ()),
+        (by_sample, "relu", ()),
+        (whole, "relu", ("result",)),
+        (by_sample, "h_swish", ("residual",)),
+    ):
+        centre, scale, shift = (draw(rows.samples, 19) for _ in range(3))
+        residual, result = (draw(len(mask), 19) if name in given else None for name in ("residual", "result"))
+        yield Affine(draw(len(mask), 19), centre, scale, shift, residual, result, activation=activation), rows
+
+
+def _moments_shapes(features: jax.Array, fault: jax.Array, rows: SampleRows) -> object:
+    return Statistics._make([_sums_of(features, rows)] * len(Statistics._fields))
+
+
+def _moments_examples() -> Iterator[Example]:
+    for affine, rows in list(_affine_examples())[:2]:
+        yield (affine.features + 2, faults.NONE, rows), {}
+
+
+moments: Kernel[Statistics] = Kernel(
+    reference.moments, shapes=_moments_shapes, empty=_zeros, examples=_moments_examples
+)
+
+
+def _normalise_examples() -> Iterator[Example]:
+    for affine, rows in _affine_examples():
+        yield (affine.features, affine.centre, affine.epilogue(faults.NONE), rows), {}
+
+
+normalise: Kernel[jax.Array] = Kernel(
+    reference.normalise,
+    shapes=lambda features, *_: _like(features),
+    empty=_zeros,
+    examples=_normalise_examples,
+    jvp="definition",
+)
+
+
+def _affine_slopes_examples() -> Iterator[Example]:
+    for affine, rows in _affine_examples():
+        yield (jnp.sin(9 * affine.features) / 8, affine, faults.NONE, rows), {}
+
+
+affine_slopes: Kernel[Pair] = Kernel(
+    reference.affine_slopes,
+    shapes=lambda cotangent, affine, fault, rows: (_sums_of(cotangent, rows),) * 2,
+    empty=_zeros,
+    examples=_affine_slopes_examples,
+    transposes={0: lambda changes, _, *rest, settings: affine_change(changes, *rest, settings=settings)},
+    jvp="definition",
+)
+
+
+def _affine_change_examples() -> Iterator[Example]:
+    for affine, rows in _affine_examples():
+        yield ((jnp.cos(affine.scale), jnp.sin(affine.shift)), affine, faults.NONE, rows), {}
+
+
+affine_change: Kernel[jax.Array] = Kernel(
+    reference.affine_change,
+    shapes=lambda changes, affine, *_: _like(affine.features),
+    empty=_zeros,
+    examples=_affine_change_examples,
+    transposes={0: lambda cotangent, _, *rest, settings: affine_slopes(cotangent, *rest, settings=settings)},
+    jvp="definition",
+)
+
+
+def _row_slopes_shapes(cotangents: object, affine: Affine, *rest: object, with_residual: bool) -> object:
+    return _like(affine.features), _like(affine.features) if with_residual else None
+
+
+def _row_slopes_examples() -> Iterator[Example]:
+    for index, (affine, rows) in enumerate(_affine_examples()):
+        cotangents = jnp.cos(affine.features), (jnp.cos(affine.scale), jnp.sin(affine.shift))
+        yield (cotangents, affine, faults.NONE, rows), {"with_residual": index > 1}
+
+
+def _transposed_row_slopes(
+    changes: RowPair, _: object, *rest: object, settings: Settings, with_residual: bool
+) -> tuple[jax.Array, Pair]:
+    return row_change(changes, *rest, settings=settings)
+
+
+row_slopes: Kernel[RowPair] = Kernel(
+    reference.row_slopes,
+    shapes=_row_slopes_shapes,
+    empty=_zeros,
+    examples=_row_slopes_examples,
+    transposes={0: _transposed_row_slopes},
+    jvp="definition",
+)
+
+
+def _row_change_shapes(changes: RowPair, affine: Affine, fault: jax.Array, rows: SampleRows) -> object:
+    return _like(affine.features), (_sums_of(affine.features, rows),) * 2
+
+
+def _row_change_examples() -> Iterator[Example]:
+    for index, (affine, rows) in enumerate(_affine_examples()):
+        changes = jnp.cos(affine.features), jnp.sin(affine.features) if index > 1 else None
+        yield (changes, affine, faults.NONE, rows), {}
+
+
+def _transposed_row_change(cotangents: object, changes: RowPair, *rest: object, settings: Settings) -> RowPair:
+    return row_slopes(cotangents, *rest, settings=settings, with_residual=changes[1] is not None)
+
+
+row_change: Kernel[tuple[jax.Array, Pair]] = Kernel(
+    reference.row_change,
+    shapes=_row_change_shapes,
+    empty=_zeros,
+    examples=_row_change_examples,
+    transposes={0: _transposed_row_change},
+    jvp="definition",
+)
