@@ -7,28 +7,36 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from sparsejax._core.affine import Affine, Pair, Statistics
 from sparsejax._core.edges import Edges
 from sparsejax._core.epilogue import ACTIVATIONS, Epilogue
+from sparsejax._core.sample_rows import SampleRows
 from sparsejax._core.site_keys import Sites
 from sparsejax._core.window import Window
 from sparsejax.backends import reference
 from sparsejax.backends._backend import Call, Declined, Table
+from sparsejax.backends.reference._quantised import by_way_of
 
 _ABSENT = np.zeros(0, np.int32)  # a handler takes an empty array for an operand or a result that is left out
 
 
 def table(isa: str) -> Table:
     """The kernels as built for one of `_library.instruction_sets()`."""
-    on_edges: Table = {
+    vectorised: Table = {
         reference.conv: conv,
         reference.integer_conv: integer_conv,
+        reference.quantised_conv: quantised_conv,
         reference.kernel_grad: kernel_grad,
         reference.edge_dots: edge_dots,
         reference.max_pool: max_pool,
         reference.unpool: unpool,
+        reference.moments: moments,
+        reference.normalise: normalise,
+        reference.affine_slopes: affine_slopes,
+        reference.row_slopes: row_slopes,
     }
     return {
-        **{definition: functools.partial(function, isa) for definition, function in on_edges.items()},
+        **{definition: functools.partial(function, isa) for definition, function in vectorised.items()},
         reference.sort_sites: sort_sites,
         reference.reach_sites: reach_sites,
         reference.link: link,
@@ -47,7 +55,7 @@ def conv(
     *,
     groups: int,
 ) -> jax.Array:
-    if any(rows is not None and rows.dtype != features.dtype for rows in (call.results, epilogue.residual)):
+    if _mixes_dtypes(call, features, epilogue):
         raise Declined
     operands = features, kernel, weights, *_epilogue(epilogue), *_edges(edges)
     return _run("conv", call.results, *operands, groups=groups, activation=_activation(epilogue), isa=isa)
@@ -56,7 +64,27 @@ def conv(
 def integer_conv(
     isa: str, call: Call, codes: jax.Array, kernel: jax.Array, epilogue: Epilogue, edges: Edges, *, groups: int
 ) -> jax.Array:
-    operands = codes, kernel, *_epilogue(epilogue), *_edges(edges)
+    operands = codes, None, kernel, *_epilogue(epilogue), *_edges(edges)
+    return _run("integer_conv", call.results, *operands, groups=groups, activation=_activation(epilogue), isa=isa)
+
+
+def quantised_conv(
+    isa: str,
+    call: Call,
+    features: jax.Array,
+    gains: jax.Array,
+    kernel: jax.Array,
+    epilogue: Epilogue,
+    edges: Edges,
+    *,
+    groups: int,
+) -> jax.Array:
+    depthwise = groups == features.shape[1] == kernel.shape[2]
+    if depthwise or features.dtype == np.float64 or _mixes_dtypes(call, features, epilogue):
+        return by_way_of(
+            functools.partial(integer_conv, isa), call, features, gains, kernel, epilogue, edges, groups=groups
+        )
+    operands = features, gains, kernel, *_epilogue(epilogue), *_edges(edges)
     return _run("integer_conv", call.results, *operands, groups=groups, activation=_activation(epilogue), isa=isa)
 
 
@@ -91,6 +119,43 @@ def max_pool(
 
 def unpool(isa: str, call: Call, values: jax.Array, winners: jax.Array, fault: jax.Array, edges: Edges) -> jax.Array:
     return _run("unpool", call.results, values, winners, fault, *_edges(edges), isa=isa)
+
+
+def moments(isa: str, call: Call, features: jax.Array, fault: jax.Array, rows: SampleRows) -> Statistics:
+    return _run("moments", call.results, fault, rows.mask, rows.batch, features, isa=isa)
+
+
+def normalise(
+    isa: str, call: Call, features: jax.Array, centre: jax.Array, epilogue: Epilogue, rows: SampleRows
+) -> jax.Array:
+    assert epilogue.scale is not None and epilogue.shift is not None
+    affine = Affine(features, centre, epilogue.scale, epilogue.shift, epilogue.residual, activation=epilogue.activation)
+    return _run(
+        "normalise", call.results, *_affine(affine, epilogue.fault, rows), isa=isa, activation=_activation(affine)
+    )
+
+
+def affine_slopes(
+    isa: str, call: Call, cotangent: jax.Array, affine: Affine, fault: jax.Array, rows: SampleRows
+) -> Pair:
+    operands = cotangent, *_affine(affine, fault, rows)
+    return _run("affine_slopes", call.results, *operands, isa=isa, activation=_activation(affine))
+
+
+def row_slopes(
+    isa: str,
+    call: Call,
+    cotangents: tuple[jax.Array, Pair],
+    affine: Affine,
+    fault: jax.Array,
+    rows: SampleRows,
+    *,
+    with_residual: bool,
+) -> tuple[jax.Array, jax.Array | None]:
+    results = call.results if with_residual else (call.results[0], _ABSENT)
+    operands = cotangents[0], *cotangents[1], *_affine(affine, fault, rows)
+    for_features, for_residual = _run("row_slopes", results, *operands, isa=isa, activation=_activation(affine))
+    return for_features, for_residual if with_residual else None
 
 
 def sort_sites(
@@ -143,17 +208,26 @@ def _run(handler: str, results: Any, *operands: ArrayLike | None, **attributes: 
     )
 
 
+def _mixes_dtypes(call: Call, features: jax.Array, epilogue: Epilogue) -> bool:
+    return any(rows is not None and rows.dtype != features.dtype for rows in (call.results, epilogue.residual))
+
+
 def _edges(edges: Edges) -> list[jax.Array]:
     source, target = edges.source, edges.target
-    return [source.slots, source.rows, target.slots, target.rows, target.active, edges.tap_starts]
+    return [source.slots, source.rows, source.active, target.slots, target.rows, target.active, edges.tap_starts]
 
 
 def _epilogue(epilogue: Epilogue) -> list[ArrayLike | None]:
     return [epilogue.fault, epilogue.scale, epilogue.shift, epilogue.residual, epilogue.gate_scale]
 
 
-def _activation(epilogue: Epilogue) -> int:
-    return ACTIVATIONS.index(epilogue.activation)
+def _affine(affine: Affine, fault: ArrayLike, rows: SampleRows) -> list[ArrayLike | None]:
+    vectors = affine.centre, affine.scale, affine.shift
+    return [fault, rows.mask, rows.batch, affine.features, *vectors, affine.residual, affine.result]
+
+
+def _activation(parts: Epilogue | Affine) -> int:
+    return ACTIVATIONS.index(parts.activation)
 
 
 def _geometry(window: Window) -> np.ndarray:

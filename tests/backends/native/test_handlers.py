@@ -29,12 +29,15 @@ SLOTS = np.arange(3, dtype=np.int32)
 EDGES = {
     "sources": SLOTS,
     "source_rows": SLOTS,
+    "active_sources": np.int32(3),
     "targets": SLOTS,
     "rows": SLOTS,
     "active": np.int32(3),
     "starts": np.int32([0, 3]),
 }
 EPILOGUE = {"fault": ints(3), "scale": None, "shift": None, "residual": None, "gate_scale": None}
+ROWS = {"fault": ints(3), "mask": np.ones(3, bool), "batch": SLOTS, "features": floats(3, 2)}
+AFFINE = {name: floats(2, 2) for name in ("centre", "scale", "shift")} | {"residual": None, "result": None}
 GRID = {"keys": words(2, 3), "box": ints(2, 2)}
 WINDOW = numbers(3, 1, 1, 1)
 
@@ -45,6 +48,13 @@ SOUND = {
         dict(features=floats(3, 2), kernel=floats(1, 2, 2), weights=None, **EPILOGUE, **EDGES),
         {"groups": 1, "activation": 0, "isa": "portable"},
     ),
+    "integer_conv": (
+        {"out": floats(3, 2)},
+        dict(features=floats(3, 2), gains=floats(2), kernel=np.ones((1, 2, 2), np.int8), **EPILOGUE, **EDGES),
+        {"groups": 1, "activation": 0, "isa": "portable"},
+    ),
+    "moments": ({name: floats(2, 2) for name in ("centre", "drift", "var", "count")}, ROWS, {"isa": "portable"}),
+    "normalise": ({"out": floats(3, 2)}, ROWS | AFFINE, {"activation": 0, "isa": "portable"}),
     "max_pool": (
         {"out": floats(3, 2), "winners": ints(3, 2)},
         dict(features=floats(3, 2), fault=ints(3), **EDGES),
@@ -96,6 +106,15 @@ def test_the_sound_calls_run(handler):
         ("conv", {"out": floats(4, 2)}, "do not fit"),
         ("conv", {"out": ints(3, 2)}, "wrong dtype"),
         ("conv", {"starts": ints(1)}, "a size is zero"),
+        ("integer_conv", {"gains": None}, "wrong dtype"),
+        ("integer_conv", {"gains": floats(3)}, "do not fit"),
+        ("integer_conv", {"groups": 2, "kernel": np.ones((1, 1, 2), np.int8)}, "cannot be quantised"),
+        ("moments", {"var": floats(1, 2)}, "do not fit"),
+        ("moments", {"batch": ints(2)}, "do not fit"),
+        ("normalise", {"centre": floats(0, 2)}, "a size is zero"),
+        ("normalise", {"mask": ints(3)}, "wrong dtype"),
+        ("normalise", {"residual": floats(2, 2)}, "do not fit"),
+        ("normalise", {"activation": -1}, "activation is unknown"),
         ("max_pool", {"out": floats(0, 3, 2), "winners": ints(1, 3, 2)}, "leading axes differ"),
         ("sort_sites", {"batch_size": 0}, "batch_size"),
         ("sort_sites", {"coords": ints(3, 5)}, "one to four axes"),

@@ -5,6 +5,7 @@
 
 #include "harness.h"
 #include "isa/builds.h"
+#include "numbers.h"
 
 extern const sparsejax::Kernels kWideKernels;
 
@@ -69,31 +70,6 @@ struct Plan {
       for (int32_t& index : *indices) {
         if (draw(0, 3) == 0) index = draw(0, 1) ? draw(-2, 3 * capacity + 2) : static_cast<int32_t>(generator());
       }
-    }
-  }
-};
-
-// Numbers in a dtype's bytes. Whole numbers up to 256 are exact in all of them, and no sum below leaves that range.
-struct Numbers {
-  Dtype dtype;
-  std::vector<double> values;
-  std::vector<char> bytes;
-
-  Numbers(Dtype dtype, int64_t size, bool random) : dtype(dtype), values(size) {
-    for (double& value : values) value = random && draw(0, 2) == 0 ? 2 * draw(0, 1) - 1 : 0;
-    encode();
-  }
-
-  void encode() {
-    const size_t width = dtype == Dtype::kFloat64 ? 8 : dtype == Dtype::kFloat32 ? 4 : 2;
-    bytes = std::vector<char>(values.size() * width);
-    for (size_t i = 0; i < values.size(); ++i) {
-      const float single = static_cast<float>(values[i]);
-      uint32_t bits;
-      std::memcpy(&bits, &single, 4);
-      if (dtype == Dtype::kBfloat16) bits >>= 16;
-      if (dtype == Dtype::kFloat16 && bits) bits = (bits >> 16 & 0x8000) | (((bits & 0x7fffffff) - (112u << 23)) >> 13);
-      std::memcpy(&bytes[i * width], width == 8 ? static_cast<void*>(&values[i]) : &bits, width);
     }
   }
 };
@@ -228,9 +204,29 @@ void convolve_codes(IntegerKernel run, Plan& plan, int64_t groups, int64_t input
 
   Threads threads(1 + cases % 4);
   const std::vector<float> factors(p.outputs(), 1 / 512.0f);
-  run(p, codes.data(), kernel.data(), {false, nullptr, bias.data()}, our_sums.data(), threads.workers);
-  run(p, codes.data(), kernel.data(), {false, factors.data(), bias.data()}, our_out.data(), threads.workers);
+  run(p, codes.data(), nullptr, kernel.data(), {false, nullptr, bias.data()}, our_sums.data(), threads.workers);
+  run(p, codes.data(), nullptr, kernel.data(), {false, factors.data(), bias.data()}, our_out.data(), threads.workers);
   expect(!sound || (our_sums == sums && our_out == out), "the int8 convolution");
+}
+
+// Twice the features are their codes, and half the sums are then those of a float convolution.
+void quantise(const Kernels& kernels, Plan& plan, Dtype dtype, int64_t groups, int64_t inputs, int64_t outputs,
+              bool sound) {
+  ++cases;
+  Problem p = plan.problem(groups, inputs, outputs, dtype);
+  p.active_sources = plan.fine.active;
+  Numbers x(dtype, plan.capacity * p.inputs(), true), kernel(dtype, Plan::kTaps * inputs * p.outputs(), true);
+  const Numbers residual(dtype, 3 * plan.capacity * p.outputs(), true);
+  const std::vector<int8_t> codes(kernel.values.begin(), kernel.values.end());
+  const std::vector<float> gains(p.inputs(), 2), halves(p.outputs(), 0.5);
+  Epilogue epilogue{false, nullptr, nullptr, residual.bytes.data(), nullptr, Activation::kRelu};
+
+  Threads threads(1 + cases % 4);
+  std::vector<char> out(residual.bytes.size(), 1), our_out(out.size(), 2);
+  kernels.conv(p, x.bytes.data(), kernel.bytes.data(), epilogue, out.data(), threads.workers);
+  epilogue.scale = halves.data();
+  kernels.integer_conv(p, x.bytes.data(), gains.data(), codes.data(), epilogue, our_out.data(), threads.workers);
+  expect(!sound || our_out == out, "the quantised convolution");
 }
 
 }  // namespace
@@ -253,12 +249,16 @@ int main() {
             if (groups == 1) weigh(*kernels, plan, dtype, inputs, outputs, sound);
             if (groups == 1) pool(*kernels, plan, dtype, outputs, sound);
             if (dtype == Dtype::kFloat32) convolve_codes(kernels->integer_conv, plan, groups, inputs, outputs, sound);
+            if (dtype != Dtype::kFloat64 && inputs * outputs > 1) {
+              quantise(*kernels, plan, dtype, groups, inputs, outputs, sound);
+            }
           }
         }
       }
       plan.scramble();
     }
   }
+  for (const Kernels* kernels : builds) run_norm_cases(*kernels);
   run_plan_cases();
   replay_fuzz_inputs();
   std::printf("%d cases are right on %zu builds\n", cases, builds.size());

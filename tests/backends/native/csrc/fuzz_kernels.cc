@@ -1,4 +1,4 @@
-// The kernels on mangled edges, within what ffi/edge_handlers.cc lets through.
+// The kernels on mangled edges and rows, within what the handlers in ffi/ let through.
 #include <numeric>
 
 #include "fuzz.h"
@@ -48,6 +48,43 @@ std::vector<char> random_bytes(int64_t size) {
 
 enum Kernel { kConv, kIntegerConv, kKernelGrad, kEdgeDots, kMaxPool, kUnpool };
 
+int64_t width_of(Dtype dtype) {
+  return dtype == Dtype::kFloat64 ? 8 : dtype == Dtype::kFloat32 ? 4 : dtype == Dtype::kInt8 ? 1 : 2;
+}
+
+void fuzz_norms(const Kernels& kernels, Choices& choose) {
+  const Dtype dtype = static_cast<Dtype>(choose.any(0, 3));
+  const int64_t capacity = choose.any(1, 99), channels = choose.extreme(1, 70), samples = choose.extreme(1, 9);
+  std::vector<uint8_t> mask(capacity);
+  Integers batch(capacity);
+  for (int64_t row = choose.any(0, capacity); row--;) mask[row] = draw(0, 3), batch[row] = draw(0, samples - 1);
+  choose.mangle(batch);
+  const RowProblem p{mask.data(),  choose.flag() ? batch.data() : nullptr, capacity, channels, samples, dtype,
+                     choose.flag()};
+  const int64_t row_bytes = capacity * channels * width_of(dtype);
+  const int64_t sample_bytes = samples * channels * std::max<int64_t>(width_of(dtype), 4);
+  const auto x = random_bytes(row_bytes), g = random_bytes(row_bytes), vector = random_bytes(sample_bytes);
+  auto maybe = [&] { return choose.flag() ? g.data() : nullptr; };
+  const Affine affine{x.data(),
+                      vector.data(),
+                      vector.data(),
+                      vector.data(),
+                      maybe(),
+                      maybe(),
+                      static_cast<Activation>(choose.any(0, 2))};
+  const bool with_residual = choose.flag();
+
+  expect_all_written(1, "a norm's results", [&](Results& out, const Workers& workers) {
+    auto rows = [&] { return out.add<char>(row_bytes); };
+    auto sums = [&] { return out.add<char>(sample_bytes); };
+    kernels.moments(p, x.data(), {sums(), sums(), sums(), sums()}, workers);
+    kernels.normalise(p, affine, rows(), workers);
+    kernels.affine_slopes(p, affine, g.data(), sums(), sums(), workers);
+    kernels.row_slopes(p, affine, g.data(), vector.data(), vector.data(), rows(), with_residual ? rows() : nullptr,
+                       workers);
+  });
+}
+
 }  // namespace
 
 void fuzz_kernels(Choices& choose) {
@@ -55,8 +92,7 @@ void fuzz_kernels(Choices& choose) {
   const Kernels& kernels = choose.flag() ? kWideKernels : kPortableKernels;
   const Kernel kernel = static_cast<Kernel>(choose.any(kConv, kUnpool));
   const Dtype dtype = kernel == kIntegerConv ? Dtype::kInt8 : static_cast<Dtype>(choose.any(0, 3));
-  const int64_t width = dtype == Dtype::kFloat64 ? 8 : dtype == Dtype::kFloat32 ? 4 : dtype == Dtype::kInt8 ? 1 : 2;
-  const int64_t sum_width = std::max<int64_t>(width, 4);
+  const int64_t width = width_of(dtype), sum_width = std::max<int64_t>(width, 4);
 
   // Many rows make several blocks and splits. They come with few channels, for speed.
   const bool tall = choose.any(0, 15) == 15;
@@ -89,12 +125,20 @@ void fuzz_kernels(Choices& choose) {
                           maybe(g),      maybe(gate_scale), static_cast<Activation>(choose.any(0, 2))};
   if (kernel == kConv || kernel == kKernelGrad) p.weights = maybe(weights);
   const bool with_winners = choose.flag();
+  const bool quantised = choose.flag() && kernel == kConv && dtype != Dtype::kFloat64 && !p.depthwise();
+  const auto gains = random_bytes(p.inputs() * 4);
+  p.active_sources = sources - choose.any(0, sources + 1);
 
   expect_all_written(threads, "a kernel's result", [&](Results& out, const Workers& workers) {
+    if (quantised) {
+      return kernels.integer_conv(p, x.data(), reinterpret_cast<const float*>(gains.data()),
+                                  reinterpret_cast<const int8_t*>(matrices.data()), epilogue,
+                                  out.add<char>(results * width), workers);
+    }
     switch (kernel) {
       case kConv: return kernels.conv(p, x.data(), matrices.data(), epilogue, out.add<char>(results * width), workers);
       case kIntegerConv:
-        return kernels.integer_conv(p, reinterpret_cast<const int8_t*>(x.data()),
+        return kernels.integer_conv(p, reinterpret_cast<const int8_t*>(x.data()), nullptr,
                                     reinterpret_cast<const int8_t*>(matrices.data()), epilogue,
                                     out.add<char>(results * (epilogue.scale ? 1 : 4)), workers);
       case kKernelGrad: return kernels.kernel_grad(p, x.data(), g.data(), out.add<char>(entries * width), workers);
@@ -108,6 +152,7 @@ void fuzz_kernels(Choices& choose) {
         return kernels.unpool(p, x.data(), winners.data(), epilogue.faulty, out.add<char>(results * width), workers);
     }
   });
+  if (choose.flag()) fuzz_norms(kernels, choose);
 }
 
 }  // namespace sparsejax

@@ -44,6 +44,9 @@ struct Grid {
   SortedGrid sorted() { return {{words.data(), static_cast<int64_t>(rows.size())}, box.data()}; }
 };
 
+struct Kernels;
+
+void run_norm_cases(const Kernels&);
 void run_plan_cases();
 void replay_fuzz_inputs();
 

@@ -24,4 +24,10 @@ auto giving(Binding&& binding) {
   }
 }
 
+// For a kernel that is built for each instruction set. It takes that many operands, and then `Operands`.
+template <int kOperands, int kResults = 1>
+auto with_isa() {
+  return giving<kResults>(taking<kOperands>().RemainingArgs()).template Attr<std::string_view>("isa");
+}
+
 }  // namespace sparsejax

@@ -5,36 +5,31 @@
 namespace sparsejax {
 namespace {
 
-using Operands = ffi::RemainingArgs;
-constexpr size_t kEpilogueParts = 5, kEdgeParts = 6;
-
-Buffer operand(Operands operands, size_t index) {
-  require(index < operands.size(), "an operand is missing");
-  return *operands.get<Buffer>(index);
-}
+constexpr size_t kEpilogueParts = 5, kEdgeParts = 7;
 
 // One sample of a call, with checked views of its buffers. The edges are its last operands.
 class EdgeCall {
  public:
   EdgeCall(const Sample& sample, Operands operands, const Buffer& features, int64_t outputs, int64_t groups)
       : sample_(sample), stored_(features.element_type()) {
-    require(operands.size() >= kEdgeParts, "the edges are six arrays");
+    require(operands.size() >= kEdgeParts, "the edges are seven arrays");
     require(groups > 0 && last(features) % groups == 0 && outputs % groups == 0, "the groups must divide the channels");
     auto part = [&](size_t i) { return operand(operands, operands.size() - kEdgeParts + i); };
-    const int64_t pairs = last(part(0)), taps = last(part(5)) - 1;
+    const int64_t pairs = last(part(0)), taps = last(part(6)) - 1;
     auto side = [&](const Buffer& slots, const Buffer& rows) {
       return Side{sample.of<int32_t>(slots, {pairs}), sample.of<int32_t>(rows, {last(rows)}), last(rows)};
     };
     problem = {side(part(0), part(1)),
-               side(part(2), part(3)),
-               sample.of<int32_t>(part(5), {taps + 1}),
+               side(part(3), part(4)),
+               sample.of<int32_t>(part(6), {taps + 1}),
                taps,
                pairs,
-               std::clamp<int64_t>(*sample.of<int32_t>(part(4), {}), 0, last(part(3))),
+               std::clamp<int64_t>(*sample.of<int32_t>(part(5), {}), 0, last(part(4))),
                groups,
                last(features) / groups,
                outputs / groups,
-               dtype_of(features)};
+               dtype_of(features),
+               *sample.of<int32_t>(part(2), {})};
     require(taps > 0 && problem.target.capacity > 0 && problem.inputs() > 0 && problem.outputs() > 0, "a size is zero");
   }
 
@@ -52,8 +47,9 @@ class EdgeCall {
     return sample_.of(buffer, dtype, {problem.target.capacity, problem.outputs()});
   }
 
-  void* tap_matrices(const Buffer& buffer) const {
-    return sample_.of(buffer, stored_, {problem.taps, problem.group_inputs, problem.outputs()});
+  void* tap_matrices(const Buffer& buffer) const { return tap_matrices(buffer, stored_); }
+  void* tap_matrices(const Buffer& buffer, ffi::DataType dtype) const {
+    return sample_.of(buffer, dtype, {problem.taps, problem.group_inputs, problem.outputs()});
   }
 
   void* for_each_pair(const Buffer& buffer) const { return sample_.of(buffer, sums(), {problem.pair_capacity}); }
@@ -65,7 +61,6 @@ class EdgeCall {
   // From the first operands.
   Epilogue epilogue(Operands operands, int64_t activation) const {
     require(operands.size() == kEpilogueParts + kEdgeParts, "an epilogue is five arrays");
-    require(activation >= 0 && activation <= static_cast<int64_t>(Activation::kHardSwish), "the activation is unknown");
     auto vector = [&](size_t i, ffi::DataType dtype) {
       return is_absent(operand(operands, i)) ? nullptr : sample_.of(operand(operands, i), dtype, {problem.outputs()});
     };
@@ -74,7 +69,7 @@ class EdgeCall {
             vector(2, sums()),
             is_absent(operand(operands, 3)) ? nullptr : target_rows(operand(operands, 3)),
             vector(4, ffi::F32),
-            static_cast<Activation>(activation)};
+            activation_of(activation)};
   }
 
  private:
@@ -92,15 +87,19 @@ ffi::Error conv_handler(ffi::ThreadPool pool, Buffer features, Buffer kernel, Bu
   });
 }
 
-ffi::Error integer_conv_handler(ffi::ThreadPool pool, Buffer codes, Buffer kernel, Operands rest, Output out,
-                                std::string_view isa, int64_t groups, int64_t activation) {
+ffi::Error integer_conv_handler(ffi::ThreadPool pool, Buffer features, Buffer gains, Buffer kernel, Operands rest,
+                                Output out, std::string_view isa, int64_t groups, int64_t activation) {
   return for_each_sample(pool, {*out}, 2, [&](const Sample& sample, const Workers& workers) {
-    const EdgeCall call(sample, rest, codes, last(kernel), groups);
+    const EdgeCall call(sample, rest, features, last(kernel), groups);
     const Epilogue epilogue = call.epilogue(rest, activation);
-    require(!epilogue.residual, "int8 codes take no residual");
-    kernels_for(isa).integer_conv(call.problem, static_cast<int8_t*>(call.source_rows(codes, ffi::S8)),
-                                  static_cast<int8_t*>(call.tap_matrices(kernel)), epilogue,
-                                  call.target_rows(*out, epilogue.scale ? ffi::S8 : ffi::S32), workers);
+    const bool codes = is_absent(gains);
+    require(!codes || !epilogue.residual, "int8 codes take no residual");
+    require(codes || (call.sums() == ffi::F32 && !call.problem.depthwise()), "these features cannot be quantised here");
+    kernels_for(isa).integer_conv(
+        call.problem, codes ? call.source_rows(features, ffi::S8) : call.source_rows(features),
+        codes ? nullptr : static_cast<float*>(sample.of(gains, ffi::F32, {call.problem.inputs()})),
+        static_cast<int8_t*>(call.tap_matrices(kernel, ffi::S8)), epilogue,
+        codes ? call.target_rows(*out, epilogue.scale ? ffi::S8 : ffi::S32) : call.target_rows(*out), workers);
   });
 }
 
@@ -125,7 +124,6 @@ ffi::Error edge_dots_handler(ffi::ThreadPool pool, Buffer features, Buffer kerne
 
 ffi::Error max_pool_handler(ffi::ThreadPool pool, Buffer features, Buffer fault, Operands edges, Output out,
                             Output winners, std::string_view isa) {
-  prefer_huge_pages(winners->untyped_data(), winners->size_bytes());
   return for_each_sample(pool, {*out, *winners}, 2, [&](const Sample& sample, const Workers& workers) {
     const EdgeCall call(sample, edges, features, last(features), 1);
     void* rows = is_absent(*winners) ? nullptr : call.target_rows(*winners, ffi::S32);
@@ -144,26 +142,21 @@ ffi::Error unpool_handler(ffi::ThreadPool pool, Buffer values, Buffer winners, B
   });
 }
 
-template <int kOperands, int kResults = 1>
-auto on_edges() {
-  return giving<kResults>(taking<kOperands>().RemainingArgs()).template Attr<std::string_view>("isa");
-}
-
 }  // namespace
 }  // namespace sparsejax
 
 #pragma GCC visibility push(default)
 
-using sparsejax::on_edges;
+using sparsejax::with_isa;
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_conv, sparsejax::conv_handler,
-                              on_edges<3>().Attr<int64_t>("groups").Attr<int64_t>("activation"));
+                              with_isa<3>().Attr<int64_t>("groups").Attr<int64_t>("activation"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_integer_conv, sparsejax::integer_conv_handler,
-                              on_edges<2>().Attr<int64_t>("groups").Attr<int64_t>("activation"));
+                              with_isa<3>().Attr<int64_t>("groups").Attr<int64_t>("activation"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_kernel_grad, sparsejax::kernel_grad_handler,
-                              on_edges<3>().Attr<int64_t>("groups"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_edge_dots, sparsejax::edge_dots_handler, on_edges<3>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_max_pool, sparsejax::max_pool_handler, (on_edges<2, 2>()));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_unpool, sparsejax::unpool_handler, on_edges<3>());
+                              with_isa<3>().Attr<int64_t>("groups"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_edge_dots, sparsejax::edge_dots_handler, with_isa<3>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_max_pool, sparsejax::max_pool_handler, (with_isa<2, 2>()));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_unpool, sparsejax::unpool_handler, with_isa<3>());
 
 #pragma GCC visibility pop

@@ -13,10 +13,16 @@ namespace ffi = xla::ffi;
 
 using Buffer = ffi::AnyBuffer;
 using Integers = ffi::Span<const int64_t>;
+using Operands = ffi::RemainingArgs;
 using Output = ffi::Result<ffi::AnyBuffer>;
 
 inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
+}
+
+inline Buffer operand(Operands operands, size_t index) {
+  require(index < operands.size(), "an operand is missing");
+  return *operands.get<Buffer>(index);
 }
 
 // The size of the last axis. The kernels have every size of an array from here, so a product of two cannot overflow.
@@ -65,11 +71,11 @@ ffi::Error for_each_sample(ffi::ThreadPool pool, std::initializer_list<Buffer> r
   try {
     const Buffer& result = *results.begin();
     Workers workers(pool.num_threads(), [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); });
-    prefer_huge_pages(result.untyped_data(), result.size_bytes());
     Sample sample{result.dimensions(), static_cast<int64_t>(result.dimensions().size()) - rank, 0};
     require(sample.leading >= 0, "a result has too few axes");
     const auto leading = sample.result_shape.begin(), leading_end = leading + sample.leading;
     for (const Buffer& each : results) {
+      prefer_huge_pages(each.untyped_data(), each.size_bytes());
       const Integers shape = each.dimensions();
       require(std::mismatch(leading, leading_end, shape.begin(), shape.end()).first == leading_end,
               "the results' leading axes differ");
@@ -85,6 +91,11 @@ ffi::Error for_each_sample(ffi::ThreadPool pool, std::initializer_list<Buffer> r
   } catch (const std::exception& error) {
     return ffi::Error::InvalidArgument(std::string("sparsejax: ") + error.what());
   }
+}
+
+inline Activation activation_of(int64_t number) {
+  require(number >= 0 && number <= static_cast<int64_t>(Activation::kHardSwish), "the activation is unknown");
+  return static_cast<Activation>(number);
 }
 
 inline Dtype dtype_of(const Buffer& buffer) {

@@ -4,10 +4,11 @@
 #include "isa/builds.h"
 
 #ifdef __OPTIMIZE__
-#define SPARSEJAX_INLINE inline __attribute__((always_inline))
+#define SPARSEJAX_INLINE_LAMBDA __attribute__((always_inline))
 #else
-#define SPARSEJAX_INLINE inline
+#define SPARSEJAX_INLINE_LAMBDA
 #endif
+#define SPARSEJAX_INLINE inline SPARSEJAX_INLINE_LAMBDA
 
 namespace sparsejax {
 namespace {

@@ -76,7 +76,8 @@ struct EdgeDots : Rowwise<Stored, Accumulator<Stored>> {
     for (int64_t first = 0; first < chunk.size; first += kBatch) {
       const int64_t size = std::min(kBatch, chunk.size - first);
       std::memset(spare, 0, size * stride * sizeof(T));
-      panels.add_products({chunk.sources + first, products, chunk.tap, 0, size}, nullptr, spare + kBatch * stride);
+      panels.add_products(Chunk<Stored, T>{chunk.sources + first, products, chunk.tap, 0, size}, nullptr,
+                          spare + kBatch * stride);
       for (int64_t i = 0; i < size; ++i) {
         Vector<T> lanes = {};
         for (int64_t j = 0; j < stride; j += kLanes<T>)

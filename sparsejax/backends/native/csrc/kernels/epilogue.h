@@ -18,6 +18,12 @@ SPARSEJAX_INLINE Vector<T> gated(Vector<T> value, Vector<T> gate) {
   return value * (clamped(gate, zero - 3, zero + 3) + 3) * (T{1} / 6);
 }
 
+template <class T>
+SPARSEJAX_INLINE Vector<T> activated(Vector<T> value, Activation activation) {
+  if (activation == Activation::kRelu) return value <= 0 ? Vector<T>{} : value;
+  return activation == Activation::kHardSwish ? gated<T>(value, value) : value;
+}
+
 // One number for each output channel, laid out as a block's row. All are `absent` if there are no `values`.
 template <class T>
 Scratch<T> padded_vector(const Problem& p, const void* values, T absent) {
@@ -58,8 +64,7 @@ class FloatEpilogue {
       for (int64_t i = 0, at = group * row_.group_stride; i < row_.group_size; i += kLanes<T>, at += kLanes<T>) {
         Vector<T> value = load(sums + at) * load(&scale_[at]) + load(&shift_[at]);
         if (residual_) value += load_some(residual_ + first + i, row_.group_size - i);
-        if (activation_ == Activation::kRelu) value = value <= 0 ? Vector<T>{} : value;
-        store(sums + at, activation_ == Activation::kHardSwish ? gated<T>(value, value) : value);
+        store(sums + at, activated<T>(value, activation_));
       }
     }
   }

@@ -1,4 +1,4 @@
-// The convolution kernels' interface. Each instruction set has its own build of them.
+// The kernels' interface. Each instruction set has its own build of them.
 #pragma once
 
 #include <algorithm>
@@ -32,6 +32,7 @@ struct Problem {
   int64_t active_targets;
   int64_t groups, group_inputs, group_outputs;
   Dtype dtype;
+  int64_t active_sources = INT64_MAX;
   const void* weights = nullptr;  // [pair_capacity], in the accumulator's type
 
   int64_t inputs() const { return groups * group_inputs; }
@@ -69,8 +70,34 @@ struct Epilogue {
   Activation activation = Activation::kIdentity;
 };
 
-using IntegerKernel = void (*)(const Problem&, const int8_t* codes, const int8_t* kernel, const Epilogue&, void* out,
-                               const Workers&);
+// The rows that a norm runs on, as in _core/sample_rows.py.
+struct RowProblem {
+  const uint8_t* mask;   // [capacity]
+  const int32_t* batch;  // [capacity], or null if all rows are the first sample's. It is not trusted.
+  int64_t capacity, channels, samples;
+  Dtype dtype;
+  bool faulty;
+
+  int64_t sample(int64_t row) const { return batch ? std::clamp<int64_t>(batch[row], 0, samples - 1) : 0; }
+};
+
+// As in _core/affine.py. Each is [samples, channels], in the accumulator's type.
+struct Statistics {
+  void *centre, *drift, *var, *count;
+};
+
+// The parts that _core/affine.py describes. The last two arrays may be null.
+struct Affine {
+  const void* features;                // [capacity, channels]
+  const void *centre, *scale, *shift;  // [samples, channels], in the accumulator's type
+  const void *residual, *result;       // as the features
+  Activation activation;
+};
+
+// It takes int8 codes, or floats of at most 32 bits with the `gains [inputs]` that make codes of them. Those get a
+// float's epilogue, and cannot be depthwise.
+using IntegerKernel = void (*)(const Problem&, const void* features, const float* gains, const int8_t* kernel,
+                               const Epilogue&, void* out, const Workers&);
 
 struct Kernels {
   void (*conv)(const Problem&, const void* features, const void* kernel, const Epilogue&, void* out, const Workers&);
@@ -82,6 +109,14 @@ struct Kernels {
   void (*max_pool)(const Problem&, const void* features, bool faulty, void* out, int32_t* winners, const Workers&);
   void (*unpool)(const Problem&, const void* values, const int32_t* winners, bool faulty, void* out, const Workers&);
   IntegerKernel integer_conv;
+
+  void (*moments)(const RowProblem&, const void* features, const Statistics&, const Workers&);
+  void (*normalise)(const RowProblem&, const Affine&, void* out, const Workers&);
+  void (*affine_slopes)(const RowProblem&, const Affine&, const void* cotangent, void* for_shift, void* for_scale,
+                        const Workers&);
+  // It may be given no `for_residual`.
+  void (*row_slopes)(const RowProblem&, const Affine&, const void* cotangent, const void* offsets, const void* gains,
+                     void* for_features, void* for_residual, const Workers&);
 };
 
 }  // namespace sparsejax

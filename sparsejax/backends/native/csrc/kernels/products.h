@@ -16,15 +16,15 @@ struct Panels {
   static constexpr int64_t kPanel = kTileVectors * kLanes<T>;
 
   PaddedRow<Stored> row;
-  int64_t inputs, group_inputs, depth, staged_stride;
+  int64_t group_inputs, depth, inputs, staged_stride;  // the last three count steps
   T* weights = nullptr;
 
   explicit Panels(const Problem& p)
       : row(p, p.outputs()),
-        inputs(p.inputs()),
         group_inputs(p.group_inputs),
         depth(kIntegers ? ceil_div(group_inputs, kCodesInWord) : group_inputs),
-        staged_stride(round_up(p.groups * depth, kLanes<T>)) {}
+        inputs(p.groups * depth),
+        staged_stride(round_up(inputs, kLanes<T>)) {}
 
   // An integer panel ends with one more step: the sums that its tiles start from.
   int64_t panel_steps() const { return depth + kIntegers; }
@@ -44,27 +44,24 @@ struct Panels {
   }
 
   // The row as the tiles read it: in place if it can be, and otherwise converted into `spare`.
-  SPARSEJAX_INLINE const T* staged(const Stored* source, T* spare) const {
-    if constexpr (std::is_same_v<Stored, T>) {
-      return source;
-    } else if constexpr (kIntegers) {
-      for (int64_t g = 0; g < row.groups; ++g) stage_codes(source + g * group_inputs, spare + g * depth, group_inputs);
-    } else {
-      widen(source, spare, inputs);
-    }
+  template <class Source>
+  SPARSEJAX_INLINE const T* staged(const Source* source, T* spare) const {
+    if constexpr (std::is_same_v<Source, T>) return source;
+    widen(source, spare, inputs);
     return spare;
   }
 
   // Adds each pair's product, times its entry of any `scales`, to its target.
-  __attribute__((noinline)) void add_products(const Chunk<Stored, T>& chunk, const T* scales, T* spare) const {
+  template <class Source>
+  __attribute__((noinline)) void add_products(const Chunk<Source, T>& chunk, const T* scales, T* spare) const {
     const Panels self = *this;
-    const Stored* const* sources = chunk.sources;
+    const Source* const* sources = chunk.sources;
     T* const* targets = chunk.targets;
     const T* tap_weights = weights + chunk.tap * tap_size();
     const int64_t pairs = chunk.size;
     // Each panel fetches a share of the coming rows, since a burst of prefetches would stall the arithmetic.
     const int64_t share =
-        round_up(ceil_div(inputs, row.groups * ceil_div(row.group_stride, kPanel)), 64 / sizeof(Stored));
+        round_up(ceil_div(inputs, row.groups * ceil_div(row.group_stride, kPanel)), 64 / sizeof(Source));
     for (int64_t pair = 0, rows; pair < pairs; pair += rows) {
       // The last two tiles are evened out, since one of a row or two cannot hide its latency.
       const int64_t rest = pairs - pair;

@@ -4,13 +4,14 @@
 #include "kernels/conv.h"
 #include "kernels/integer_conv.h"
 #include "kernels/kernel_grad.h"
+#include "kernels/norms.h"
 #include "kernels/pool.h"
 
 namespace sparsejax {
 namespace {
 
-template <template <class> class Kernel, class... Arguments>
-void run_typed(const Problem& problem, Arguments... arguments) {
+template <template <class> class Kernel, class Sizes, class... Arguments>
+void run_typed(const Sizes& problem, Arguments... arguments) {
   switch (problem.dtype) {
     case Dtype::kFloat32: return Kernel<float>::run(problem, arguments...);
     case Dtype::kFloat64: return Kernel<double>::run(problem, arguments...);
@@ -20,14 +21,10 @@ void run_typed(const Problem& problem, Arguments... arguments) {
   }
 }
 
-using In = const void*;
-using Pool = const Workers&;
-constexpr Kernels kKernels = {run_typed<Conv, In, In, const Epilogue&, void*, Pool>,
-                              run_typed<KernelGrad, In, In, void*, Pool>,
-                              run_typed<EdgeDots, In, In, In, void*, Pool>,
-                              run_typed<MaxPool, In, bool, void*, int32_t*, Pool>,
-                              run_typed<Unpool, In, const int32_t*, bool, void*, Pool>,
-                              integer_conv};
+// Each entry's arguments are deduced from its type.
+constexpr Kernels kKernels = {run_typed<Conv>,         run_typed<KernelGrad>, run_typed<EdgeDots>, run_typed<MaxPool>,
+                              run_typed<Unpool>,       integer_conv,          run_typed<Moments>,  run_typed<Normalise>,
+                              run_typed<AffineSlopes>, run_typed<RowSlopes>};
 
 }  // namespace
 }  // namespace sparsejax

@@ -73,6 +73,15 @@ SPARSEJAX_INLINE Vector<Stored> load_some(const Stored* from, int64_t size) {
   return load(some);
 }
 
+// Stores the first `size` numbers, which may be fewer than a vector.
+template <class Stored>
+SPARSEJAX_INLINE void store_some(Stored* to, Vector<Stored> vector, int64_t size) {
+  if (size >= kLanes<Stored>) return store(to, vector);
+  Stored some[kLanes<Stored>];
+  store(some, vector);
+  std::memcpy(to, some, size * sizeof(Stored));
+}
+
 // Converts `size` numbers, and fills the last vector of `to` with zeros.
 template <class Stored>
 SPARSEJAX_INLINE void widen(const Stored* from, Accumulator<Stored>* to, int64_t size) {
@@ -86,15 +95,18 @@ template <class Stored>
 SPARSEJAX_INLINE void narrow(const Accumulator<Stored>* from, Stored* to, int64_t size) {
   int64_t i = 0;
   for (; i + kLanes<Stored> <= size; i += kLanes<Stored>) store(to + i, load(from + i));
-  if (i == size) return;
-  Stored some[kLanes<Stored>];
-  store(some, load(from + i));
-  std::memcpy(to + i, some, (size - i) * sizeof(Stored));
+  if (i < size) store_some(to + i, load(from + i), size - i);
 }
 
 template <class Stored>
 SPARSEJAX_INLINE void prefetch(const Stored* from, int64_t size) {
   for (int64_t i = 0; i < size; i += 64 / sizeof(Stored)) __builtin_prefetch(from + i);
+}
+
+// Fetches the line `distance` numbers on, which may lie past the array's end.
+template <class Stored>
+SPARSEJAX_INLINE void prefetch_after(const Stored* from, int64_t distance) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + distance * sizeof(Stored)));
 }
 
 // A row of channels in which every group starts on a vector. Depthwise channels count as one group.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 #include <memory>
 #include <new>
 
@@ -20,6 +21,8 @@ inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }
+
+inline void clear_memory(void* data, size_t bytes) { std::memset(data, 0, bytes); }
 
 // An uninitialised array that starts on a cache line.
 template <class T>
