@@ -1,18 +1,18 @@
 """Normalisation within each sample."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from sparsejax._core import arguments
+from sparsejax._core.affine import Pair
 from sparsejax._core.arguments import ArrayLike
-from sparsejax._core.tracing import mesh_jit
-from sparsejax._ops.batch_norm import affine_arguments, normalising_epilogue
-from sparsejax._ops.samples import sample_tiles
-from sparsejax._values.grid import Grid
+from sparsejax._ops.ending import Activation, Residual, ended
+from sparsejax._ops.normalise import Method, checked_parameters, measured_statistics, normalised
 from sparsejax._values.tensor import SparseTensor, floating_tensor
+from sparsejax.backends._settings import requested_settings
 
 
 def group_norm(
@@ -22,6 +22,8 @@ def group_norm(
     scale: ArrayLike | None = None,
     bias: ArrayLike | None = None,
     epsilon: float = 1e-5,
+    residual: Residual = None,
+    activation: Activation = None,
 ) -> SparseTensor:
     """`(x - mean) / sqrt(var + epsilon) * scale + bias`, with statistics for each sample and group of channels.
 
@@ -33,13 +35,20 @@ def group_norm(
         scale: floats `[C]`, by default ones.
         bias: floats `[C]`, by default zeros.
         epsilon: a static number added to the variance, by default 1e-5.
+        residual: a tensor on the same sites, or floats `[capacity, C]`, to add to the result. By default none.
+        activation: a function of each row, applied last. By default none. `jax.nn.relu` and `jax.nn.hard_swish`, or
+            their names `"relu"` and `"h_swish"`, run in the norm's own pass over the rows.
 
     Returns:
         The normalised tensor, with the grid, plans and dtype of `x`, and zeros in the padding.
     """
     channels = floating_tensor("x", x).features.shape[1]
     groups, epsilon = group_count(num_groups, channels), arguments.number("epsilon", epsilon, 0)
-    return x.with_features(_group_norm(x.features, x.grid, *affine_arguments(scale, bias, channels), groups, epsilon))
+    parameters = checked_parameters(scale, bias, channels)
+    method = Method(_Groups(groups), True, epsilon, requested_settings(None))
+    statistics = measured_statistics(x.features, x.grid, method)
+    finish = functools.partial(normalised, x.features, statistics, parameters, method)
+    return ended(x, finish, residual, activation)
 
 
 def group_count(num_groups: int, channels: int) -> int:
@@ -49,27 +58,15 @@ def group_count(num_groups: int, channels: int) -> int:
     return groups
 
 
-@mesh_jit("groups", "epsilon")
-def _group_norm(
-    features: jax.Array, grid: Grid, scale: jax.Array | None, bias: jax.Array | None, groups: int, epsilon: float
-) -> jax.Array:
-    if not features.size:
-        return features
-    tiles = sample_tiles(grid)
+@dataclasses.dataclass(frozen=True)
+class _Groups:
+    """Pools sums over each group's channels."""
 
-    def mean(tiled: jax.Array) -> jax.Array:
-        by_group = tiles.mean(tiled).reshape(grid.batch_size, groups, -1)
-        return jnp.broadcast_to(by_group.mean(2, keepdims=True), by_group.shape).reshape(grid.batch_size, -1)
+    number: int
 
-    # Moments about a first estimate of the mean stay accurate however large that mean is.
-    values = tiles.gather(features)
-    centred = jnp.where(tiles.filled, values - tiles.spread(mean(lax.stop_gradient(values))), 0)
-    drift = mean(centred)
-    var = mean(jnp.square(centred)) - jnp.square(drift)
-    var -= lax.stop_gradient(jnp.minimum(var, 0))  # rounding may leave it just below zero
+    def __call__(self, sums: Pair) -> Pair:
+        def pooled(each: jax.Array) -> jax.Array:
+            by_group = each.reshape(len(each), self.number, each.shape[1] // self.number)
+            return jnp.broadcast_to(by_group.sum(2, keepdims=True), by_group.shape).reshape(each.shape)
 
-    var = jnp.where(tiles.counts[:, None] > 0, var + epsilon, 1)
-    by_sample = normalising_epilogue(grid, drift, var, scale, bias, features.dtype)
-    scale, shift = jax.tree.map(tiles.spread, (by_sample.scale, by_sample.shift))
-    by_tile = dataclasses.replace(by_sample, scale=scale, shift=shift)
-    return tiles.scatter(by_tile.finish(centred), grid.capacity)
+        return jax.tree.map(pooled, sums)

@@ -15,9 +15,8 @@ from sparsejax._core.edges import Edges
 from sparsejax._core.epilogue import ACTIVATIONS, Epilogue
 from sparsejax._core.rows import clipped_rows, owners
 from sparsejax._core.tracing import is_concrete, mesh_jit, numpy_for
-from sparsejax._ops.conv import check_kernel_inputs, checked_groups
-from sparsejax._ops.samples import sample_counts
-from sparsejax._values.grid import Grid
+from sparsejax._ops.conv import check_kernel_inputs, checked_groups, feature_rows
+from sparsejax._values.grid import Grid, sample_rows
 from sparsejax._values.plan import Plan, single_plan
 from sparsejax.backends._settings import Settings, requested_settings
 
@@ -141,13 +140,22 @@ def _checked_run(
     )
 
 
+def quantised_arguments(features: ArrayLike, kernel: ArrayLike, plan: Plan, groups: int) -> tuple[jax.Array, jax.Array]:
+    """Checks the float features and the int8 kernel of a quantised layer."""
+    features = feature_rows("features", features, single_plan("plan", plan).in_grid.capacity, "I")
+    kernel = _typed("kernel", kernel, np.int8, (*plan.kernel_size, "I // groups", "O"))
+    check_kernel_inputs(kernel, checked_groups(groups, features.shape[1], kernel.shape[-1]), "features", features)
+    _check_range(kernel.shape, math.prod(kernel.shape[:-1]), np.zeros(0, np.int32))
+    return features, kernel
+
+
 def _typed(name: str, value: ArrayLike, dtype: type, shape: tuple[int | str, ...]) -> jax.Array:
     if (got := arguments.array(name, value).dtype) != dtype:
         raise TypeError(f"{name} must be {np.dtype(dtype)}; got {got}")
     return arguments.array(name, value, shape)
 
 
-def _check_range(kernel_shape: tuple[int, ...], products: int, bias: jax.Array) -> None:
+def _check_range(kernel_shape: tuple[int, ...], products: int, bias: jax.Array | np.ndarray) -> None:
     if products > MOST_PRODUCTS:
         raise ValueError(
             f"kernel {list(kernel_shape)} sums {products} products for each output, which could overflow int32; "
@@ -211,7 +219,7 @@ def _by_sample(edges: Edges, grid: Grid) -> Edges:
     """Splits each tap into one for each sample. Slots are sorted by sample, so the pairs are in that order already."""
     taps = edges.pair_taps() * grid.batch_size
     if edges.capacity:
-        slot_samples = owners(jnp.cumsum(sample_counts(grid), dtype=jnp.int32)[:-1], grid.capacity)
+        slot_samples = owners(jnp.cumsum(sample_rows(grid).counts(), dtype=jnp.int32)[:-1], grid.capacity)
         taps += clipped_rows(slot_samples, edges.target.slots)
     counts = jnp.zeros(edges.taps * grid.batch_size + 1, jnp.int32).at[taps + 1].add(1, mode="drop")
     return dataclasses.replace(edges, tap_starts=jnp.cumsum(counts, dtype=jnp.int32), centre=None)

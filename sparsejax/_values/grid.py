@@ -13,6 +13,7 @@ from sparsejax._core.epilogue import Epilogue, compiled_finish
 from sparsejax._core.faults import GridError, Kind, Record, Recorder
 from sparsejax._core.pytree import PyTree, static
 from sparsejax._core.rows import clipped_rows
+from sparsejax._core.sample_rows import SampleRows
 from sparsejax._core.tracing import eager_jit, is_concrete
 
 
@@ -167,6 +168,10 @@ def _difference(a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]) -> Record:
     return faults.record_row(Kind.MISMATCH, (a[0] != b[0]).any(1) | (a[1] != b[1]) | (a[2] != b[2]))
 
 
-def finish_rows(features: jax.Array, grid: Grid) -> jax.Array:
+def sample_rows(grid: Grid) -> SampleRows:
+    return SampleRows(grid.mask, grid.batch, grid._index.rows, samples=grid.batch_size)
+
+
+def finish_rows(features: jax.Array, grid: Grid, activation: str = "identity") -> jax.Array:
     """`features [capacity, C]` with zeros in the grid's padding, and NaN in its active rows if it is faulty."""
-    return compiled_finish(Epilogue(grid._fault), features, grid.mask)
+    return compiled_finish(Epilogue(grid._fault, activation=activation), features, grid.mask)

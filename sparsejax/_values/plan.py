@@ -103,6 +103,10 @@ class Plan(PyTree):
         back = None if self.submanifold else with_fault(single_grid("plan", self.in_grid), self.out_grid._fault)
         return Plan(self.out_grid, back, self._edges.transpose(), self._window, not self.transposed)
 
+    def _edges_onto(self, grid: Grid) -> Edges:
+        """For the output's sites after a fault, with which they may have gained a row."""
+        return dataclasses.replace(self._edges, target=_side(self._edges.target.slots, grid))
+
     def __repr__(self) -> str:
         return (
             f"Plan({geometry.describe(self._window)}, transposed={self.transposed}, "

@@ -10,14 +10,14 @@ from jax.typing import DTypeLike
 
 from sparsejax._core import arguments, limits
 from sparsejax._core.arguments import ArrayLike
-from sparsejax._core.epilogue import Epilogue, one_or_nan
+from sparsejax._core.epilogue import Epilogue, activation_name, one_or_nan
 from sparsejax._core.pytree import PyTree
 from sparsejax._core.rows import fit_rows, gather_rows
 from sparsejax._core.tracing import is_concrete, mesh_jit
 from sparsejax._values.grid import Grid, finish_rows, same_sites, single_grid, with_fault
 from sparsejax._values.make_grid import make_grid
 from sparsejax._values.plan import Plan
-from sparsejax._values.row_functions import Operator, combined, with_harmless_padding
+from sparsejax._values.row_functions import OpenEnded, Operator, combined, with_harmless_padding
 from sparsejax._values.segments import take_rows
 
 Key = str | int
@@ -88,6 +88,9 @@ class SparseTensor(PyTree):
         if not callable(fn):
             raise TypeError(f"fn must be a function of the features; got {type(fn).__name__}")
         grid = single_grid("the tensor", self.grid)
+        if (name := activation_name(fn)) and jnp.issubdtype(self.dtype, jnp.floating):
+            rest = _rest_of(self)
+            return self.with_features(rest.run(grid, name) if rest else finish_rows(self.features, grid, name))
         result = fn(with_harmless_padding(self.features, grid.mask, grid._fault))
         return self.with_features(
             finish_rows(arguments.features("the result of fn", result, (grid.capacity, "C")), grid)
@@ -106,7 +109,7 @@ class SparseTensor(PyTree):
         if not jnp.issubdtype(features.dtype, jnp.floating):  # they may be an array of the grid, such as its coords
             return SparseTensor(features, self.grid, self.plans)
         result = object.__new__(SparseTensor)
-        vars(result).update(vars(self), features=features, _children=(features, *self._flatten()[0][1:]))
+        vars(result).update(vars(self), features=features, _rest=None, _children=(features, *self._flatten()[0][1:]))
         return result
 
     def astype(self, dtype: DTypeLike) -> "SparseTensor":
@@ -267,7 +270,7 @@ def concat(tensors: Iterable[SparseTensor]) -> SparseTensor:
         GridError: the grids differ. If only traced values show that, the result records it for `check` instead.
     """
     parts = tensor_list(tensors)
-    grid, plans = _common_grid(parts, "the tensors of concat")
+    grid, plans = common_grid(parts, "the tensors of concat")
     return SparseTensor(finish_rows(jnp.concatenate([part.features for part in parts], axis=1), grid), grid, plans)
 
 
@@ -291,7 +294,18 @@ def floating_tensor(name: str, x: SparseTensor) -> SparseTensor:
     return x
 
 
-def _common_grid(tensors: Sequence[SparseTensor], names: str) -> tuple[Grid, dict[Key, Plan]]:
+def open_ended(x: SparseTensor, rest: OpenEnded) -> SparseTensor:
+    """Notes on a new tensor how its features were written. The note is no part of the pytree, and is lost with it."""
+    if not is_concrete(x.features):
+        vars(x)["_rest"] = rest
+    return x
+
+
+def _rest_of(x: SparseTensor) -> OpenEnded | None:
+    return vars(x).get("_rest")
+
+
+def common_grid(tensors: Sequence[SparseTensor], names: str) -> tuple[Grid, dict[Key, Plan]]:
     grid, plans = single_grid(names, tensors[0].grid), {**tensors[0].plans}
     for other in tensors[1:]:
         grid = with_fault(grid, same_sites(grid, single_grid(names, other.grid), names))
@@ -302,10 +316,15 @@ def _common_grid(tensors: Sequence[SparseTensor], names: str) -> tuple[Grid, dic
 def _arithmetic(symbol: str, operator: Operator, *operands: ArrayLike) -> SparseTensor:
     names = f"the operands of {symbol}"
     tensors = [each for each in operands if isinstance(each, SparseTensor)]
-    grid, plans = _common_grid(tensors, names)
+    grid, plans = common_grid(tensors, names)
     shape = tensors[0].shape
     if tensors[-1].shape != shape:
         raise ValueError(f"{names} must have features of one shape; got {list(shape)} and {list(tensors[-1].shape)}")
+    if operator is jnp.add and len(tensors) == 2 and tensors[0].dtype == tensors[1].dtype:
+        for ours, other in (tensors, tensors[::-1]):
+            if (rest := _rest_of(ours)) and rest.residual is None:
+                rest = rest._replace(residual=other.features)
+                return open_ended(SparseTensor(rest.run(grid), grid, plans), rest)
 
     def numbers(operand: ArrayLike) -> ArrayLike:
         if isinstance(operand, SparseTensor):
