@@ -24,10 +24,11 @@ _GONE = (
     *("_conv", "_convert", "_faults", "_grid", "_group_norm", "_interpolate", "_make_grid", "_neighbor_conv"),
     *("_neighbor_plan", "_norms", "_plan", "_point_plan", "_pool", "_resample", "_samples", "_structure", "_tensor"),
     *("_voxelize", "backends._gpu_options", "backends._select", "backends._window", "models._unet", "quant._conv"),
+    "nn._module",
 )
 KEPT = (
     *("interop._layouts", "interop._onnx", "interop._state_dict"),
-    *("nn._capacities", "nn._conv", "nn._module", "nn._norms", "nn._points", "nn._pool", "nn._profile"),
+    *("nn._capacities", "nn._conv", "nn._norms", "nn._points", "nn._pool", "nn._profile"),
     *("nn._structure", "quant._layers", "quant._model"),
 )
 # Where the names are that are not `sparsejax`'s own. They are imported when asked for, as some need Flax.
@@ -37,6 +38,8 @@ _ELSEWHERE = {
     "conv_bias_activation": "sparsejax.quant:conv_bias_activation",
     "batch_conv_bias_activation": "sparsejax.quant:batch_conv_bias_activation",
     "Window": "sparsejax._core.window:Window",
+    "Sequential": "sparsejax.nn:Sequential",
+    "SparseModule": "sparsejax.nn:SparseModule",
     "UNet": "sparsejax.models:UNet",
     "_Block": "sparsejax.models:ResidualBlock",
     "_Unit": "sparsejax.models:ConvNorm",

@@ -53,14 +53,19 @@ def conv(
         >>> sj.conv(x.features, kernel, sj.submanifold_plan(x.grid, 3)).tolist()
         [[10.0], [320.0], [32.0]]
     """
+    return run_conv(*conv_arguments(features, kernel, bias, plan, groups), product_settings(backend, precision))
+
+
+def conv_arguments(
+    features: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None, plan: Plan, groups: int
+) -> tuple[jax.Array, jax.Array, jax.Array | None, Plan, int]:
+    """The same, checked."""
     plan = single_plan("plan", plan)
     features = feature_rows("features", features, plan.in_grid.capacity, "I")
     kernel = arguments.floats("kernel", kernel, (*plan.kernel_size, "I // groups", "O"))
     groups = checked_groups(groups, features.shape[1], kernel.shape[-1])
     check_kernel_inputs(kernel, groups, "features", features)
-    if bias is not None:
-        bias = arguments.floats("bias", bias, (kernel.shape[-1],))
-    return run_conv(features, kernel, bias, plan, groups, product_settings(backend, precision))
+    return features, kernel, None if bias is None else arguments.floats("bias", bias, (kernel.shape[-1],)), plan, groups
 
 
 def conv_kernel_grad(

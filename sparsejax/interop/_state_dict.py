@@ -25,8 +25,8 @@ from sparsejax.interop._layouts import (
     layout_of_2_1,
     to_kernel,
 )
+from sparsejax.nn._base import Model
 from sparsejax.nn._conv import _Conv, _SparseConvTranspose, _SparseInverseConv, _SubMConv
-from sparsejax.nn._module import Model
 from sparsejax.nn._points import _PointConv
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None

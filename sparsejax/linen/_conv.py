@@ -17,8 +17,8 @@ from sparsejax._values.grid import Grid
 from sparsejax._values.plan import Plan
 from sparsejax._values.tensor import Key, SparseTensor, single_tensor
 from sparsejax.linen._twin import NO_RNGS, fields_of, parameter, run_twin
+from sparsejax.nn._base import Initializer
 from sparsejax.nn._conv import uniform
-from sparsejax.nn._module import Initializer
 
 
 class _Conv(linen.Module):

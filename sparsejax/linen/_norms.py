@@ -9,9 +9,10 @@ from flax import linen
 from jax.typing import DTypeLike
 
 from sparsejax import nn
+from sparsejax._ops.ending import Activation, Residual
 from sparsejax._values.tensor import SparseTensor, single_tensor
 from sparsejax.linen._twin import NO_RNGS, fields_of, is_trial, parameter, run_twin
-from sparsejax.nn._module import Initializer
+from sparsejax.nn._base import Initializer
 
 
 class _Norm(linen.Module):
@@ -62,12 +63,21 @@ class BatchNorm(_Norm):
     axis_index_groups: Sequence[Sequence[int]] | None = None
 
     @linen.compact
-    def __call__(self, x: SparseTensor, use_running_average: bool | None = None) -> SparseTensor:
+    def __call__(
+        self,
+        x: SparseTensor,
+        use_running_average: bool | None = None,
+        *,
+        residual: Residual = None,
+        activation: Activation = None,
+    ) -> SparseTensor:
         """The normalised features `[capacity, C]`.
 
         Args:
             x: has features `[capacity, C]`.
             use_running_average: the mode, if the module has none.
+            residual: a tensor on the same sites, or floats `[capacity, C]`, to add to the result.
+            activation: a function of each row, applied last. `linen.relu` and `linen.hard_swish` cost no further pass.
         """
         frozen = linen.merge_param("use_running_average", self.use_running_average, use_running_average)
         twin = nn.BatchNorm(**_twin_arguments(self, BatchNorm, x))
@@ -78,7 +88,7 @@ class BatchNorm(_Norm):
         ]
         for stored, own in statistics:
             own.set_value(jnp.asarray(stored.value))
-        x = run_twin(self, twin, x, frozen)
+        x = run_twin(self, twin, x, frozen, residual=residual, activation=activation)
         if not (frozen or is_trial(self)):
             for stored, own in statistics:
                 stored.value = own.get_value()
@@ -103,10 +113,12 @@ class GroupNorm(_Norm):
     num_groups: int
 
     @linen.compact
-    def __call__(self, x: SparseTensor) -> SparseTensor:
+    def __call__(self, x: SparseTensor, *, residual: Residual = None, activation: Activation = None) -> SparseTensor:
         """The normalised features `[capacity, C]`.
 
         Args:
             x: has features `[capacity, C]`.
+            residual: a tensor on the same sites, or floats `[capacity, C]`, to add to the result.
+            activation: a function of each row, applied last. `linen.relu` and `linen.hard_swish` cost no further pass.
         """
-        return nn.GroupNorm(**_twin_arguments(self, GroupNorm, x))(x)
+        return nn.GroupNorm(**_twin_arguments(self, GroupNorm, x))(x, residual=residual, activation=activation)

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from sparsejax._core.capacities import Capacity
 from sparsejax._core.faults import CapacityError, GridError
-from sparsejax.nn._module import Initializer, generating_layers
+from sparsejax.nn._base import Initializer, generating_layers
 from sparsejax.nn._observer import Generated, Observer, Source, watched_copy
 
 COLLECTION = "capacities"

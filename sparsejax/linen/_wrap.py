@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from flax import core, linen, nnx, traverse_util
 
 from sparsejax.linen._twin import is_trial, run_twin
-from sparsejax.nn._module import named_modules
+from sparsejax.nn._base import named_modules
 
 Path = tuple[Hashable, ...]
 

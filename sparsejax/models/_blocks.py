@@ -1,15 +1,13 @@
 """The parts that networks are made of."""
 
-import jax
+from collections.abc import Callable
 
 from sparsejax import nn  # isort: skip  (first, since it explains a missing Flax)
 from flax import nnx
 
 from sparsejax._values.tensor import SparseTensor
-
-
-def relu(x: SparseTensor) -> SparseTensor:
-    return x.with_features(jax.nn.relu(x.features))
+from sparsejax.nn._base import has_own_call, own_call
+from sparsejax.nn._folding import folded
 
 
 class ConvNorm(nn.SparseModule):
@@ -23,13 +21,24 @@ class ConvNorm(nn.SparseModule):
     def __init__(self, conv: nn.SparseModule, norm: nn.SparseModule) -> None:
         self.conv, self.norm = conv, norm
 
+    @own_call
     def __call__(self, x: SparseTensor) -> SparseTensor:
         """`norm(conv(x))`, with features `[rows out, O]`.
 
         Args:
             x: has features `[rows in, I]`.
         """
-        return self.norm(self.conv(x))
+        run = folded(self.conv, self.norm)
+        return run(x, None, None) if run else self.norm(self.conv(x))
+
+
+def then_relu(
+    layer: nn.SparseModule, x: SparseTensor, shortcut: Callable[[], SparseTensor] | None = None
+) -> SparseTensor:
+    """`relu(layer(x) + shortcut())`, in the convolution's own kernel if the layer's norm can be folded into that."""
+    if isinstance(layer, ConvNorm) and has_own_call(layer) and (run := folded(layer.conv, layer.norm)):
+        return run(x, shortcut() if shortcut else None, nnx.relu)
+    return (layer(x) + shortcut() if shortcut else layer(x)).map(nnx.relu)
 
 
 class ResidualBlock(nn.SparseModule):
@@ -52,4 +61,6 @@ class ResidualBlock(nn.SparseModule):
         Args:
             x: has features `[capacity, I]`.
         """
-        return relu(self.second(relu(self.first(x))) + (x if self.shortcut is None else self.shortcut(x)))
+        return then_relu(
+            self.second, then_relu(self.first, x), lambda: x if self.shortcut is None else self.shortcut(x)
+        )

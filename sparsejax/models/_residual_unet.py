@@ -10,7 +10,7 @@ from flax import nnx
 
 from sparsejax._core import arguments
 from sparsejax._values.tensor import SparseTensor, concat
-from sparsejax.models._blocks import ConvNorm, ResidualBlock, relu
+from sparsejax.models._blocks import ConvNorm, ResidualBlock, then_relu
 
 _MOMENTUM = 0.9  # sparse networks often train for hundreds of steps, too few for Flax's 0.99 to settle
 
@@ -94,12 +94,12 @@ class UNet(nn.SparseModule):
         given = arguments.instance("x", x, SparseTensor)
         with jax.named_scope(type(self).__name__):
             # The model's own keys stay inside it.
-            x = self.encoders[0](relu(self.stem(SparseTensor(x.features, x.grid))))
+            x = self.encoders[0](then_relu(self.stem, SparseTensor(x.features, x.grid)))
             skips = []
             for down, encoder in zip(self.downs, self.encoders[1:], strict=True):
                 skips.append(x)
-                x = encoder(relu(down(x)))
+                x = encoder(then_relu(down, x))
             for up, decoder, skip in reversed(list(zip(self.ups, self.decoders, skips, strict=True))):
-                x = decoder(concat([relu(up(x)), skip]))
+                x = decoder(concat([then_relu(up, x), skip]))
             x = self.head(x)
         return SparseTensor(x.features, x.grid, given.plans)

@@ -11,6 +11,7 @@ if importlib.util.find_spec("flax") is None:
 
 from sparsejax._core.publish import publish as _publish
 from sparsejax.nn._auto_jit import auto_jit
+from sparsejax.nn._base import SparseModule
 from sparsejax.nn._capacities import fit_capacities, get_capacities, set_capacities
 from sparsejax.nn._conv import (
     SparseConv1d,
@@ -30,11 +31,11 @@ from sparsejax.nn._conv import (
     SubMConv3d,
     SubMConv4d,
 )
-from sparsejax.nn._module import Sequential, SparseModule
 from sparsejax.nn._norms import BatchNorm, GroupNorm, SyncBatchNorm, convert_sync_batchnorm
 from sparsejax.nn._points import PointConv, PointConvTranspose
 from sparsejax.nn._pool import AvgPool, GlobalPool, MaxPool, UpsamplingNearest
 from sparsejax.nn._profile import LayerProfile, Profile, profile
+from sparsejax.nn._sequential import Sequential
 from sparsejax.nn._structure import Prune, UnionAdd
 
 __all__ = [

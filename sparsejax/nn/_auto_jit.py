@@ -11,9 +11,9 @@ from flax import nnx
 
 from sparsejax._core.faults import CapacityError, raise_first
 from sparsejax._core.tracing import is_concrete
+from sparsejax.nn._base import GeneratingModule, is_state
 from sparsejax.nn._blame import marked_layers
 from sparsejax.nn._growth import capacities_for, grow
-from sparsejax.nn._module import GeneratingModule, is_state
 from sparsejax.nn._rehearsal import rehearse
 from sparsejax.nn._step import Shapes, StepCall, run_guarded
 

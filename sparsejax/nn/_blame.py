@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from flax import nnx
 
 from sparsejax._core.faults import MOST_MARKS
-from sparsejax.nn._module import GeneratingModule, generating_layers, named_modules
+from sparsejax.nn._base import GeneratingModule, generating_layers, named_modules
 
 
 def mark_of(layer: GeneratingModule) -> int:

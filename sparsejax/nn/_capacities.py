@@ -6,8 +6,8 @@ from flax import nnx
 
 from sparsejax._core import arguments
 from sparsejax._core.capacities import Capacity, checked
+from sparsejax.nn._base import Model, generating_layers
 from sparsejax.nn._fitter import Fitter
-from sparsejax.nn._module import Model, generating_layers
 from sparsejax.nn._observer import Observer, watched_copy
 from sparsejax.nn._samples import Arguments, run_whole_or_unstacked, sample_arguments
 

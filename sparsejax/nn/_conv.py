@@ -2,11 +2,11 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import ClassVar, Required, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
@@ -14,14 +14,18 @@ from jax.typing import DTypeLike
 from sparsejax._core import arguments, capacities, limits
 from sparsejax._core.arguments import Ints
 from sparsejax._core.capacities import Capacity
+from sparsejax._core.dtypes import promoted_dtype
 from sparsejax._core.window import Window
-from sparsejax._ops.conv import conv
+from sparsejax._ops.conv import conv, conv_arguments, product_settings
+from sparsejax._ops.ending import Activation, Residual, ended
+from sparsejax._ops.folded_conv import FrozenNorm, folded_conv
 from sparsejax._values import geometry
 from sparsejax._values.grid import Grid
 from sparsejax._values.plan import Plan, single_plan, submanifold_plan
+from sparsejax._values.row_functions import Finish
 from sparsejax._values.tensor import Key, SparseTensor
+from sparsejax.nn._base import GeneratingModule, Initializer, SparseModule, own_call, scoped, tensor_argument
 from sparsejax.nn._conv_docs import INVERSE, ORDINARY, SUBMANIFOLD, TRANSPOSED, documented
-from sparsejax.nn._module import GeneratingModule, Initializer, SparseModule, scoped, tensor_argument
 from sparsejax.nn._observer import convolve, plan_ready
 from sparsejax.nn._plans import find_plan, generated_plan, key_argument, on_grid, on_output
 
@@ -57,6 +61,10 @@ class StandIn(nnx.Pytree):
     """A child of a convolution layer that does its arithmetic for it. The layer still finds the plan."""
 
     def __call__(self, features: jax.Array, plan: Plan) -> jax.Array:
+        raise NotImplementedError
+
+    def _with_norm(self, features: jax.Array, plan: Plan, norm: FrozenNorm) -> tuple[Finish, np.dtype]:
+        """What writes the result of this and then the norm, and that result's dtype."""
         raise NotImplementedError
 
 
@@ -102,21 +110,41 @@ class _Conv(SparseModule):
             nnx.Param((bias_init or initialise)(rngs.params(), shape[-1:], param_dtype)) if use_bias else None
         )
 
+    def _find_plan(self, x: SparseTensor) -> tuple[Plan, SparseTensor]:
+        """The plan to run on `x`, and `x` with any plan that the layer keeps."""
+        raise NotImplementedError
+
     @scoped
-    def _convolve(self, x: SparseTensor, find: Callable[[], tuple[Plan, SparseTensor]]) -> SparseTensor:
-        tensor_argument(x, self.in_features, "in_features")
-        plan, x = find()
+    def _convolve(self, x: SparseTensor, **given: Plan | Grid | None) -> SparseTensor:
+        plan, x = self._find_plan(tensor_argument(x, self.in_features, "in_features"), **given)
         plan_ready(self, plan)
         return on_output(convolve(self, self._stand_in() or self._in_floating_point, x.features, plan), plan, x)
+
+    @scoped
+    def _with_norm(self, x: SparseTensor, norm: FrozenNorm, residual: Residual, activation: Activation) -> SparseTensor:
+        """`activation(norm(self(x)) + residual)`, in one kernel."""
+        plan, x = self._find_plan(tensor_argument(x, self.in_features, "in_features"))
+        if stand_in := self._stand_in():
+            finish, dtype = stand_in._with_norm(x.features, plan, norm)
+        else:
+            features, kernel, bias, plan, groups = conv_arguments(*self._operands(x.features), plan, self.groups)
+            settings = product_settings(None, self.precision)
+            finish = functools.partial(folded_conv, features, kernel, bias, plan, groups, settings, norm)
+            dtype = promoted_dtype(features, kernel)
+        sites = on_output(jnp.zeros((plan.out_grid.capacity, 0), dtype), plan, x)
+        return ended(sites, finish, residual, activation, channels=self.out_features, repeatable=False)
 
     def _stand_in(self) -> StandIn | None:
         return next((child for child in vars(self).values() if isinstance(child, StandIn)), None)
 
-    def _in_floating_point(self, features: jax.Array, plan: Plan) -> jax.Array:
+    def _operands(self, features: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array | None]:
         kernel = self.kernel[...]
         if self.dtype is not None:
             features, kernel = features.astype(self.dtype), kernel.astype(self.dtype)
-        bias = None if self.bias is None else self.bias[...]
+        return features, kernel, None if self.bias is None else self.bias[...]
+
+    def _in_floating_point(self, features: jax.Array, plan: Plan) -> jax.Array:
+        features, kernel, bias = self._operands(features)
         return conv(features, kernel, plan, bias=bias, groups=self.groups, precision=self.precision)
 
 
@@ -137,6 +165,7 @@ class _SubMConv(_Conv):
         super().__init__(in_features, out_features, kernel_size, indice_key, **common)
         _, self.stride, self.padding, self.dilation = geometry.submanifold_window(self.ndim, kernel_size, dilation)
 
+    @own_call
     def __call__(self, x: SparseTensor, *, plan: Plan | None = None) -> SparseTensor:
         """Features `[capacity, out_features]` on the grid of `x`, with its kept plans.
 
@@ -144,14 +173,14 @@ class _SubMConv(_Conv):
             x: has features `[capacity, in_features]`.
             plan: a submanifold plan of the layer's window on the sites of `x`, to run in place of building one.
         """
+        return self._convolve(x, plan=plan)
 
+    def _find_plan(self, x: SparseTensor, plan: Plan | None = None) -> tuple[Plan, SparseTensor]:
         def build() -> Plan:
             return submanifold_plan(x.grid, self.kernel_size, dilation=self.dilation)
 
         window = Window(self.kernel_size, self.stride, self.padding, self.dilation)
-        return self._convolve(
-            x, lambda: find_plan(x, build, window, indice_key=self.indice_key, plan=plan, submanifold=True)
-        )
+        return find_plan(x, build, window, indice_key=self.indice_key, plan=plan, submanifold=True)
 
 
 class _SparseConv(_Conv, GeneratingModule):
@@ -178,6 +207,7 @@ class _SparseConv(_Conv, GeneratingModule):
         _, self.stride, self.padding, self.dilation = window
         self.capacity = capacities.checked(capacity)
 
+    @own_call
     def __call__(self, x: SparseTensor, *, plan: Plan | None = None, out_grid: Grid | None = None) -> SparseTensor:
         """Features `[rows out, out_features]` on the output sites, with the kept plans of `x`.
 
@@ -186,17 +216,19 @@ class _SparseConv(_Conv, GeneratingModule):
             plan: a plan of the layer's geometry from the sites of `x`, to run in place of building one.
             out_grid: the output's sites and rows, in place of those that the layer would generate. Not with `plan`.
         """
+        return self._convolve(x, plan=plan, out_grid=out_grid)
+
+    def _find_plan(
+        self, x: SparseTensor, plan: Plan | None = None, out_grid: Grid | None = None
+    ) -> tuple[Plan, SparseTensor]:
         window = Window(self.kernel_size, self.stride, self.padding, self.dilation)
 
         def build() -> Plan:
             return generated_plan(self, x.grid, window, self._transposed, self.output_padding, out_grid)
 
-        def find() -> tuple[Plan, SparseTensor]:
-            return find_plan(
-                x, build, window, indice_key=self.indice_key, plan=plan, out_grid=out_grid, transposed=self._transposed
-            )
-
-        return self._convolve(x, find)
+        return find_plan(
+            x, build, window, indice_key=self.indice_key, plan=plan, out_grid=out_grid, transposed=self._transposed
+        )
 
 
 class _SparseConvTranspose(_SparseConv):
@@ -246,6 +278,7 @@ class _SparseInverseConv(_Conv):
     ) -> None:
         super().__init__(in_features, out_features, kernel_size, indice_key, **common)
 
+    @own_call
     def __call__(self, x: SparseTensor, *, plan: Plan | None = None) -> SparseTensor:
         """Features `[rows out, out_features]` on the paired layer's input grid, with the kept plans of `x`.
 
@@ -254,9 +287,9 @@ class _SparseInverseConv(_Conv):
             plan: a plan from the sites of `x`, in place of the one under `indice_key`. It is run as it is, so
                 pass `plan.inverse()`.
         """
-        return self._convolve(x, lambda: (self._inverse_plan(x, plan), x))
+        return self._convolve(x, plan=plan)
 
-    def _inverse_plan(self, x: SparseTensor, plan: Plan | None) -> Plan:
+    def _find_plan(self, x: SparseTensor, plan: Plan | None = None) -> tuple[Plan, SparseTensor]:
         name = "plan"
         if plan is None:
             if self.indice_key is None or self.indice_key not in x.plans:
@@ -267,7 +300,7 @@ class _SparseInverseConv(_Conv):
             plan, name = x.plans[self.indice_key].inverse(), f"the inverse of indice_key={self.indice_key!r}"
         if single_plan(name, plan).kernel_size != self.kernel_size:
             raise ValueError(f"{name} has kernel_size={plan.kernel_size}, but the layer has {self.kernel_size}")
-        return on_grid(plan, x.grid, name)
+        return on_grid(plan, x.grid, name), x
 
 
 @documented(SUBMANIFOLD)

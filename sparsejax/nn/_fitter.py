@@ -17,7 +17,7 @@ from sparsejax._core.tracing import is_concrete, numpy_for
 from sparsejax._values.grid import Grid
 from sparsejax._values.neighbor_plan import NeighborPlan
 from sparsejax._values.plan import Plan
-from sparsejax.nn._module import GeneratingModule, is_users
+from sparsejax.nn._base import GeneratingModule, is_users
 from sparsejax.nn._observer import Call, Generated, Observer, Source
 from sparsejax.nn._traced_counts import note_when_run, note_when_used
 

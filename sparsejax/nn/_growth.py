@@ -10,8 +10,8 @@ import weakref
 from collections.abc import Iterable, Iterator, MutableMapping
 
 from sparsejax._core.capacities import Capacity
+from sparsejax.nn._base import GeneratingModule
 from sparsejax.nn._fitter import Need
-from sparsejax.nn._module import GeneratingModule
 from sparsejax.nn._step import Shapes
 
 _HEADROOM = 1.25

@@ -10,10 +10,32 @@ from jax.typing import DTypeLike
 
 from sparsejax._core import arguments
 from sparsejax._ops.batch_norm import batch_norm, index_groups
+from sparsejax._ops.ending import Activation, Residual
+from sparsejax._ops.folded_conv import FrozenNorm
 from sparsejax._ops.group_norm import group_count, group_norm
+from sparsejax._ops.normalise import checked_parameters
 from sparsejax._values.tensor import SparseTensor, floating_tensor
-from sparsejax.nn._module import Initializer, Model, SparseModule, change_class, named_modules, scoped, tensor_argument
+from sparsejax.nn._base import (
+    Initializer,
+    Model,
+    SparseModule,
+    change_class,
+    named_modules,
+    own_call,
+    scoped,
+    tensor_argument,
+)
 from sparsejax.nn._running import refuse_unpooled_stack
+
+
+class Foldable(SparseModule):
+    """A norm that the convolution before it may take on."""
+
+    dtype: DTypeLike | None
+
+    def _frozen(self, channels: int, use_running_average: bool | None) -> FrozenNorm | None:
+        """What a call on that many channels would do, or `None` if it would do anything but scale and shift them."""
+        raise NotImplementedError
 
 
 class _Norm(SparseModule):
@@ -59,10 +81,10 @@ class _Norm(SparseModule):
         )
 
     def _output(self, x: SparseTensor) -> SparseTensor:
-        return x if self.dtype is None else x.astype(self.dtype)
+        return x if self.dtype is None or x.dtype == self.dtype else x.astype(self.dtype)
 
 
-class BatchNorm(_Norm):
+class BatchNorm(_Norm, Foldable):
     """Batch normalisation over active rows: see `sparsejax.batch_norm`. `model.eval()` switches the mode.
 
     The parameters are `scale` and `bias`, and the running statistics `mean` and `var`, each `[num_features]`.
@@ -127,13 +149,23 @@ class BatchNorm(_Norm):
         self.mean = nnx.data(nnx.BatchStat(jnp.zeros(self.num_features, jnp.float32)) if track_running_stats else None)
         self.var = nnx.data(nnx.BatchStat(jnp.ones(self.num_features, jnp.float32)) if track_running_stats else None)
 
+    @own_call
     @scoped
-    def __call__(self, x: SparseTensor, use_running_average: bool | None = None) -> SparseTensor:
+    def __call__(
+        self,
+        x: SparseTensor,
+        use_running_average: bool | None = None,
+        *,
+        residual: Residual = None,
+        activation: Activation = None,
+    ) -> SparseTensor:
         """The normalised features `[capacity, num_features]`. In training it also updates the running statistics.
 
         Args:
             x: has features `[capacity, num_features]`.
             use_running_average: overrides the layer's mode for this call.
+            residual: a tensor on the same sites, or floats `[capacity, num_features]`, to add to the result.
+            activation: a function of each row, applied last. `nnx.relu` and `nnx.hard_swish` cost no further pass.
         """
         running = None if self.mean is None or self.var is None else (self.mean[...], self.var[...])
         frozen = self.use_running_average if use_running_average is None else use_running_average
@@ -147,12 +179,25 @@ class BatchNorm(_Norm):
             epsilon=self.epsilon,
             axis_name=self.axis_name,
             axis_index_groups=self.axis_index_groups,
+            residual=residual,
+            activation=activation,
         )
         if not (frozen or self._is_trial) and running is not None and self.mean is not None and self.var is not None:
             if self.axis_name is None:
                 refuse_unpooled_stack(x.grid, self.mean[...])
             self.mean[...], self.var[...] = running
         return self._output(x)
+
+    def _frozen(self, channels: int, use_running_average: bool | None) -> FrozenNorm | None:
+        frozen = self.use_running_average if use_running_average is None else use_running_average
+        if not frozen or self.mean is None or self.var is None or channels != self.num_features:
+            return None
+        mean, var = (
+            arguments.floats(f"running {name}", getattr(self, name)[...], (channels,)) for name in ("mean", "var")
+        )
+        scale, bias = (None if each is None else each[...] for each in (self.scale, self.bias))
+        parameters = checked_parameters(scale, bias, channels)
+        return FrozenNorm((mean, var), parameters, epsilon=arguments.number("epsilon", self.epsilon, 0))
 
     def set_view(self, use_running_average: bool | None = None) -> None:
         """Lets `nnx.view` switch the mode.
@@ -282,12 +327,15 @@ class GroupNorm(_Norm):
         )
         self.num_groups = group_count(num_groups, self.num_features)
 
+    @own_call
     @scoped
-    def __call__(self, x: SparseTensor) -> SparseTensor:
+    def __call__(self, x: SparseTensor, *, residual: Residual = None, activation: Activation = None) -> SparseTensor:
         """The normalised features `[capacity, num_features]`, on the same grid.
 
         Args:
             x: has features `[capacity, num_features]`.
+            residual: a tensor on the same sites, or floats `[capacity, num_features]`, to add to the result.
+            activation: a function of each row, applied last. `nnx.relu` and `nnx.hard_swish` cost no further pass.
         """
         x = group_norm(
             self._input(x),
@@ -295,5 +343,7 @@ class GroupNorm(_Norm):
             scale=None if self.scale is None else self.scale[...],
             bias=None if self.bias is None else self.bias[...],
             epsilon=self.epsilon,
+            residual=residual,
+            activation=activation,
         )
         return self._output(x)

@@ -18,8 +18,8 @@ from sparsejax._values.grid import Grid
 from sparsejax._values.neighbor_plan import NeighborPlan
 from sparsejax._values.plan import Plan
 from sparsejax._values.tensor import SparseTensor
+from sparsejax.nn._base import GeneratingModule, SparseModule, is_state, named_modules
 from sparsejax.nn._blame import mark_of
-from sparsejax.nn._module import GeneratingModule, SparseModule, is_state, named_modules
 from sparsejax.nn._norms import batch_norms
 from sparsejax.nn._samples import Arguments
 
@@ -92,6 +92,10 @@ def plan_ready(layer: nnx.Module, plan: Plan | NeighborPlan) -> None:
 def convolve(layer: nnx.Module, arithmetic: Arithmetic, features: jax.Array, plan: Plan) -> jax.Array:
     observer, name = _watching(layer)
     return observer.convolve(name, arithmetic, features, plan)
+
+
+def is_watched(layer: nnx.Module) -> bool:
+    return "_watch" in vars(layer)
 
 
 def _watching(layer: nnx.Module) -> _Watch:

@@ -14,7 +14,7 @@ from sparsejax._values.grid import Grid, same_sites, single_grid, with_fault
 from sparsejax._values.neighbor_plan import NeighborPlan
 from sparsejax._values.plan import Plan, single_plan, window_plan
 from sparsejax._values.tensor import Key, SparseTensor, checked_key
-from sparsejax.nn._module import GeneratingModule
+from sparsejax.nn._base import GeneratingModule
 from sparsejax.nn._observer import generate, source_of
 
 

@@ -20,8 +20,8 @@ from sparsejax._values.make_grid import MOST_AXES
 from sparsejax._values.neighbor_plan import NeighborPlan
 from sparsejax._values.point_plan import default_offset, described_window, point_plan, point_window
 from sparsejax._values.row_functions import with_harmless_padding
+from sparsejax.nn._base import GeneratingModule, scoped
 from sparsejax.nn._conv import uniform
-from sparsejax.nn._module import GeneratingModule, scoped
 from sparsejax.nn._observer import Source, generate, plan_ready
 
 

@@ -19,7 +19,7 @@ from sparsejax._values.plan import Plan, window_plan
 from sparsejax._values.resample import factor_window, refine
 from sparsejax._values.segments import REDUCTIONS
 from sparsejax._values.tensor import Key, SparseTensor
-from sparsejax.nn._module import GeneratingModule, SparseModule, scoped, tensor_argument
+from sparsejax.nn._base import GeneratingModule, SparseModule, scoped, tensor_argument
 from sparsejax.nn._observer import generate, plan_ready, source_of
 from sparsejax.nn._plans import find_plan, generated_plan, key_argument, on_output
 

@@ -9,8 +9,8 @@ from flax import nnx
 
 from sparsejax._core.faults import CapacityError, GridError
 from sparsejax._core.jax_compat import outside_any_trace
+from sparsejax.nn._base import GeneratingModule
 from sparsejax.nn._fitter import Fitter, Need
-from sparsejax.nn._module import GeneratingModule
 from sparsejax.nn._observer import watch
 from sparsejax.nn._step import StepCall
 

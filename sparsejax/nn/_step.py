@@ -10,7 +10,7 @@ from flax import nnx
 
 from sparsejax._core.faults import recorders
 from sparsejax._core.jax_compat import explicit_mesh_axes
-from sparsejax.nn._module import GeneratingModule, is_state
+from sparsejax.nn._base import GeneratingModule, is_state
 
 Shapes = tuple[tuple[int, ...], ...]
 

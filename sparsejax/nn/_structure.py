@@ -5,7 +5,7 @@ from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.capacities import Capacity
 from sparsejax._ops.structure import prune, union_add
 from sparsejax._values.tensor import SparseTensor, single_tensor
-from sparsejax.nn._module import GeneratingModule, SparseModule, scoped
+from sparsejax.nn._base import GeneratingModule, SparseModule, scoped
 from sparsejax.nn._observer import generate, source_of
 
 

@@ -7,7 +7,7 @@ reads what. It cannot show a Python branch that no sample takes, so `in_users_re
 import collections
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import jax
 from flax import nnx
@@ -18,7 +18,7 @@ from sparsejax._core.jax_compat import Jaxpr, Var
 from sparsejax._values.plan import Plan
 from sparsejax._values.tensor import SparseTensor
 from sparsejax.nn import BatchNorm
-from sparsejax.nn._module import is_users, named_modules
+from sparsejax.nn._base import is_users, named_modules
 from sparsejax.nn._observer import Arithmetic, Call, Generated, Observer, Source, watched_copy
 from sparsejax.nn._samples import Arguments
 
@@ -83,11 +83,11 @@ class _Marker(Observer):
         assert isinstance(norm, BatchNorm)
         self.calls[name] += 1
 
-        def marked(x: SparseTensor, use_running_average: bool | None = None) -> SparseTensor:
+        def marked(x: SparseTensor, use_running_average: bool | None = None, **ending: Any) -> SparseTensor:
             frozen = norm.use_running_average if use_running_average is None else use_running_average
             if frozen and name in self._norms:
                 x = x.with_features(checkpoint_name(x.features, _MARK + name))
-            return norm(x, use_running_average)
+            return norm(x, use_running_average, **ending)
 
         return call._replace(module=marked).run()
 

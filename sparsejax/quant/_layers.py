@@ -11,21 +11,26 @@ from jax.typing import DTypeLike
 from sparsejax import nn  # isort: skip  (first, since it explains a missing Flax)
 from flax import nnx
 
-from sparsejax._core import arguments
+from sparsejax import _kernels
 from sparsejax._core.arguments import ArrayLike
-from sparsejax._core.dtypes import accumulator_dtype, promoted
+from sparsejax._core.dtypes import accumulator_dtype, promoted_dtype
 from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.publish import publish
 from sparsejax._core.tracing import mesh_jit
-from sparsejax._ops.integer_conv import conv_bias_activation
+from sparsejax._ops.ending import Activation, Residual, apart
+from sparsejax._ops.folded_conv import FrozenNorm
+from sparsejax._ops.integer_conv import quantised_arguments
+from sparsejax._ops.normalise import Parameters
 from sparsejax._values.grid import Grid
 from sparsejax._values.plan import Plan
+from sparsejax._values.row_functions import Finish
 from sparsejax._values.tensor import SparseTensor, floating_tensor
+from sparsejax.backends._settings import Settings, requested_settings
+from sparsejax.backends.reference._quantised import LARGEST_CODE
+from sparsejax.nn._base import change_class, own_call, tensor_argument
 from sparsejax.nn._conv import StandIn, _Conv
-from sparsejax.nn._module import SparseModule, change_class, tensor_argument
+from sparsejax.nn._norms import Foldable
 
-_LIMIT = 127
-_NOT_FINITE = -128
 _LEAST_SHARE = 1 / 64
 
 
@@ -47,9 +52,9 @@ def quantize_weights(kernel: np.ndarray, bias: np.ndarray, largest: np.ndarray, 
     # precision, so half of its slack, in bits, becomes headroom for values that calibration did not see.
     strength = abs(by_group).max(0)
     gain = (strength / _or_one((strength * largest).max(0))).max(-1, keepdims=True)
-    in_scale = np.sqrt(np.maximum(gain * largest, _LEAST_SHARE)) / _or_one(gain) / _LIMIT
+    in_scale = np.sqrt(np.maximum(gain * largest, _LEAST_SHARE)) / _or_one(gain) / LARGEST_CODE
     scaled = (by_group * in_scale).reshape(kernel.shape)
-    out_scale = _or_one(abs(scaled).reshape(-1, outputs).max(0)) / _LIMIT
+    out_scale = _or_one(abs(scaled).reshape(-1, outputs).max(0)) / LARGEST_CODE
     scales = (each.astype(np.float32) for each in (in_scale[..., 0].T.ravel(), out_scale, bias))
     return Weights(np.rint(scaled / out_scale).astype(np.int8), *scales)
 
@@ -97,28 +102,35 @@ class Int8(StandIn):
             features: floats `[plan.in_grid.capacity, I]`. They saturate at `127 * in_scale`.
             plan: the layer's.
         """
-        features = arguments.floats("features", features)
-        weights = Weights(self.kernel[...], self.in_scale[...], self.out_scale[...], self.bias[...])
-        return _convolve(features, weights, plan, self.groups, self.dtype, self.param_dtype)
+        return self._with_norm(features, plan, None)[0](plan.out_grid, None, "identity")
+
+    def _with_norm(self, features: jax.Array, plan: Plan, norm: FrozenNorm | None) -> tuple[Finish, np.dtype]:
+        features, kernel = quantised_arguments(features, self.kernel[...], plan, self.groups)
+        weights = Weights(kernel, self.in_scale[...], self.out_scale[...], self.bias[...])
+        dtype = promoted_dtype(features, np.dtype(self.param_dtype)) if self.dtype is None else np.dtype(self.dtype)
+        return functools.partial(
+            _convolve, features, weights, norm, plan, self.groups, dtype, requested_settings(None)
+        ), dtype
 
 
-@functools.partial(jax.jit, static_argnames=("groups", "dtype", "param_dtype"))
+@mesh_jit("groups", "dtype", "settings", "activation")
 def _convolve(
-    features: jax.Array, weights: Weights, plan: Plan, groups: int, dtype: DTypeLike | None, param_dtype: DTypeLike
+    features: jax.Array,
+    weights: Weights,
+    norm: FrozenNorm | None,
+    plan: Plan,
+    groups: int,
+    dtype: np.dtype,
+    settings: Settings,
+    grid: Grid,
+    residual: jax.Array | None,
+    activation: str,
 ) -> jax.Array:
-    dtype = promoted(features[:0], jnp.zeros(0, param_dtype))[0].dtype if dtype is None else dtype
-    values = jnp.where(plan.in_grid.mask[:, None], features.astype(jnp.float32), 0)
-    codes = jnp.clip(jnp.rint(values * (1 / weights.in_scale)[None]), -_LIMIT, _LIMIT)
-    # The spare code marks what is not finite, which is then found without reading the floats again.
-    codes = jnp.where(jnp.isfinite(values), codes, _NOT_FINITE).astype(jnp.int8)
-    spoiled = jnp.where(
-        codes.min(initial=0) == _NOT_FINITE, 1, plan.out_grid._fault
-    )  # the epilogue takes it for a fault
-    sums = conv_bias_activation(
-        codes, weights.kernel, None, plan, in_scale=1, kernel_scale=1, out_scale=None, groups=groups
-    )
-    epilogue = Epilogue(spoiled, jnp.asarray(weights.out_scale), jnp.asarray(weights.bias), dtype=dtype)
-    return epilogue.finish(sums.astype(jnp.float32), plan.out_grid.mask)
+    kernel, in_scale, scale, shift = (jnp.asarray(each) for each in weights)
+    gains, scale, shift = (each.astype(np.float32) for each in (1 / in_scale, scale, shift))
+    epilogue = Epilogue(grid._fault, scale, shift, residual, activation=activation, dtype=dtype)
+    operands = gains, kernel.reshape(-1, *kernel.shape[-2:]), norm.after(epilogue, np.float32) if norm else epilogue
+    return _kernels.quantised_conv(features, *operands, plan._edges_onto(grid), settings=settings, groups=groups)
 
 
 def install(layer: _Conv, weights: Weights) -> None:
@@ -127,12 +139,12 @@ def install(layer: _Conv, weights: Weights) -> None:
     _set_children(layer, int8=stand_in, kernel=None, bias=None)
 
 
-class FoldedNorm(SparseModule):
+class FoldedNorm(Foldable):
     """What `quantize` makes of a `BatchNorm` that follows a convolution.
 
     Where only the library's containers can call the two, the convolution's weights do the norm's work, and this does
     nothing. Where your own module can, it might take the convolution's result without the norm. So there this keeps a
-    `gain` and a `shift`, which `jit` fuses with the convolution's own scale and bias.
+    `gain` and a `shift`, which in a `Sequential` join the convolution's own scale and bias.
 
     Attributes:
         folded: bool `[]` and true, if the convolution does the work; otherwise `None`. It tells `restore` of the fold.
@@ -144,12 +156,22 @@ class FoldedNorm(SparseModule):
     shift: nnx.Variable
     dtype: DTypeLike | None = None  # the norm's
 
-    def __call__(self, x: SparseTensor, use_running_average: bool | None = None) -> SparseTensor:
+    @own_call
+    def __call__(
+        self,
+        x: SparseTensor,
+        use_running_average: bool | None = None,
+        *,
+        residual: Residual = None,
+        activation: Activation = None,
+    ) -> SparseTensor:
         """`x` itself if the norm is `folded`, and otherwise `x * gain + shift`.
 
         Args:
             x: has features `[capacity, C]`.
             use_running_average: lets callers of the norm stay as they are. False is refused.
+            residual: a tensor on the same sites, or floats `[capacity, C]`, to add to the result.
+            activation: a function of each row, applied last. `nnx.relu` and `nnx.hard_swish` cost no further pass.
         """
         if use_running_average is not None and not use_running_average:
             raise ValueError(
@@ -158,7 +180,15 @@ class FoldedNorm(SparseModule):
         if self.folded is None:
             x = floating_tensor("x", tensor_argument(x, self.gain.shape[0], "num_features"))
             x = x.with_features(_scaled(x.features, x.grid, self.gain[...], self.shift[...]))
+        x = apart(x, residual, activation)
         return x if self.dtype is None else x.astype(self.dtype)
+
+    def _frozen(self, channels: int, use_running_average: bool | None) -> FrozenNorm | None:
+        if use_running_average is not None and not use_running_average:
+            return None
+        if self.folded is not None:
+            return FrozenNorm(None, Parameters(None, None))
+        return FrozenNorm(None, Parameters(self.gain[...], self.shift[...])) if self.gain.shape == (channels,) else None
 
 
 @mesh_jit()

@@ -1,0 +1,109 @@
+"""The container that runs layers in turn."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
+
+from flax import linen, nnx
+
+from sparsejax._core.epilogue import activation_name
+from sparsejax._values.tensor import SparseTensor
+from sparsejax.nn._base import SparseModule, has_own_call, named_modules, scoped, tensor_argument
+from sparsejax.nn._folding import folded
+from sparsejax.nn._norms import Foldable, _Norm
+
+Layer = Callable[..., Any]
+
+
+class Sequential(SparseModule):
+    """Runs layers in turn.
+
+    A norm and an `nnx.relu` or `nnx.hard_swish` after it run as one kernel. In evaluation mode, a `BatchNorm` and its
+    activation are folded into the convolution before them.
+
+    Args:
+        *layers: modules or functions. A `SparseModule` gets the tensor. Anything else (`nnx.relu`, `nnx.Linear`,
+            `nnx.Dropout`) runs through `SparseTensor.map`: it gets the features `[capacity, C]`, and must treat each
+            row alone. After a layer that returns an array, such as `GlobalPool`, it gets that array.
+
+    Example:
+        >>> x = sj.sparse_tensor(np.float32([[1], [3], [8]]), [[0], [1], [4]])
+        >>> rngs = nnx.Rngs(0)
+        >>> model = nn.Sequential(nn.SubMConv1d(1, 8, rngs=rngs), nn.BatchNorm(8, rngs=rngs), nnx.relu)
+        >>> model(x).features.shape
+        (3, 8)
+    """
+
+    def __init__(self, *layers: Layer) -> None:
+        for position, layer in enumerate(layers):
+            if not callable(layer) or isinstance(layer, type):
+                raise TypeError(f"layers[{position}] must be a module or a function; got {layer!r}")
+            if _counts_padding(layer):
+                raise TypeError(
+                    f"layers[{position}] is or holds Flax's BatchNorm, which would count padding rows; "
+                    "use sparsejax.nn.BatchNorm"
+                )
+        self.layers = nnx.List(layers)
+
+    @scoped
+    def __call__(self, x: SparseTensor, **options: object) -> Any:
+        """What the last layer gives: a `SparseTensor`, or an array if some layer made one.
+
+        Args:
+            x: has features `[capacity, C]`, with the channels that the first layer takes.
+            **options: each goes to the layers whose call takes it, as `use_running_average` goes to the norms and
+                `deterministic` to `nnx.Dropout`. One that no layer takes is an error.
+        """
+        for name in options:
+            if not any(_takes(layer, name) for layer in self.layers):
+                raise TypeError(f"no layer of this Sequential takes the argument {name!r}")
+        layers, position = list(self.layers), 0
+        while position < len(layers):
+            if position and not isinstance(x, SparseTensor):
+                x, taken = _with_options(layers[position], options)(x), 1
+            else:
+                x, taken = _run_next(layers[position : position + 3], x, options)
+            position += taken
+        return x
+
+
+def _run_next(layers: Sequence[Layer], x: SparseTensor, options: Mapping[str, Any]) -> tuple[Any, int]:
+    """Runs the first layer, and with it any of the others that its kernel can take on. Also says how many ran."""
+    first, (second, third) = layers[0], (*layers, None, None)[1:3]
+    call = _with_options(first, options)
+    if not isinstance(first, SparseModule):
+        return tensor_argument(x).map(call), 1
+    if call is first and (run := folded(first, second, options.get("use_running_average"))):
+        activation = activation_name(third)
+        return run(x, None, activation), 3 if activation else 2
+    if isinstance(first, _Norm) and has_own_call(first) and (activation := activation_name(second)):
+        return call(x, activation=activation), 2
+    return call(x), 1
+
+
+def _with_options(layer: Layer, options: Mapping[str, object]) -> Layer:
+    taken = {name: value for name, value in options.items() if _takes(layer, name)}
+    return functools.partial(layer, **taken) if taken else layer
+
+
+def _takes(layer: Layer, name: str) -> bool:
+    """Whether `layer(x, name=...)` is a call that the layer has a use for."""
+    if name in ("residual", "activation") and isinstance(layer, _Norm | Foldable) and has_own_call(layer):
+        return False  # they are for one norm, not for every one
+    call = layer.__call__ if isinstance(layer, nnx.Module) else layer
+    if getattr(call, "__func__", None) is Sequential.__call__:
+        return any(_takes(inner, name) for inner in cast(Sequential, layer).layers)
+    try:
+        inspect.signature(call).bind_partial(None, **{name: None})
+    except (TypeError, ValueError):  # the latter if it has no signature
+        return False
+    return True
+
+
+def _counts_padding(layer: object) -> bool:
+    if isinstance(layer, SparseModule):
+        return False
+    inner: list[object] = [*named_modules(layer).values()] if isinstance(layer, nnx.Module) else [layer]
+    inner += [value for module in inner if isinstance(module, nnx.bridge.ToNNX) for value in vars(module).values()]
+    return any(isinstance(module, nnx.BatchNorm | linen.BatchNorm) for module in inner)
