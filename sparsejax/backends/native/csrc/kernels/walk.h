@@ -53,19 +53,18 @@ class Walk {
       distinct_rows_ = distinct_rows(p_.target);
       p_.target.rows = distinct_rows_.data();
     }
-    // A task is a stripe of blocks, so that it searches each tap's pairs once. Padding gets stripes of its own.
-    const int64_t blocks = ceil_div(p_.active_targets, block_), padding = p_.target.capacity - p_.active_targets;
+    // A task is a stripe of blocks, so that it searches each tap's pairs once. The padding is one more task.
+    const int64_t blocks = ceil_div(p_.active_targets, block_), padded = p_.active_targets < p_.target.capacity;
     const int64_t stripes = std::min(ceil_div(blocks, 2), kStripesEach * workers_.size());
-    const int64_t padding_stripes = std::min(ceil_div(padding, block_), kStripesEach * workers_.size());
-    for (int64_t i = 0; i < std::min(workers_.size(), stripes + padding_stripes); ++i) {
+    for (int64_t i = 0; i < std::min(workers_.size(), stripes + padded); ++i) {
       scratch_.push_back({Scratch<Sum>(block_ * operation_.stride), Scratch<Sum>(operation_.spare),
                           Scratch<int64_t>(p_.taps), Scratch<int64_t>(p_.taps), Scratch<const Source*>(2 * block_),
                           Scratch<Sum*>(2 * block_)});
       std::memset(scratch_.back().spare.data(), 0, operation_.spare * sizeof(Sum));
     }
-    workers_.run(stripes + padding_stripes, [&](int64_t task, int64_t worker) {
-      if (task < stripes) return run_stripe(blocks * task / stripes, blocks * (task + 1) / stripes, scratch_[worker]);
-      clear_padding(padding * (task - stripes) / padding_stripes, padding * (task - stripes + 1) / padding_stripes);
+    workers_.run(stripes + padded, [&](int64_t task, int64_t worker) {
+      if (task < padded) return clear_padding();
+      run_stripe(blocks * (task - padded) / stripes, blocks * (task - padded + 1) / stripes, scratch_[worker]);
     });
   }
 
@@ -149,13 +148,13 @@ class Walk {
     }
   }
 
-  // Padding rows are mostly consecutive, and one long memset is much faster than many short ones.
-  void clear_padding(int64_t first, int64_t end) const {
-    for (int64_t slot = p_.active_targets + first, run; slot < p_.active_targets + end; slot += run) {
+  // Padding rows are mostly consecutive, and one long run is much quicker to clear than many short ones.
+  void clear_padding() const {
+    for (int64_t slot = p_.active_targets, run; slot < p_.target.capacity; slot += run) {
       const int64_t row = p_.target.row(slot);
       run = 1;
       if (row < 0) continue;
-      while (slot + run < p_.active_targets + end && p_.target.row(slot + run) == row + run) ++run;
+      while (slot + run < p_.target.capacity && p_.target.row(slot + run) == row + run) ++run;
       operation_.clear(row, run);
     }
   }
@@ -179,7 +178,7 @@ struct Rowwise {
   int64_t row_bytes;  // 0 if the result is not made of target rows
 
   void clear(int64_t row, int64_t count) const {
-    std::fill_n(static_cast<char*>(out) + row * row_bytes, count * row_bytes, char{});
+    if (row_bytes) clear_memory(static_cast<char*>(out) + row * row_bytes, count * row_bytes);
   }
 };
 

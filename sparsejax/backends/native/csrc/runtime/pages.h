@@ -1,0 +1,66 @@
+// Spares large buffers their page faults. XLA maps a step's scratch memory anew each time, so it arrives untouched.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <initializer_list>
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+namespace sparsejax {
+
+constexpr uintptr_t kHugePage = uintptr_t{2} << 20;
+
+inline uintptr_t huge_page_of(uintptr_t address) { return address & ~(kHugePage - 1); }
+
+// Faulting a buffer in 4 KiB at a time can cost more than the arithmetic. The hint covers the pages at both ends too,
+// which the buffer shares with its neighbours.
+inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  const uintptr_t address = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t begin = huge_page_of(address), end = huge_page_of(address + bytes + kHugePage - 1);
+  if (bytes >= kHugePage) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+#if defined(__linux__) && defined(MADV_FREE)
+// Only private memory with no file behind it turns to zeros, and the first call refuses any other.
+inline bool ask_for_zeros(void* pages, size_t bytes) {
+  return !madvise(pages, bytes, MADV_FREE) && !madvise(pages, bytes, MADV_DONTNEED);
+}
+
+// An emulator may accept the calls and ignore them, so they are tried once on memory of each kind.
+inline bool system_gives_zeros() {
+  for (int kind : {MAP_PRIVATE, MAP_SHARED}) {
+    void* pages = mmap(nullptr, kHugePage, PROT_READ | PROT_WRITE, kind | MAP_ANONYMOUS, -1, 0);
+    if (pages == MAP_FAILED) return false;
+    volatile char* mark = static_cast<char*>(pages);
+    *mark = 1;
+    const bool misleads = ask_for_zeros(pages, kHugePage) && *mark;
+    munmap(pages, kHugePage);
+    if (misleads) return false;
+  }
+  return true;
+}
+
+// Gives pages back to the system, after which they read as zeros and take no memory. False if it could not.
+inline bool release_pages(uintptr_t begin, uintptr_t end) {
+  static const bool trusted = system_gives_zeros();
+  return trusted && ask_for_zeros(reinterpret_cast<void*>(begin), end - begin);
+}
+#else
+inline bool release_pages(uintptr_t, uintptr_t) { return false; }
+#endif
+
+// Zeroes padding. Its whole huge pages are never written, so it costs next to no time or memory.
+inline void clear_memory(void* data, size_t bytes) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t begin = huge_page_of(address + kHugePage - 1), end = huge_page_of(address + bytes);
+  if (begin >= end || !release_pages(begin, end)) return void(std::memset(data, 0, bytes));
+  std::memset(data, 0, begin - address);
+  std::memset(reinterpret_cast<void*>(end), 0, address + bytes - end);
+}
+
+}  // namespace sparsejax
