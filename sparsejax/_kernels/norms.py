@@ -1,7 +1,7 @@
-"""The kernels of the norms. Only `moments`, `normalise`, `affine_slopes` and `row_slopes` run in a training step.
+"""The kernels of the norms.
 
-The other two are the transposes of the last two. `_ops/normalise.py` writes its tangents with them, and reverse mode
-then turns each into its twin.
+`affine_change` and `row_change` never run in a training step. `_ops/normalise.py` writes its tangents with them, and
+reverse mode then turns them into their transposes, `affine_slopes` and `row_slopes`.
 """
 
 from collections.abc import Iterator
@@ -35,23 +35,37 @@ def _sums_of(features: jax.Array, rows: SampleRows) -> ShapeDtypeStruct:
 
 def _zeros(results: Any, *operands: Any, **parameters: object) -> Any:
     *_, fault, _ = operands
-    epilogue = Epilogue(fault.fault if isinstance(fault, Epilogue) else fault)
-    return jax.tree.map(lambda result: epilogue.finish(jnp.zeros_like(result)), results)
+    return jax.tree.map(lambda result: Epilogue(fault).finish(jnp.zeros_like(result)), results)
 
 
 def _affine_examples() -> Iterator[tuple[Affine, SampleRows]]:
     draw, (_, batch, mask) = examples.Numbers(), examples.scattered_rows()
     order = jnp.asarray(np.argsort(np.where(mask, batch, 3), stable=True), jnp.int32)
     whole, by_sample = SampleRows(mask), SampleRows(mask, batch, order, samples=3)  # the last sample has no row
+    features = draw(len(mask), 19)
     for rows, activation, given in (
         (whole, "identity", ()),
-        (by_sample, "relu", ()),
-        (whole, "relu", ("result",)),
-        (by_sample, "h_swish", ("residual",)),
+        (by_sample, "relu", ("scale", "bias")),
+        (whole, "relu", ("scale", "result")),
+        (by_sample, "h_swish", ("bias", "residual")),
     ):
-        centre, scale, shift = (draw(rows.samples, 19) for _ in range(3))
-        residual, result = (draw(len(mask), 19) if name in given else None for name in ("residual", "result"))
-        yield Affine(draw(len(mask), 19), centre, scale, shift, residual, result, activation=activation), rows
+        centre, drift, spread = (draw(rows.samples, 19) for _ in range(3))
+        size = jnp.broadcast_to(rows.counts()[:, None], centre.shape).astype(centre.dtype)
+        statistics = Statistics(centre, drift / 8, 0.5 + abs(spread), size)
+        scale, bias, residual, result = (
+            draw(*shape) if name in given else None
+            for name, shape in {
+                "scale": [19],
+                "bias": [19],
+                "residual": features.shape,
+                "result": features.shape,
+            }.items()
+        )
+        yield Affine(features, statistics, scale, bias, residual, result, activation=activation, epsilon=0.25), rows
+
+
+def _some_sums(affine: Affine) -> Pair:
+    return jnp.cos(affine.statistics.centre), jnp.sin(affine.statistics.var)
 
 
 def _moments_shapes(features: jax.Array, fault: jax.Array, rows: SampleRows) -> object:
@@ -68,14 +82,28 @@ moments: Kernel[Statistics] = Kernel(
 )
 
 
+def _follow_examples() -> Iterator[Example]:
+    affine, _ = next(_affine_examples())
+    yield ((affine.features[0], abs(affine.features[1])), affine.statistics), {"momentum": 0.75}
+
+
+follow_statistics: Kernel[Pair] = Kernel(
+    reference.follow_statistics,
+    shapes=lambda running, statistics, momentum: jax.tree.map(_like, running),
+    empty=lambda results, running, statistics, momentum: running,
+    examples=_follow_examples,
+    jvp="definition",
+)
+
+
 def _normalise_examples() -> Iterator[Example]:
     for affine, rows in _affine_examples():
-        yield (affine.features, affine.centre, affine.epilogue(faults.NONE), rows), {}
+        yield (affine, None, faults.NONE, rows), {}
 
 
 normalise: Kernel[jax.Array] = Kernel(
     reference.normalise,
-    shapes=lambda features, *_: _like(features),
+    shapes=lambda affine, *_: _like(affine.features),
     empty=_zeros,
     examples=_normalise_examples,
     jvp="definition",
@@ -99,7 +127,7 @@ affine_slopes: Kernel[Pair] = Kernel(
 
 def _affine_change_examples() -> Iterator[Example]:
     for affine, rows in _affine_examples():
-        yield ((jnp.cos(affine.scale), jnp.sin(affine.shift)), affine, faults.NONE, rows), {}
+        yield (_some_sums(affine), affine, faults.NONE, rows), {}
 
 
 affine_change: Kernel[jax.Array] = Kernel(
@@ -118,7 +146,7 @@ def _row_slopes_shapes(cotangents: object, affine: Affine, *rest: object, with_r
 
 def _row_slopes_examples() -> Iterator[Example]:
     for index, (affine, rows) in enumerate(_affine_examples()):
-        cotangents = jnp.cos(affine.features), (jnp.cos(affine.scale), jnp.sin(affine.shift))
+        cotangents = jnp.cos(affine.features), _some_sums(affine)
         yield (cotangents, affine, faults.NONE, rows), {"with_residual": index > 1}
 
 

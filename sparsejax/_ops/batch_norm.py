@@ -1,7 +1,6 @@
 """Normalisation over the active rows of a batch."""
 
 import dataclasses
-import functools
 from collections.abc import Hashable, Sequence
 
 import jax
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from sparsejax import _kernels
 from sparsejax._core import arguments
 from sparsejax._core.affine import Pair, Statistics
 from sparsejax._core.arguments import ArrayLike
@@ -16,10 +16,12 @@ from sparsejax._core.tracing import mesh_jit
 from sparsejax._ops.ending import Activation, Residual, ended
 from sparsejax._ops.normalise import (
     Method,
+    Normalising,
+    Pool,
     checked_parameters,
     given_statistics,
     measured_statistics,
-    normalised,
+    shared_statistics,
     unpooled,
 )
 from sparsejax._values.grid import Grid
@@ -86,11 +88,11 @@ def batch_norm(
     elif use_running_average:
         raise ValueError("use_running_average=True needs running=(mean, var); got None")
     momentum, epsilon = arguments.number("momentum", momentum, 0, 1), arguments.number("epsilon", epsilon, 0)
-    axis = _Axis(tuple(axis_name) if isinstance(axis_name, list) else axis_name, index_groups(axis_index_groups))
-    pool = None if use_running_average else unpooled if axis_name is None else axis
-    method = Method(pool, False, epsilon, requested_settings(None))
-    statistics, running = _statistics(x.features, x.grid, running, method, momentum)
-    finish = functools.partial(normalised, x.features, statistics, parameters, method)
+    groups, name = index_groups(axis_index_groups), tuple(axis_name) if isinstance(axis_name, list) else axis_name
+    axis = None if use_running_average or name is None else _Axis(name, groups)
+    method = Method(None if use_running_average or axis else unpooled, False, epsilon, requested_settings(None))
+    statistics, running = _statistics(x.features, x.grid, running, method, axis, momentum)
+    finish = Normalising(x.features, statistics, parameters, method)
     return ended(x, finish, residual, activation), running
 
 
@@ -102,26 +104,21 @@ def index_groups(groups: object) -> tuple[tuple[int, ...], ...] | None:
     return tuple(tuple(arguments.integer("axis_index_groups", index, 0) for index in group) for group in groups)
 
 
-@mesh_jit("method", "momentum")
+@mesh_jit("method", "axis", "momentum")
 def _statistics(
-    features: jax.Array, grid: Grid, running: Running | None, method: Method, momentum: float
+    features: jax.Array, grid: Grid, running: Running | None, method: Method, axis: Pool | None, momentum: float
 ) -> tuple[Statistics, Running | None]:
-    if method.pool is None:
+    if axis:
+        statistics = shared_statistics(features, grid, method, axis)
+    elif method.pool:
+        statistics = measured_statistics(features, grid, method)
+    else:
         assert running is not None
         return given_statistics(*running, features.dtype), running
-    statistics = measured_statistics(features, grid, method)
-    return statistics, None if running is None else _updated(running, statistics, momentum)
-
-
-def _updated(running: Running, statistics: Statistics, momentum: float) -> Running:
-    centre, drift, var, count = (each[0] for each in statistics)
-    usable = (count >= 2) & jnp.isfinite(var.sum())  # a mean that is not finite spoils the variance too
-    unbiased = var * (1 + 1 / jnp.maximum(count - 1, 1))
-    mean, var = (
-        jnp.where(usable, momentum * old + (1 - momentum) * new.astype(old.dtype), old)
-        for old, new in zip(running, (centre + drift, unbiased), strict=True)
-    )
-    return mean, var
+    if running is not None:
+        measured = lax.stop_gradient(statistics)
+        running = _kernels.follow_statistics(running, measured, settings=method.settings, momentum=momentum)
+    return statistics, running
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,7 +17,7 @@ from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.pytree import PyTree, static
 from sparsejax._core.tracing import mesh_jit
 from sparsejax._ops.conv import run_conv
-from sparsejax._ops.normalise import Method, Parameters, given_statistics, normalised
+from sparsejax._ops.normalise import Method, Normalising, Parameters, given_statistics
 from sparsejax._values.grid import Grid
 from sparsejax._values.plan import Plan
 from sparsejax.backends._settings import Settings
@@ -98,6 +98,6 @@ def _folded_jvp(
     ) -> jax.Array:
         sums = run_conv(features, kernel, bias, plan, groups, settings._replace(forward_mode=True))
         statistics, method = norm.statistics(sums.shape[1], sums.dtype), Method(None, False, norm.epsilon, settings)
-        return normalised(sums, statistics, norm.parameters, method, grid, residual, activation)
+        return Normalising(sums, statistics, norm.parameters, method)(grid, residual, activation)
 
     return jax.jvp(apart, tuple(arrays), tangents[: len(arrays)])

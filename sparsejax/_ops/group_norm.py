@@ -1,7 +1,6 @@
 """Normalisation within each sample."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ from sparsejax._core import arguments
 from sparsejax._core.affine import Pair
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._ops.ending import Activation, Residual, ended
-from sparsejax._ops.normalise import Method, checked_parameters, measured_statistics, normalised
+from sparsejax._ops.normalise import Method, Normalising, checked_parameters, measured_statistics
 from sparsejax._values.tensor import SparseTensor, floating_tensor
 from sparsejax.backends._settings import requested_settings
 
@@ -47,7 +46,7 @@ def group_norm(
     parameters = checked_parameters(scale, bias, channels)
     method = Method(_Groups(groups), True, epsilon, requested_settings(None))
     statistics = measured_statistics(x.features, x.grid, method)
-    finish = functools.partial(normalised, x.features, statistics, parameters, method)
+    finish = Normalising(x.features, statistics, parameters, method)
     return ended(x, finish, residual, activation)
 
 

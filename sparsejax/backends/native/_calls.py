@@ -37,6 +37,7 @@ def table(isa: str) -> Table:
     }
     return {
         **{definition: functools.partial(function, isa) for definition, function in vectorised.items()},
+        reference.follow_statistics: follow_statistics,
         reference.sort_sites: sort_sites,
         reference.reach_sites: reach_sites,
         reference.link: link,
@@ -125,21 +126,22 @@ def moments(isa: str, call: Call, features: jax.Array, fault: jax.Array, rows: S
     return _run("moments", call.results, fault, rows.mask, rows.batch, features, isa=isa)
 
 
+def follow_statistics(call: Call, running: Pair, statistics: Statistics, *, momentum: float) -> Pair:
+    if any(each.dtype != statistics.var.dtype for each in running):
+        raise Declined
+    return _run("follow_statistics", call.results, *running, *statistics, momentum=np.float64(momentum))
+
+
 def normalise(
-    isa: str, call: Call, features: jax.Array, centre: jax.Array, epilogue: Epilogue, rows: SampleRows
+    isa: str, call: Call, affine: Affine, after: jax.Array | None, fault: jax.Array, rows: SampleRows
 ) -> jax.Array:
-    assert epilogue.scale is not None and epilogue.shift is not None
-    affine = Affine(features, centre, epilogue.scale, epilogue.shift, epilogue.residual, activation=epilogue.activation)
-    return _run(
-        "normalise", call.results, *_affine(affine, epilogue.fault, rows), isa=isa, activation=_activation(affine)
-    )
+    return _on_affine("normalise", isa, call.results, [after], affine, fault, rows)
 
 
 def affine_slopes(
     isa: str, call: Call, cotangent: jax.Array, affine: Affine, fault: jax.Array, rows: SampleRows
 ) -> Pair:
-    operands = cotangent, *_affine(affine, fault, rows)
-    return _run("affine_slopes", call.results, *operands, isa=isa, activation=_activation(affine))
+    return _on_affine("affine_slopes", isa, call.results, [cotangent], affine, fault, rows)
 
 
 def row_slopes(
@@ -153,8 +155,9 @@ def row_slopes(
     with_residual: bool,
 ) -> tuple[jax.Array, jax.Array | None]:
     results = call.results if with_residual else (call.results[0], _ABSENT)
-    operands = cotangents[0], *cotangents[1], *_affine(affine, fault, rows)
-    for_features, for_residual = _run("row_slopes", results, *operands, isa=isa, activation=_activation(affine))
+    for_features, for_residual = _on_affine(
+        "row_slopes", isa, results, jax.tree.leaves(cotangents), affine, fault, rows
+    )
     return for_features, for_residual if with_residual else None
 
 
@@ -221,9 +224,12 @@ def _epilogue(epilogue: Epilogue) -> list[ArrayLike | None]:
     return [epilogue.fault, epilogue.scale, epilogue.shift, epilogue.residual, epilogue.gate_scale]
 
 
-def _affine(affine: Affine, fault: ArrayLike, rows: SampleRows) -> list[ArrayLike | None]:
-    vectors = affine.centre, affine.scale, affine.shift
-    return [fault, rows.mask, rows.batch, affine.features, *vectors, affine.residual, affine.result]
+def _on_affine(
+    handler: str, isa: str, results: Any, first: list[Any], affine: Affine, fault: jax.Array, rows: SampleRows
+) -> Any:
+    parts = affine.features, *affine.statistics, affine.scale, affine.bias, affine.residual, affine.result
+    attributes = {"isa": isa, "activation": _activation(affine), "epsilon": np.float64(affine.epsilon)}
+    return _run(handler, results, *first, fault, rows.mask, rows.batch, *parts, **attributes)
 
 
 def _activation(parts: Epilogue | Affine) -> int:

@@ -4,11 +4,10 @@
 that of the features.
 """
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 
+from sparsejax._core import faults
 from sparsejax._core.affine import Affine, Pair, Statistics
 from sparsejax._core.dtypes import accumulator_dtype
 from sparsejax._core.epilogue import Epilogue
@@ -31,20 +30,31 @@ def moments(call: Call, features: jax.Array, fault: Record, rows: SampleRows) ->
     return Statistics.about(centre, mean(centred), mean(jnp.square(centred)), jnp.broadcast_to(count, centre.shape))
 
 
-def normalise(call: Call, features: jax.Array, centre: jax.Array, epilogue: Epilogue, rows: SampleRows) -> jax.Array:
-    """`features - centre`, finished by an epilogue whose scale and shift are `[S, C]`."""
-    return _for_rows(epilogue, rows).finish(_centred(features, centre, rows), rows.mask).astype(features.dtype)
+def follow_statistics(call: Call, running: Pair, statistics: Statistics, *, momentum: float) -> Pair:
+    """Moves a running mean and variance `[C]` toward one sample's, if those are finite and of at least two rows."""
+    centre, drift, var, size = (each[0] for each in statistics)
+    usable = (size >= 2) & jnp.isfinite(var).all()  # a mean that is not finite spoils the variance too
+    unbiased = var * (1 + 1 / jnp.maximum(size - 1, 1))
+    mean, var = (
+        jnp.where(usable, momentum * old + (1 - momentum) * new.astype(old.dtype), old)
+        for old, new in zip(running, (centre + drift, unbiased), strict=True)
+    )
+    return mean, var
+
+
+def normalise(call: Call, affine: Affine, after: jax.Array | None, fault: Record, rows: SampleRows) -> jax.Array:
+    """What `Affine` describes. A backend may wait for the array `after`, which it does not read."""
+    centred = _centred(affine.features, affine.statistics.centre, rows)
+    return _epilogue(affine, fault, rows).finish(centred, rows.mask).astype(affine.features.dtype)
 
 
 def affine_slopes(call: Call, cotangent: jax.Array, affine: Affine, fault: Record, rows: SampleRows) -> Pair:
-    """The gradients `[S, C]` of `normalise` for its shift and its scale."""
-    slopes = _through_activation(cotangent, affine, rows)
-    weighted = slopes * _centred(affine.features, affine.centre, rows)
-    return Epilogue(fault).finish(_sums(slopes, rows)), Epilogue(fault).finish(_sums(weighted, rows))
+    """Each sample's part `[S, C]` of the gradients for the bias and the scale."""
+    return _line_sums(_through_activation(cotangent, affine, rows), affine, fault, rows)
 
 
 def affine_change(call: Call, changes: Pair, affine: Affine, fault: Record, rows: SampleRows) -> jax.Array:
-    """The transpose of `affine_slopes`: how `normalise` follows changes of its shift and its scale."""
+    """The transpose of `affine_slopes`: how `normalise` follows changes of each sample's bias and scale."""
     change = _through_activation(_line(changes, affine, rows), affine, rows)
     return Epilogue(fault, dtype=affine.features.dtype).finish(change, rows.mask)
 
@@ -59,44 +69,63 @@ def row_slopes(
     with_residual: bool,
 ) -> tuple[jax.Array, jax.Array | None]:
     """The gradients `[N, C]` for the features and any residual. It is the transpose of `row_change`."""
-    slopes = _through_activation(cotangents[0], affine, rows)
+    slopes, (first, second) = _through_activation(cotangents[0], affine, rows), cotangents[1]
+    direct = slopes * _spread(affine.scaled(affine.reciprocal_spread()), rows)
+    by_statistics = _line((first * _share(affine), second * _share(affine)), affine, rows)
     finish = Epilogue(fault, dtype=affine.features.dtype).finish
-    for_features = finish(slopes * _spread(affine.scale, rows) + _line(cotangents[1], affine, rows), rows.mask)
-    return for_features, finish(slopes, rows.mask) if with_residual else None
+    return finish(direct + by_statistics, rows.mask), finish(slopes, rows.mask) if with_residual else None
 
 
 def row_change(
     call: Call, changes: tuple[jax.Array, jax.Array | None], affine: Affine, fault: Record, rows: SampleRows
 ) -> tuple[jax.Array, Pair]:
-    """For changes of the features and any residual: that of `normalise`, and two sums that give those of the moments.
+    """For changes of the features and any residual: that of `normalise` with fixed statistics, and that of those.
 
-    The sums are of the features' change, and of that times `features - centre`.
+    The latter is these rows' part in the changes of the mean and of `sqrt(var + epsilon)`, each over that root.
     """
     moved = _active(changes[0], rows)
-    change = moved * _spread(affine.scale, rows) + (0 if changes[1] is None else _active(changes[1], rows))
+    change = moved * _spread(affine.scaled(affine.reciprocal_spread()), rows)
+    change += 0 if changes[1] is None else _active(changes[1], rows)
+    first, second = _line_sums(moved, affine, fault, rows)
     return (
         Epilogue(fault, dtype=changes[0].dtype).finish(_through_activation(change, affine, rows), rows.mask),
-        affine_slopes(call, moved, affine.without_activation(), fault, rows),
+        (first * _share(affine), second * _share(affine)),
     )
 
 
+def _share(affine: Affine) -> jax.Array:
+    return affine.reciprocal_spread() / jnp.maximum(affine.statistics.size, 1)
+
+
+def _epilogue(affine: Affine, fault: Record, rows: SampleRows) -> Epilogue:
+    """It finishes `features - centre`."""
+    scale = affine.scaled(affine.reciprocal_spread())
+    shift = (0 if affine.bias is None else affine.bias[None]) - affine.statistics.drift * scale
+    residual = None if affine.residual is None else _active(affine.residual, rows)
+    return Epilogue(fault, _spread(scale, rows), _spread(shift, rows), residual, activation=affine.activation)
+
+
 def _through_activation(slopes: jax.Array, affine: Affine, rows: SampleRows) -> jax.Array:
-    epilogue = _for_rows(affine.epilogue(None), rows)
+    epilogue = _epilogue(affine, faults.NONE, rows)
     if affine.result is None:
-        residual = None if affine.residual is None else _active(affine.residual, rows)
-        value = dataclasses.replace(epilogue, residual=residual).affine(_centred(affine.features, affine.centre, rows))
+        value = epilogue.affine(_centred(affine.features, affine.statistics.centre, rows))
     else:
         value = _active(affine.result, rows)
     return epilogue.times_slope(_active(slopes, rows), value)
 
 
 def _line(terms: Pair, affine: Affine, rows: SampleRows) -> jax.Array:
-    return _spread(terms[0], rows) + _spread(terms[1], rows) * _centred(affine.features, affine.centre, rows)
+    """`terms[0] + terms[1] * standard`."""
+    gain = terms[1] * affine.reciprocal_spread()
+    centred = _centred(affine.features, affine.statistics.centre, rows)
+    return _spread(terms[0] - affine.statistics.drift * gain, rows) + _spread(gain, rows) * centred
 
 
-def _for_rows(epilogue: Epilogue, rows: SampleRows) -> Epilogue:
-    assert epilogue.scale is not None and epilogue.shift is not None
-    return dataclasses.replace(epilogue, scale=_spread(epilogue.scale, rows), shift=_spread(epilogue.shift, rows))
+def _line_sums(values: jax.Array, affine: Affine, fault: Record, rows: SampleRows) -> Pair:
+    """The transpose of `_line`: the sums of `values`, and of `values * standard`."""
+    centred = _centred(affine.features, affine.statistics.centre, rows)
+    total, weighted = (Epilogue(fault).finish(_sums(each, rows)) for each in (values, values * centred))
+    return total, (weighted - affine.statistics.drift * total) * affine.reciprocal_spread()
 
 
 def _active(values: jax.Array, rows: SampleRows) -> jax.Array:

@@ -64,32 +64,37 @@ void measure(const Kernels& kernels, const Batch& rows) {
 void normalise_and_back(const Kernels& kernels, const Batch& rows) {
   ++cases;
   const Numbers x = rows.for_rows(true), residual = rows.for_rows(true), g = rows.for_rows(true);
-  const Numbers centre = rows.for_samples(true), scale = rows.for_samples(true), shift = rows.for_samples(true);
-  const Numbers offsets = rows.for_samples(true), gains = rows.for_samples(true);
+  const Numbers scale(rows.wide(), rows.p.channels, true), bias(rows.wide(), rows.p.channels, true);
+  const Numbers of_mean = rows.for_samples(true), of_spread = rows.for_samples(true);
+  // With an epsilon of 3, these statistics make every factor a power of two.
+  Numbers centre = rows.for_samples(true), drift = rows.for_samples(true), var = centre, size = centre;
+  for (Numbers* ones : {&var, &size}) std::fill(ones->values.begin(), ones->values.end(), 1), ones->encode();
   Numbers out = rows.for_rows(false), for_x = out, for_residual = out;
-  Numbers for_shift = rows.for_samples(false), for_scale = for_shift;
+  Numbers for_bias = rows.for_samples(false), for_scale = for_bias;
   rows.for_each_number([&](int64_t at, int64_t own) {
-    const double centred = x.values[at] - centre.values[own];
-    const double value = centred * scale.values[own] + shift.values[own] + residual.values[at];
+    const int64_t channel = at % rows.p.channels;
+    const double standard = (x.values[at] - centre.values[own] - drift.values[own]) / 2;
+    const double value = standard * scale.values[channel] + bias.values[channel] + residual.values[at];
     const double slope = value > 0 ? g.values[at] : 0;
     out.values[at] = value > 0 ? value : 0;
-    for_x.values[at] = slope * scale.values[own] + offsets.values[own] + gains.values[own] * centred;
+    for_x.values[at] = (slope * scale.values[channel] + of_mean.values[own] + of_spread.values[own] * standard) / 2;
     for_residual.values[at] = slope;
-    for_shift.values[own] += slope;
-    for_scale.values[own] += slope * centred;
+    for_bias.values[own] += slope;
+    for_scale.values[own] += slope * standard;
   });
-  for (Numbers* expected : {&out, &for_x, &for_residual, &for_shift, &for_scale}) expected->encode();
+  for (Numbers* expected : {&out, &for_x, &for_residual, &for_bias, &for_scale}) expected->encode();
 
   Threads threads(1 + cases % 4);
-  std::vector<char> first(x.bytes.size(), 1), second = first, shifts(shift.bytes.size(), 1), scales = shifts;
-  Affine affine{x.bytes.data(), centre.bytes.data(), scale.bytes.data(), shift.bytes.data(), residual.bytes.data(),
-                nullptr,        Activation::kRelu};
+  std::vector<char> first(x.bytes.size(), 1), second = first, biases(centre.bytes.size(), 1), scales = biases;
+  const Statistics statistics{centre.bytes.data(), drift.bytes.data(), var.bytes.data(), size.bytes.data()};
+  Affine affine{x.bytes.data(),        statistics, scale.bytes.data(), bias.bytes.data(),
+                residual.bytes.data(), nullptr,    Activation::kRelu,  3};
   kernels.normalise(rows.p, affine, first.data(), threads.workers);
   expect(first == out.bytes, "the norm");
   if (cases % 4 < 2) std::swap(affine.residual = out.bytes.data(), affine.result);
-  kernels.affine_slopes(rows.p, affine, g.bytes.data(), shifts.data(), scales.data(), threads.workers);
-  expect(shifts == for_shift.bytes && scales == for_scale.bytes, "the slopes of the shift and the scale");
-  kernels.row_slopes(rows.p, affine, g.bytes.data(), offsets.bytes.data(), gains.bytes.data(), first.data(),
+  kernels.affine_slopes(rows.p, affine, g.bytes.data(), biases.data(), scales.data(), threads.workers);
+  expect(biases == for_bias.bytes && scales == for_scale.bytes, "the slopes of the bias and the scale");
+  kernels.row_slopes(rows.p, affine, g.bytes.data(), of_mean.bytes.data(), of_spread.bytes.data(), first.data(),
                      second.data(), threads.workers);
   expect(first == for_x.bytes && second == for_residual.bytes, "the slopes of the rows");
 }

@@ -83,15 +83,17 @@ struct RowProblem {
 
 // As in _core/affine.py. Each is [samples, channels], in the accumulator's type.
 struct Statistics {
-  void *centre, *drift, *var, *count;
+  void *centre, *drift, *var, *size;
 };
 
-// The parts that _core/affine.py describes. The last two arrays may be null.
+// The parts that _core/affine.py describes. The last four arrays may be null.
 struct Affine {
-  const void* features;                // [capacity, channels]
-  const void *centre, *scale, *shift;  // [samples, channels], in the accumulator's type
-  const void *residual, *result;       // as the features
+  const void* features;  // [capacity, channels]
+  Statistics statistics;
+  const void *scale, *bias;       // [channels], in the accumulator's type
+  const void *residual, *result;  // as the features
   Activation activation;
+  double epsilon;
 };
 
 // It takes int8 codes, or floats of at most 32 bits with the `gains [inputs]` that make codes of them. Those get a
@@ -112,11 +114,11 @@ struct Kernels {
 
   void (*moments)(const RowProblem&, const void* features, const Statistics&, const Workers&);
   void (*normalise)(const RowProblem&, const Affine&, void* out, const Workers&);
-  void (*affine_slopes)(const RowProblem&, const Affine&, const void* cotangent, void* for_shift, void* for_scale,
+  void (*affine_slopes)(const RowProblem&, const Affine&, const void* cotangent, void* for_bias, void* for_scale,
                         const Workers&);
   // It may be given no `for_residual`.
-  void (*row_slopes)(const RowProblem&, const Affine&, const void* cotangent, const void* offsets, const void* gains,
-                     void* for_features, void* for_residual, const Workers&);
+  void (*row_slopes)(const RowProblem&, const Affine&, const void* cotangent, const void* of_mean,
+                     const void* of_spread, void* for_features, void* for_residual, const Workers&);
 };
 
 }  // namespace sparsejax

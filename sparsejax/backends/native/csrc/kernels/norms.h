@@ -51,7 +51,7 @@ struct Moments {
         static_cast<T*>(out.centre)[at] = centre;
         static_cast<T*>(out.drift)[at] = static_cast<T>(all[i] - centre + offset);
         static_cast<T*>(out.var)[at] = static_cast<T>(var < 0 ? 0 : var);
-        static_cast<T*>(out.count)[at] = static_cast<T>(count);
+        static_cast<T*>(out.size)[at] = static_cast<T>(count);
       }
     }
   }
@@ -93,6 +93,24 @@ struct Moments {
   }
 };
 
+// What a norm multiplies and adds after it has taken off the centre, for each sample and channel.
+template <class T>
+struct Coefficients {
+  const Scratch<T> reciprocal_spread, scale, shift;
+
+  Coefficients(const RowProblem& p, const Affine& parts)
+      : reciprocal_spread(p.samples * p.channels), scale(p.samples * p.channels), shift(p.samples * p.channels) {
+    const auto [centre, drift, var, size] = parts.statistics;
+    for (int64_t at = 0; at < p.samples * p.channels; ++at) {
+      reciprocal_spread[at] = entry(size, at) > 0 ? 1 / std::sqrt(entry(var, at) + parts.epsilon) : 1;
+      scale[at] = reciprocal_spread[at] * (parts.scale ? entry(parts.scale, at % p.channels) : 1);
+      shift[at] = (parts.bias ? entry(parts.bias, at % p.channels) : 0) - entry(drift, at) * scale[at];
+    }
+  }
+
+  static T entry(const void* values, int64_t at) { return static_cast<const T*>(values)[at]; }
+};
+
 // An `Affine` in vectors. `at` counts numbers in the arrays of rows, and `own` in those of samples.
 template <class Stored>
 struct AffineView {
@@ -101,13 +119,13 @@ struct AffineView {
   const T *centre, *scale, *shift;
   Activation activation;
 
-  explicit AffineView(const Affine& parts)
+  AffineView(const Affine& parts, const Coefficients<T>& coefficients)
       : features(static_cast<const Stored*>(parts.features)),
         residual(static_cast<const Stored*>(parts.residual)),
         result(static_cast<const Stored*>(parts.result)),
-        centre(static_cast<const T*>(parts.centre)),
-        scale(static_cast<const T*>(parts.scale)),
-        shift(static_cast<const T*>(parts.shift)),
+        centre(static_cast<const T*>(parts.statistics.centre)),
+        scale(coefficients.scale.data()),
+        shift(coefficients.shift.data()),
         activation(parts.activation) {}
 
   SPARSEJAX_INLINE Vector<T> centred(int64_t at, int64_t own, int64_t lanes) const {
@@ -146,8 +164,7 @@ void write_rows(const RowProblem& p, std::initializer_list<void*> results, const
       if (!result) continue;
       Stored* to = static_cast<Stored*>(result) + first * p.channels;
       const int64_t size = (end - first) * p.channels;
-      if (!active) clear_memory(to, size * sizeof(Stored));
-      for (int64_t i = 0; active && i < size; i += kLanes<Stored>) store_some(to + i, Vector<Stored>{} + NAN, size - i);
+      active ? fill_with_nan(to, size) : clear_memory(to, size * sizeof(Stored));
     }
   });
 }
@@ -157,7 +174,8 @@ struct Normalise {
   using T = Accumulator<Stored>;
 
   static void run(const RowProblem& p, const Affine& parts, void* out, const Workers& workers) {
-    const AffineView<Stored> affine(parts);
+    const Coefficients<T> coefficients(p, parts);
+    const AffineView<Stored> affine(parts, coefficients);
     write_rows<Stored>(p, {out}, workers, [=](int64_t at, int64_t own, int64_t lanes) SPARSEJAX_INLINE_LAMBDA {
       const Vector<T> value = affine.value(affine.centred(at, own, lanes), at, own, lanes);
       store_some(static_cast<Stored*>(out) + at, activated<T>(value, affine.activation), lanes);
@@ -169,15 +187,25 @@ template <class Stored>
 struct RowSlopes {
   using T = Accumulator<Stored>;
 
-  static void run(const RowProblem& p, const Affine& parts, const void* cotangent, const void* offsets,
-                  const void* gains, void* for_features, void* for_residual, const Workers& workers) {
-    const AffineView<Stored> affine(parts);
+  static void run(const RowProblem& p, const Affine& parts, const void* cotangent, const void* of_mean,
+                  const void* of_spread, void* for_features, void* for_residual, const Workers& workers) {
+    const Coefficients<T> coefficients(p, parts);
+    const AffineView<Stored> affine(parts, coefficients);
+    // What reaches a row through the statistics is `offset + gain * centred`.
+    const Scratch<T> terms(2 * p.samples * p.channels);
+    T *offsets = terms.data(), *gains = offsets + p.samples * p.channels;
+    for (int64_t at = 0; at < p.samples * p.channels; ++at) {
+      const T reciprocal = coefficients.reciprocal_spread[at];
+      const T share = reciprocal / std::max<T>(coefficients.entry(parts.statistics.size, at), 1);
+      gains[at] = coefficients.entry(of_spread, at) * share * reciprocal;
+      offsets[at] =
+          coefficients.entry(of_mean, at) * share - coefficients.entry(parts.statistics.drift, at) * gains[at];
+    }
     const auto write = [=](int64_t at, int64_t own, int64_t lanes) SPARSEJAX_INLINE_LAMBDA {
       const Vector<T> centred = affine.centred(at, own, lanes);
       const Vector<T> given = load_some(static_cast<const Stored*>(cotangent) + at, lanes);
       const Vector<T> slopes = affine.times_slope(given, centred, at, own, lanes);
-      const Vector<T> line = load_some(static_cast<const T*>(offsets) + own, lanes) +
-                             load_some(static_cast<const T*>(gains) + own, lanes) * centred;
+      const Vector<T> line = load_some(offsets + own, lanes) + load_some(gains + own, lanes) * centred;
       store_some(static_cast<Stored*>(for_features) + at, slopes * load_some(affine.scale + own, lanes) + line, lanes);
       if (for_residual) store_some(static_cast<Stored*>(for_residual) + at, slopes, lanes);
     };
@@ -190,8 +218,9 @@ struct AffineSlopes {
   using T = Accumulator<Stored>;
   static constexpr int64_t kBatch = 64;  // rows that are summed in the accumulator's type
 
-  static void run(const RowProblem& p, const Affine& parts, const void* cotangent, void* for_shift, void* for_scale,
+  static void run(const RowProblem& p, const Affine& parts, const void* cotangent, void* for_bias, void* for_scale,
                   const Workers& workers) {
+    const Coefficients<T> coefficients(p, parts);
     const Stretches stretches(p);
     const int64_t stride = round_up(p.channels, kLanes<T>);
     const Scratch<double> sums(2 * stride * stretches.size());
@@ -201,7 +230,7 @@ struct AffineSlopes {
       std::fill_n(own, 2 * stride, 0);
       stretches.for_each_batch<kBatch>(stretch, [&](const int64_t* rows, int64_t size) {
         T* batch = &spare[2 * stride * worker];
-        add_rows(AffineView<Stored>(parts), static_cast<const Stored*>(cotangent), p.channels,
+        add_rows(AffineView<Stored>(parts, coefficients), static_cast<const Stored*>(cotangent), p.channels,
                  stretches.sample(stretch) * p.channels, rows, size, batch, stride);
         for (int64_t i = 0; i < 2 * stride; ++i) own[i] += batch[i];
       });
@@ -213,8 +242,11 @@ struct AffineSlopes {
       for (; stretch < stretches.size() && stretches.sample(stretch) == sample; ++stretch) {
         for (int64_t i = 0; i < 2 * stride; ++i) all[i] += sums[2 * stride * stretch + i];
       }
-      std::copy_n(&all[0], p.channels, static_cast<T*>(for_shift) + sample * p.channels);
-      std::copy_n(&all[stride], p.channels, static_cast<T*>(for_scale) + sample * p.channels);
+      for (int64_t i = 0, at = sample * p.channels; i < p.channels; ++i, ++at) {
+        const double weighted = all[stride + i] - coefficients.entry(parts.statistics.drift, at) * all[i];
+        static_cast<T*>(for_bias)[at] = static_cast<T>(all[i]);
+        static_cast<T*>(for_scale)[at] = static_cast<T>(weighted * coefficients.reciprocal_spread[at]);
+      }
     }
   }
 

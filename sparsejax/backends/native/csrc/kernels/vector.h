@@ -99,6 +99,11 @@ SPARSEJAX_INLINE void narrow(const Accumulator<Stored>* from, Stored* to, int64_
 }
 
 template <class Stored>
+void fill_with_nan(Stored* to, int64_t size) {
+  for (int64_t i = 0; i < size; i += kLanes<Stored>) store_some(to + i, Vector<Stored>{} + NAN, size - i);
+}
+
+template <class Stored>
 SPARSEJAX_INLINE void prefetch(const Stored* from, int64_t size) {
   for (int64_t i = 0; i < size; i += 64 / sizeof(Stored)) __builtin_prefetch(from + i);
 }
