@@ -1,8 +1,24 @@
 """What each kernel is: its shapes, its empty case and its derivatives. `backends` has the ways to run it."""
 
-from sparsejax._kernels.convolution import conv, convolve, edge_dots, integer_conv, kernel_grad, quantised_conv
+from sparsejax._kernels.convolution import (
+    conv,
+    convolve,
+    edge_dots,
+    feature_grad,
+    integer_conv,
+    kernel_grad,
+    quantised_conv,
+)
 from sparsejax._kernels.kernel import Kernel
-from sparsejax._kernels.norms import affine_change, affine_slopes, moments, normalise, row_change, row_slopes
+from sparsejax._kernels.norms import (
+    affine_change,
+    affine_slopes,
+    follow_statistics,
+    moments,
+    normalise,
+    row_change,
+    row_slopes,
+)
 from sparsejax._kernels.plans import find_neighbors, link, reach_sites, sort_sites
 from sparsejax._kernels.pooling import max_pool, pick, unpool
 from sparsejax._kernels.rows import best_rows, sum_rows, take_rows
@@ -15,7 +31,9 @@ __all__ = [
     "conv",
     "convolve",
     "edge_dots",
+    "feature_grad",
     "find_neighbors",
+    "follow_statistics",
     "integer_conv",
     "kernel_grad",
     "link",

@@ -1,6 +1,6 @@
-"""The convolution, its kernel's gradient and its edge weights' gradient.
+"""The convolution, and the gradients for its features, its kernel and its edge weights.
 
-All three are slopes of one sum over the pairs, `weight * (features[source] @ kernel[tap]) . cotangent[target]`, which
+All four are slopes of one sum over the pairs, `weight * (features[source] @ kernel[tap]) . cotangent[target]`, which
 is linear in each of its four arrays. So the transposes of each are the others, and derivatives of every order follow.
 """
 
@@ -45,13 +45,8 @@ class _Sum:
         return conv(*operands, settings=self.settings, groups=self.groups)
 
     def for_features(self) -> jax.Array:
-        """The convolution on the transposed edges, with each tap's matrix transposed."""
-        taps, group_inputs, outputs = self.kernel.shape
-        by_group = self.kernel.reshape(taps, group_inputs, self.groups, outputs // self.groups)
-        kernel = by_group.transpose(0, 3, 2, 1).reshape(taps, outputs // self.groups, self.groups * group_inputs)
-        weights = None if self.weights is None else self.edges.in_transposed_order(self.weights)
-        operands = self.cotangent, kernel, weights, Epilogue(self.fault), self.edges.transpose()
-        return conv(*operands, settings=self.settings, groups=self.groups)
+        operands = self.cotangent, self.kernel, self.weights, self.fault, self.edges
+        return feature_grad(*operands, settings=self.settings, groups=self.groups)
 
     def for_kernel(self) -> jax.Array:
         operands = self.features, self.cotangent, self.weights, self.fault, self.edges
@@ -190,6 +185,39 @@ def _backward(settings: Settings, groups: int, operands: _Operands, cotangent: j
 
 
 _conv_with_vjp.defvjp(_forward, _backward)
+
+
+def _feature_grad_as_sum(
+    features: jax.Array, cotangent: jax.Array, kernel: jax.Array, *rest: Any, **options: Any
+) -> _Sum:
+    return _Sum(features, kernel, cotangent, *rest, **options)
+
+
+def _feature_grad_shapes(
+    cotangent: jax.Array, kernel: jax.Array, weights: Weights, fault: jax.Array, edges: Edges, *, groups: int
+) -> ShapeDtypeStruct:
+    return ShapeDtypeStruct((edges.source.capacity, groups * kernel.shape[1]), cotangent.dtype)
+
+
+def _empty_feature_grad(result: ShapeDtypeStruct, *operands: Any, groups: int) -> jax.Array:
+    *_, fault, edges = operands
+    return Epilogue(fault).finish(jnp.zeros_like(result), edges.source.mask())
+
+
+def _feature_grad_examples() -> Iterator[Example]:
+    draw, lattice, listed = examples.Numbers(), examples.lattice_edges(), examples.listed_edges()
+    cotangent, kernel = draw(lattice.target.capacity, 4), draw(lattice.taps, 3, 4)
+    yield (cotangent, kernel, None, faults.NONE, lattice), {"groups": 2}
+    yield (cotangent, kernel, draw(listed.capacity), faults.NONE, listed), {"groups": 1}
+
+
+feature_grad: Kernel[jax.Array] = Kernel(
+    reference.feature_grad,
+    shapes=_feature_grad_shapes,
+    empty=_empty_feature_grad,
+    examples=_feature_grad_examples,
+    transposes=_transposes(_feature_grad_as_sum, _Sum.for_cotangent, _Sum.for_kernel, _Sum.for_weights),
+)
 
 
 def _kernel_grad_as_sum(

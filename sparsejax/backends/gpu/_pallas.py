@@ -17,6 +17,7 @@ from sparsejax._core.epilogue import Epilogue
 from sparsejax.backends import reference
 from sparsejax.backends._backend import Call, Declined, Table
 from sparsejax.backends.gpu import _launch, _schedule
+from sparsejax.backends.reference._conv import transposed
 from sparsejax.backends.reference._quantised import by_way_of
 
 Result = TypeVar("Result")
@@ -32,7 +33,10 @@ def table(interpret: bool) -> Table:
         reference.unpool: unpool,
     }
     bound = {definition: functools.partial(function, interpret) for definition, function in functions.items()}
-    return bound | {reference.quantised_conv: functools.partial(by_way_of, bound[reference.integer_conv])}
+    return bound | {
+        reference.feature_grad: functools.partial(transposed, bound[reference.conv]),
+        reference.quantised_conv: functools.partial(by_way_of, bound[reference.integer_conv]),
+    }
 
 
 def conv(

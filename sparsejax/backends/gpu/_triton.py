@@ -1,4 +1,4 @@
-"""The kernels that have a Triton version: the two floating ones of a lattice plan. The rest run in Pallas."""
+"""The kernels that have a Triton version: the floating ones of a lattice plan. The rest run in Pallas."""
 
 import functools
 
@@ -11,6 +11,7 @@ from sparsejax._core.epilogue import Epilogue
 from sparsejax.backends import reference
 from sparsejax.backends._backend import Call, Declined, Table
 from sparsejax.backends.gpu import _launch
+from sparsejax.backends.reference._conv import transposed
 
 
 def conv(
@@ -47,4 +48,8 @@ def kernel_grad(
     return _launch.pair_products(program, call, features, cotangent, fault, edges, groups)
 
 
-TABLE: Table = {reference.conv: conv, reference.kernel_grad: kernel_grad}
+TABLE: Table = {
+    reference.conv: conv,
+    reference.feature_grad: functools.partial(transposed, conv),
+    reference.kernel_grad: kernel_grad,
+}

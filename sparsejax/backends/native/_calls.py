@@ -26,6 +26,7 @@ def table(isa: str) -> Table:
         reference.conv: conv,
         reference.integer_conv: integer_conv,
         reference.quantised_conv: quantised_conv,
+        reference.feature_grad: feature_grad,
         reference.kernel_grad: kernel_grad,
         reference.edge_dots: edge_dots,
         reference.max_pool: max_pool,
@@ -59,7 +60,25 @@ def conv(
     if _mixes_dtypes(call, features, epilogue):
         raise Declined
     operands = features, kernel, weights, *_epilogue(epilogue), *_edges(edges)
-    return _run("conv", call.results, *operands, groups=groups, activation=_activation(epilogue), isa=isa)
+    return _run(
+        "conv", call.results, *operands, groups=groups, activation=_activation(epilogue), flipped=False, isa=isa
+    )
+
+
+def feature_grad(
+    isa: str,
+    call: Call,
+    cotangent: jax.Array,
+    kernel: jax.Array,
+    weights: jax.Array | None,
+    fault: jax.Array,
+    edges: Edges,
+    *,
+    groups: int,
+) -> jax.Array:
+    weights = None if weights is None else edges.in_transposed_order(weights)
+    operands = cotangent, kernel, weights, *_epilogue(Epilogue(fault)), *_edges(edges.transpose())
+    return _run("conv", call.results, *operands, groups=groups, activation=0, flipped=True, isa=isa)
 
 
 def integer_conv(
@@ -100,8 +119,9 @@ def kernel_grad(
     *,
     groups: int,
 ) -> jax.Array:
-    sums = _run("kernel_grad", call.results, features, cotangent, weights, *_edges(edges), groups=groups, isa=isa)
-    return Epilogue(fault).finish(sums)
+    return _run(
+        "kernel_grad", call.results, features, cotangent, weights, fault, *_edges(edges), groups=groups, isa=isa
+    )
 
 
 def edge_dots(

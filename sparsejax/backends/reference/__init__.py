@@ -1,10 +1,18 @@
 """The definition of every kernel, in plain JAX. Whatever another backend lacks runs here."""
 
 from sparsejax.backends._backend import Backend, always_available
-from sparsejax.backends.reference._conv import conv, edge_dots, integer_conv, kernel_grad
+from sparsejax.backends.reference._conv import conv, edge_dots, feature_grad, integer_conv, kernel_grad
 from sparsejax.backends.reference._link import link
 from sparsejax.backends.reference._neighbors import find_neighbors
-from sparsejax.backends.reference._norms import affine_change, affine_slopes, moments, normalise, row_change, row_slopes
+from sparsejax.backends.reference._norms import (
+    affine_change,
+    affine_slopes,
+    follow_statistics,
+    moments,
+    normalise,
+    row_change,
+    row_slopes,
+)
 from sparsejax.backends.reference._pool import max_pool, pick, unpool
 from sparsejax.backends.reference._quantised import quantised_conv
 from sparsejax.backends.reference._rows import best_rows, sum_rows, take_rows
@@ -16,7 +24,9 @@ __all__ = [
     "best_rows",
     "conv",
     "edge_dots",
+    "feature_grad",
     "find_neighbors",
+    "follow_statistics",
     "integer_conv",
     "kernel_grad",
     "link",

@@ -1,8 +1,10 @@
-"""The convolution, and its two companions.
+"""The convolution, and its three companions.
 
-All three are slopes of one sum over the pairs: `weight * (features[source] @ kernel[tap]) . cotangent[target]`.
+All four are slopes of one sum over the pairs: `weight * (features[source] @ kernel[tap]) . cotangent[target]`.
 `N` and `M` are the rows of the source and the target, `I` and `O` their channels, and `P` the pairs.
 """
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -40,6 +42,39 @@ def conv(
     start = jnp.zeros((edges.target.capacity, kernel.shape[2]), accumulator_dtype(features.dtype))
     sums = lax.scan(add_tap, start, each_tap(edges))[0]
     return epilogue.finish(sums, edges.target.mask()).astype(call.results.dtype)
+
+
+def feature_grad(
+    call: Call,
+    cotangent: jax.Array,
+    kernel: jax.Array,
+    weights: jax.Array | None,
+    fault: jax.Array,
+    edges: Edges,
+    *,
+    groups: int,
+) -> jax.Array:
+    """`cotangent [M, O]` and the kernel give `[N, I]`."""
+    return transposed(conv, call, cotangent, kernel, weights, fault, edges, groups=groups)
+
+
+def transposed(
+    conv: Callable[..., jax.Array],
+    call: Call,
+    cotangent: jax.Array,
+    kernel: jax.Array,
+    weights: jax.Array | None,
+    fault: jax.Array,
+    edges: Edges,
+    *,
+    groups: int,
+) -> jax.Array:
+    """`feature_grad` by any backend's `conv`: on the transposed edges, with each tap's matrix transposed."""
+    taps, group_inputs, outputs = kernel.shape
+    by_group = kernel.reshape(taps, group_inputs, groups, outputs // groups)
+    kernel = by_group.transpose(0, 3, 2, 1).reshape(taps, outputs // groups, groups * group_inputs)
+    weights = None if weights is None else edges.in_transposed_order(weights)
+    return conv(call, cotangent, kernel, weights, Epilogue(fault), edges.transpose(), groups=groups)
 
 
 def integer_conv(

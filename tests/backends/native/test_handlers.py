@@ -37,7 +37,8 @@ EDGES = {
 }
 EPILOGUE = {"fault": ints(3), "scale": None, "shift": None, "residual": None, "gate_scale": None}
 ROWS = {"fault": ints(3), "mask": np.ones(3, bool), "batch": SLOTS, "features": floats(3, 2)}
-AFFINE = {name: floats(2, 2) for name in ("centre", "scale", "shift")} | {"residual": None, "result": None}
+STATISTICS = {name: floats(2, 2) for name in ("centre", "drift", "var", "size")}
+AFFINE = STATISTICS | {"scale": floats(2), "bias": None, "residual": None, "result": None}
 GRID = {"keys": words(2, 3), "box": ints(2, 2)}
 WINDOW = numbers(3, 1, 1, 1)
 
@@ -46,15 +47,24 @@ SOUND = {
     "conv": (
         {"out": floats(3, 2)},
         dict(features=floats(3, 2), kernel=floats(1, 2, 2), weights=None, **EPILOGUE, **EDGES),
-        {"groups": 1, "activation": 0, "isa": "portable"},
+        {"groups": 1, "activation": 0, "flipped": False, "isa": "portable"},
     ),
     "integer_conv": (
         {"out": floats(3, 2)},
         dict(features=floats(3, 2), gains=floats(2), kernel=np.ones((1, 2, 2), np.int8), **EPILOGUE, **EDGES),
         {"groups": 1, "activation": 0, "isa": "portable"},
     ),
-    "moments": ({name: floats(2, 2) for name in ("centre", "drift", "var", "count")}, ROWS, {"isa": "portable"}),
-    "normalise": ({"out": floats(3, 2)}, ROWS | AFFINE, {"activation": 0, "isa": "portable"}),
+    "moments": (STATISTICS, ROWS, {"isa": "portable"}),
+    "normalise": (
+        {"out": floats(3, 2)},
+        {"after": None} | ROWS | AFFINE,
+        {"activation": 0, "epsilon": 0.5, "isa": "portable"},
+    ),
+    "follow_statistics": (
+        {"new_mean": floats(2), "new_var": floats(2)},
+        {"mean": floats(2), "old_var": floats(2)} | {name: floats(1, 2) for name in STATISTICS},
+        {"momentum": 0.5},
+    ),
     "max_pool": (
         {"out": floats(3, 2), "winners": ints(3, 2)},
         dict(features=floats(3, 2), fault=ints(3), **EDGES),
@@ -111,6 +121,8 @@ def test_the_sound_calls_run(handler):
         ("integer_conv", {"groups": 2, "kernel": np.ones((1, 1, 2), np.int8)}, "cannot be quantised"),
         ("moments", {"var": floats(1, 2)}, "do not fit"),
         ("moments", {"batch": ints(2)}, "do not fit"),
+        ("follow_statistics", {"size": floats(2, 2)}, "do not fit"),
+        ("normalise", {"scale": floats(3)}, "do not fit"),
         ("normalise", {"centre": floats(0, 2)}, "a size is zero"),
         ("normalise", {"mask": ints(3)}, "wrong dtype"),
         ("normalise", {"residual": floats(2, 2)}, "do not fit"),

@@ -82,7 +82,7 @@ void convolve(const Kernels& kernels, Plan& plan, Dtype dtype, int64_t groups, i
   const int64_t weights = Plan::kTaps * inputs * p.outputs();
   Numbers x(dtype, rows * p.inputs(), true), kernel(dtype, weights, true), g(dtype, 3 * rows * p.outputs(), true);
   Numbers bias(dtype == Dtype::kFloat64 ? dtype : Dtype::kFloat32, p.outputs(), true);
-  Numbers out(dtype, g.values.size(), false), gradient(dtype, weights, false);
+  Numbers out(dtype, g.values.size(), false), gradient(dtype, weights, false), back(dtype, x.values.size(), false);
   for (int64_t i = 0; i < plan.coarse.active * p.outputs(); ++i) out.values[i] = bias.values[i % p.outputs()];
   for (auto [source, target, tap] : plan.edges) {
     for (int64_t o = 0; o < p.outputs(); ++o) {
@@ -90,6 +90,8 @@ void convolve(const Kernels& kernels, Plan& plan, Dtype dtype, int64_t groups, i
         const double feature = x.values[source * p.inputs() + o / outputs * inputs + i];
         out.values[target * p.outputs() + o] += feature * kernel.values[(tap * inputs + i) * p.outputs() + o];
         gradient.values[(tap * inputs + i) * p.outputs() + o] += feature * g.values[target * p.outputs() + o];
+        back.values[source * p.inputs() + o / outputs * inputs + i] +=
+            g.values[target * p.outputs() + o] * kernel.values[(tap * inputs + i) * p.outputs() + o];
       }
     }
   }
@@ -100,9 +102,18 @@ void convolve(const Kernels& kernels, Plan& plan, Dtype dtype, int64_t groups, i
   std::vector<char> our_out(out.bytes.size(), 1), our_gradient(gradient.bytes.size(), 1);
   kernels.conv(p, x.bytes.data(), kernel.bytes.data(), {false, nullptr, bias.bytes.data()}, our_out.data(),
                threads.workers);
-  kernels.kernel_grad(p, x.bytes.data(), g.bytes.data(), our_gradient.data(), threads.workers);
+  kernels.kernel_grad(p, x.bytes.data(), g.bytes.data(), false, our_gradient.data(), threads.workers);
   expect(!sound || our_out == out.bytes, "the convolution");
   expect(!sound || our_gradient == gradient.bytes, "the kernel's gradient");
+
+  Problem flipped = plan.problem(groups, outputs, inputs, dtype);
+  std::swap(flipped.source, flipped.target);
+  flipped.active_targets = plan.fine.active;
+  flipped.flipped = true;
+  back.encode();
+  std::vector<char> our_back(back.bytes.size(), 1);
+  kernels.conv(flipped, g.bytes.data(), kernel.bytes.data(), {}, our_back.data(), threads.workers);
+  expect(!sound || our_back == back.bytes, "the features' gradient");
 
   // The whole epilogue, with the cotangent for a residual.
   Numbers scale(bias.dtype, p.outputs(), true);
@@ -147,7 +158,7 @@ void weigh(const Kernels& kernels, Plan& plan, Dtype dtype, int64_t inputs, int6
   p.weights = weights.bytes.data();
   kernels.conv(p, x.bytes.data(), kernel.bytes.data(), {false, nullptr, bias.bytes.data()}, our_out.data(),
                threads.workers);
-  kernels.kernel_grad(p, x.bytes.data(), g.bytes.data(), our_gradient.data(), threads.workers);
+  kernels.kernel_grad(p, x.bytes.data(), g.bytes.data(), false, our_gradient.data(), threads.workers);
   expect(!sound || (our_out == out.bytes && our_gradient == gradient.bytes && our_dots == dots.bytes), "the list");
 }
 

@@ -63,15 +63,12 @@ void fuzz_norms(const Kernels& kernels, Choices& choose) {
                      choose.flag()};
   const int64_t row_bytes = capacity * channels * width_of(dtype);
   const int64_t sample_bytes = samples * channels * std::max<int64_t>(width_of(dtype), 4);
-  const auto x = random_bytes(row_bytes), g = random_bytes(row_bytes), vector = random_bytes(sample_bytes);
-  auto maybe = [&] { return choose.flag() ? g.data() : nullptr; };
-  const Affine affine{x.data(),
-                      vector.data(),
-                      vector.data(),
-                      vector.data(),
-                      maybe(),
-                      maybe(),
-                      static_cast<Activation>(choose.any(0, 2))};
+  const auto x = random_bytes(row_bytes), g = random_bytes(row_bytes), parameter = random_bytes(sample_bytes / samples);
+  auto vector = random_bytes(sample_bytes);
+  auto maybe = [&](const std::vector<char>& part) { return choose.flag() ? part.data() : nullptr; };
+  const Statistics statistics{vector.data(), vector.data(), vector.data(), vector.data()};
+  const Activation activation = static_cast<Activation>(choose.any(0, 2));
+  const Affine affine{x.data(), statistics, maybe(parameter), maybe(parameter), maybe(g), maybe(g), activation, 0.5};
   const bool with_residual = choose.flag();
 
   expect_all_written(1, "a norm's results", [&](Results& out, const Workers& workers) {
@@ -127,6 +124,7 @@ void fuzz_kernels(Choices& choose) {
   const bool with_winners = choose.flag();
   const bool quantised = choose.flag() && kernel == kConv && dtype != Dtype::kFloat64 && !p.depthwise();
   const auto gains = random_bytes(p.inputs() * 4);
+  p.flipped = choose.flag() && kernel == kConv && !quantised;
   p.active_sources = sources - choose.any(0, sources + 1);
 
   expect_all_written(threads, "a kernel's result", [&](Results& out, const Workers& workers) {
@@ -141,7 +139,8 @@ void fuzz_kernels(Choices& choose) {
         return kernels.integer_conv(p, reinterpret_cast<const int8_t*>(x.data()), nullptr,
                                     reinterpret_cast<const int8_t*>(matrices.data()), epilogue,
                                     out.add<char>(results * (epilogue.scale ? 1 : 4)), workers);
-      case kKernelGrad: return kernels.kernel_grad(p, x.data(), g.data(), out.add<char>(entries * width), workers);
+      case kKernelGrad:
+        return kernels.kernel_grad(p, x.data(), g.data(), epilogue.faulty, out.add<char>(entries * width), workers);
       case kEdgeDots:
         return kernels.edge_dots(p, x.data(), matrices.data(), g.data(), out.add<char>(p.pair_capacity * sum_width),
                                  workers);

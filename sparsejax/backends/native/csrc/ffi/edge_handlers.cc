@@ -49,6 +49,7 @@ class EdgeCall {
 
   void* tap_matrices(const Buffer& buffer) const { return tap_matrices(buffer, stored_); }
   void* tap_matrices(const Buffer& buffer, ffi::DataType dtype) const {
+    if (problem.flipped) return sample_.of(buffer, dtype, {problem.taps, problem.group_outputs, problem.inputs()});
     return sample_.of(buffer, dtype, {problem.taps, problem.group_inputs, problem.outputs()});
   }
 
@@ -78,9 +79,10 @@ class EdgeCall {
 };
 
 ffi::Error conv_handler(ffi::ThreadPool pool, Buffer features, Buffer kernel, Buffer weights, Operands rest, Output out,
-                        std::string_view isa, int64_t groups, int64_t activation) {
+                        std::string_view isa, int64_t groups, int64_t activation, bool flipped) {
   return for_each_sample(pool, {*out}, 2, [&](const Sample& sample, const Workers& workers) {
-    EdgeCall call(sample, rest, features, last(kernel), groups);
+    EdgeCall call(sample, rest, features, last(*out), groups);
+    call.problem.flipped = flipped;
     call.weigh(weights);
     kernels_for(isa).conv(call.problem, call.source_rows(features), call.tap_matrices(kernel),
                           call.epilogue(rest, activation), call.target_rows(*out), workers);
@@ -103,13 +105,13 @@ ffi::Error integer_conv_handler(ffi::ThreadPool pool, Buffer features, Buffer ga
   });
 }
 
-ffi::Error kernel_grad_handler(ffi::ThreadPool pool, Buffer features, Buffer cotangent, Buffer weights, Operands edges,
-                               Output out, std::string_view isa, int64_t groups) {
+ffi::Error kernel_grad_handler(ffi::ThreadPool pool, Buffer features, Buffer cotangent, Buffer weights, Buffer fault,
+                               Operands edges, Output out, std::string_view isa, int64_t groups) {
   return for_each_sample(pool, {*out}, 3, [&](const Sample& sample, const Workers& workers) {
     EdgeCall call(sample, edges, features, last(cotangent), groups);
     call.weigh(weights);
     kernels_for(isa).kernel_grad(call.problem, call.source_rows(features), call.target_rows(cotangent),
-                                 call.tap_matrices(*out), workers);
+                                 call.faulty(fault), call.tap_matrices(*out), workers);
   });
 }
 
@@ -150,11 +152,11 @@ ffi::Error unpool_handler(ffi::ThreadPool pool, Buffer values, Buffer winners, B
 using sparsejax::with_isa;
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_conv, sparsejax::conv_handler,
-                              with_isa<3>().Attr<int64_t>("groups").Attr<int64_t>("activation"));
+                              with_isa<3>().Attr<int64_t>("groups").Attr<int64_t>("activation").Attr<bool>("flipped"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_integer_conv, sparsejax::integer_conv_handler,
                               with_isa<3>().Attr<int64_t>("groups").Attr<int64_t>("activation"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_kernel_grad, sparsejax::kernel_grad_handler,
-                              with_isa<3>().Attr<int64_t>("groups"));
+                              with_isa<4>().Attr<int64_t>("groups"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_edge_dots, sparsejax::edge_dots_handler, with_isa<3>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_max_pool, sparsejax::max_pool_handler, (with_isa<2, 2>()));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_unpool, sparsejax::unpool_handler, with_isa<3>());

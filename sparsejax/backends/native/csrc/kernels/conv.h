@@ -18,7 +18,7 @@ struct Conv : Rowwise<Stored, Accumulator<Stored>> {
   static void run(const Problem& p, const void* features, const void* kernel, const Epilogue& parts, void* out,
                   const Workers& workers) {
     Panels<Stored> panels(p);
-    const Scratch<T> packed = pack_widened(p, kernel, panels);
+    const Scratch<T> packed = pack_widened(p, kernel, panels, workers);
     const FloatEpilogue<Stored> epilogue(p, parts, out);
     const int64_t row_bytes = p.outputs() * sizeof(Stored);
     const Conv conv{
@@ -55,7 +55,7 @@ struct EdgeDots : Rowwise<Stored, Accumulator<Stored>> {
   static void run(const Problem& p, const void* features, const void* kernel, const void* cotangent, void* out,
                   const Workers& workers) {
     Panels<Stored> panels(p);
-    const Scratch<T> packed = pack_widened(p, kernel, panels);
+    const Scratch<T> packed = pack_widened(p, kernel, panels, workers);
     std::fill_n(static_cast<T*>(out), p.pair_capacity, T{});
     const int64_t stride = panels.row.stride, spare = kBatch * stride + panels.spare();
     const EdgeDots dots{{static_cast<const Stored*>(features), p.inputs(), stride, spare, out, 0},

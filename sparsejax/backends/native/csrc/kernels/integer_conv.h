@@ -56,22 +56,22 @@ void write_floats(const void* epilogue, int32_t* sums, int64_t stride, int64_t r
   static_cast<const FloatEpilogue<Stored>*>(epilogue)->finish(floats, row);
 }
 
-Scratch<int32_t> pack_codes(const Problem& p, const int8_t* kernel, Panels<int8_t>& panels) {
-  Scratch<int32_t> packed(p.taps * panels.tap_size());
-  int32_t* to = panels.weights = packed.data();
-  std::memset(to, 0, p.taps * panels.tap_size() * sizeof(int32_t));
+Scratch<int32_t> pack_codes(const Problem& p, const int8_t* kernel, Panels<int8_t>& panels, const Workers& workers) {
   const int64_t inputs = p.group_inputs, outputs = p.outputs(), depth = panels.depth;
-  panels.for_each_panel(p, kernel, [&](const int8_t* from, int64_t width) {
-    const int64_t step = round_up(width, kLanes<int32_t>);
-    uint32_t* starts = reinterpret_cast<uint32_t*>(to + depth * step);  // unsigned, since sums wrap
-    for (int64_t input = 0; input < inputs; ++input, from += outputs) {
-      WeightCode* codes = reinterpret_cast<WeightCode*>(to + input / kCodesInWord * step) + input % kCodesInWord;
-      for (int64_t i = 0; i < width; ++i) codes[i * kCodesInWord] = from[i];
-      for (int64_t i = 0; kInputOffset && i < width; ++i) starts[i] -= kInputOffset * from[i];
-    }
-    to += (depth + 1) * step;
+  return pack_taps(p, kernel, panels.tap_size(), panels, workers, [&](const int8_t* matrix, int32_t* to) {
+    std::memset(to, 0, panels.tap_size() * sizeof(int32_t));
+    panels.for_each_panel([&](int64_t group, int64_t column, int64_t width) {
+      const int8_t* from = matrix + group * p.group_outputs + column;
+      const int64_t step = round_up(width, kLanes<int32_t>);
+      uint32_t* starts = reinterpret_cast<uint32_t*>(to + depth * step);  // unsigned, since sums wrap
+      for (int64_t input = 0; input < inputs; ++input, from += outputs) {
+        WeightCode* codes = reinterpret_cast<WeightCode*>(to + input / kCodesInWord * step) + input % kCodesInWord;
+        for (int64_t i = 0; i < width; ++i) codes[i * kCodesInWord] = from[i];
+        for (int64_t i = 0; kInputOffset && i < width; ++i) starts[i] -= kInputOffset * from[i];
+      }
+      to += (depth + 1) * step;
+    });
   });
-  return packed;
 }
 
 template <class Stored>
@@ -89,7 +89,7 @@ void integer_conv(const Problem& given, const void* features, const float* gains
                   const Epilogue& given_parts, void* out, const Workers& workers) {
   Panels<int8_t> panels(given);
   const Scratch<int32_t> packed =
-      given.depthwise() ? pack_widened(given, kernel, panels) : pack_codes(given, kernel, panels);
+      given.depthwise() ? pack_widened(given, kernel, panels, workers) : pack_codes(given, kernel, panels, workers);
   const IntegerEpilogue epilogue(given, gains ? Epilogue{} : given_parts, out);
   const RowWriter integers{&epilogue, write_integers, epilogue.row_bytes()};
   if (given.depthwise()) {

@@ -34,6 +34,7 @@ struct Problem {
   Dtype dtype;
   int64_t active_sources = INT64_MAX;
   const void* weights = nullptr;  // [pair_capacity], in the accumulator's type
+  bool flipped = false;  // the kernel is that of the way back, [taps, group_outputs, inputs], as in `feature_grad`
 
   int64_t inputs() const { return groups * group_inputs; }
   int64_t outputs() const { return groups * group_outputs; }
@@ -103,7 +104,8 @@ using IntegerKernel = void (*)(const Problem&, const void* features, const float
 
 struct Kernels {
   void (*conv)(const Problem&, const void* features, const void* kernel, const Epilogue&, void* out, const Workers&);
-  void (*kernel_grad)(const Problem&, const void* features, const void* cotangent, void* out, const Workers&);
+  void (*kernel_grad)(const Problem&, const void* features, const void* cotangent, bool faulty, void* out,
+                      const Workers&);
   // Its result has the accumulator's type: float32, or float64 for float64 features.
   void (*edge_dots)(const Problem&, const void* features, const void* kernel, const void* cotangent, void* out,
                     const Workers&);

@@ -24,8 +24,10 @@ class KernelGrad {
   };
 
  public:
-  static void run(const Problem& problem, const void* features, const void* cotangent, void* out,
+  static void run(const Problem& problem, const void* features, const void* cotangent, bool faulty, void* out,
                   const Workers& workers) {
+    if (faulty)
+      return fill_with_nan(static_cast<Stored*>(out), problem.taps * problem.group_inputs * problem.outputs());
     KernelGrad(problem, features, cotangent, out, workers).run_splits();
   }
 

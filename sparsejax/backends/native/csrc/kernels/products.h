@@ -31,14 +31,12 @@ struct Panels {
   int64_t tap_size() const { return panel_steps() * row.stride; }
   int64_t spare() const { return kTileRows * staged_stride; }
 
-  // Calls `visit(from, width)` for each panel in order, with the kernel's entry for its first input and column.
+  // Calls `visit(group, column, width)` for each of a tap's panels, in order.
   template <class Visit>
-  void for_each_panel(const Problem& p, const Stored* kernel, Visit visit) const {
-    for (int64_t tap = 0; tap < p.taps; ++tap, kernel += group_inputs * p.outputs()) {
-      for (int64_t group = 0; group < row.groups; ++group) {
-        for (int64_t column = 0; column < row.group_size; column += kPanel) {
-          visit(kernel + group * row.group_size + column, std::min(kPanel, row.group_size - column));
-        }
+  void for_each_panel(Visit visit) const {
+    for (int64_t group = 0; group < row.groups; ++group) {
+      for (int64_t column = 0; column < row.group_size; column += kPanel) {
+        visit(group, column, std::min(kPanel, row.group_size - column));
       }
     }
   }
@@ -103,17 +101,52 @@ struct Panels {
   }
 };
 
-// Packs a kernel whose steps are single channels, widened to the accumulator's type.
-template <class Stored>
-Scratch<Accumulator<Stored>> pack_widened(const Problem& p, const void* kernel, Panels<Stored>& panels) {
-  Scratch<Accumulator<Stored>> packed(p.taps * p.group_inputs * panels.row.stride);
-  Accumulator<Stored>* to = panels.weights = packed.data();
-  panels.for_each_panel(p, static_cast<const Stored*>(kernel), [&](const Stored* from, int64_t width) {
-    for (int64_t input = 0; input < p.group_inputs; ++input, to += round_up(width, kLanes<Stored>)) {
-      widen(from + input * p.outputs(), to, width);
+// Runs `pack(tap's matrix, its panels)` for each tap, and makes the result the weights of `panels`.
+template <class Stored, class Pack>
+Scratch<Accumulator<Stored>> pack_taps(const Problem& p, const void* kernel, int64_t tap_size, Panels<Stored>& panels,
+                                       const Workers& workers, Pack pack) {
+  constexpr int64_t kTaskNumbers = 1 << 15;
+  Scratch<Accumulator<Stored>> packed(p.taps * tap_size);
+  const int64_t taps = ceil_div(kTaskNumbers, tap_size);
+  workers.run(ceil_div(p.taps, taps), [&](int64_t task, int64_t) {
+    for (int64_t tap = task * taps; tap < std::min(task * taps + taps, p.taps); ++tap) {
+      pack(static_cast<const Stored*>(kernel) + tap * p.group_inputs * p.outputs(), &packed[tap * tap_size]);
     }
   });
+  panels.weights = packed.data();
   return packed;
+}
+
+// Fills a panel of `step` columns from `width` rows of the matrix of the way back.
+template <class Stored>
+void pack_flipped(const Problem& p, const Stored* from, int64_t width, int64_t step, Accumulator<Stored>* to) {
+  for (int64_t first = 0; first < p.group_inputs; first += kLanes<Stored>) {
+    const int64_t size = std::min(kLanes<Stored>, p.group_inputs - first);
+    for (int64_t column = 0; column < step; ++column) {
+      const Vector<Stored> part =
+          column < width ? load_some(from + column * p.inputs() + first, size) : Vector<Stored>{};
+      for (int64_t i = 0; i < size; ++i) to[(first + i) * step + column] = part[i];
+    }
+  }
+}
+
+// Packs a kernel whose steps are single channels, widened to the accumulator's type.
+template <class Stored>
+Scratch<Accumulator<Stored>> pack_widened(const Problem& p, const void* kernel, Panels<Stored>& panels,
+                                          const Workers& workers) {
+  const auto pack = [&](const Stored* matrix, Accumulator<Stored>* to) {
+    panels.for_each_panel([&](int64_t group, int64_t column, int64_t width) {
+      const int64_t step = round_up(width, kLanes<Stored>);
+      if (p.flipped && !p.depthwise()) {
+        pack_flipped(p, matrix + column * p.inputs() + group * p.group_inputs, width, step, to);
+      } else {
+        const Stored* from = matrix + group * p.group_outputs + column;
+        for (int64_t i = 0; i < p.group_inputs; ++i) widen(from + i * p.outputs(), to + i * step, width);
+      }
+      to += p.group_inputs * step;
+    });
+  };
+  return pack_taps(p, kernel, p.group_inputs * panels.row.stride, panels, workers, pack);
 }
 
 }  // namespace
