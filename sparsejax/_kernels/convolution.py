@@ -7,7 +7,7 @@ is linear in each of its four arrays. So the transposes of each are the others, 
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -143,12 +143,19 @@ conv: Kernel[jax.Array] = Kernel(
 )
 
 
+class Remake(Protocol):
+    """A pytree from which some features can be written again."""
+
+    def run(self, *after: jax.Array) -> jax.Array: ...
+
+
 def convolve(
     features: jax.Array,
     kernel: jax.Array,
     weights: Weights,
     epilogue: Epilogue,
     edges: Edges,
+    remake: Remake | None = None,
     *,
     settings: Settings,
     groups: int,
@@ -156,32 +163,35 @@ def convolve(
     """`conv` as the public functions call it: under a `jax.custom_vjp`, unless forward mode was asked for.
 
     The kernel's own rules give the same gradients. The wrapper states the backward pass outright, so that training does
-    not depend on how a release of JAX splits and transposes those rules.
+    not depend on how a release of JAX splits and transposes those rules. It keeps any `remake` in the features' place.
     """
     if settings.forward_mode or not epilogue.only_shifts:
         return conv(features, kernel, weights, epilogue, edges, settings=settings, groups=groups)
-    return _conv_with_vjp(settings, groups, vary_together((features, kernel, weights, epilogue, edges)))
+    return _conv_with_vjp(settings, groups, vary_together((features, kernel, weights, epilogue, edges)), remake)
 
 
 _Operands = tuple[jax.Array, jax.Array, Weights, Epilogue, Edges]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _conv_with_vjp(settings: Settings, groups: int, operands: _Operands) -> jax.Array:
+def _conv_with_vjp(settings: Settings, groups: int, operands: _Operands, remake: Remake | None) -> jax.Array:
     return conv(*operands, settings=settings, groups=groups)
 
 
-def _forward(settings: Settings, groups: int, operands: _Operands) -> tuple[jax.Array, _Operands]:
+def _forward(settings: Settings, groups: int, operands: _Operands, remake: Remake | None) -> tuple[jax.Array, Any]:
     # It calls the kernel itself, whose own rules then serve any derivative around this one.
-    return conv(*operands, settings=settings, groups=groups), operands
+    return conv(*operands, settings=settings, groups=groups), (remake, None if remake else operands[0], *operands[1:])
 
 
-def _backward(settings: Settings, groups: int, operands: _Operands, cotangent: jax.Array) -> tuple[object]:
-    total, epilogue = _conv_as_sum(cotangent, *operands, settings=settings, groups=groups), operands[3]
-    weights = None if total.weights is None else total.for_weights()
+def _backward(settings: Settings, groups: int, kept: Any, cotangent: jax.Array) -> tuple[object, None]:
+    remake, features, kernel, weights, epilogue, edges = kept
+    if remake:  # waiting for the cotangent keeps the compiler from doing it in the forward pass
+        features = remake.run(cotangent).astype(kernel.dtype)
+    total = _conv_as_sum(cotangent, features, kernel, weights, epilogue, edges, settings=settings, groups=groups)
+    weights = None if weights is None else total.for_weights()
     no_slopes = jax.tree.map(lambda _: None, epilogue)
     slopes = no_slopes if epilogue.shift is None else dataclasses.replace(no_slopes, shift=total.for_epilogue().shift)
-    return ((total.for_features(), total.for_kernel(), weights, slopes, None),)
+    return (total.for_features(), total.for_kernel(), weights, slopes, None), None
 
 
 _conv_with_vjp.defvjp(_forward, _backward)

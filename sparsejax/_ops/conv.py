@@ -14,6 +14,7 @@ from sparsejax._core.dtypes import accumulator_dtype, promoted
 from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.tracing import mesh_jit
 from sparsejax._values.plan import Plan, single_plan
+from sparsejax._values.recipe import Recipe
 from sparsejax.backends._backend import Precision
 from sparsejax.backends._settings import Settings, requested_settings
 
@@ -138,13 +139,19 @@ def _canonical_precision(precision: lax.PrecisionLike) -> Precision:
 
 @mesh_jit("groups", "settings")
 def run_conv(
-    features: jax.Array, kernel: jax.Array, bias: jax.Array | None, plan: Plan, groups: int, settings: Settings
+    features: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None,
+    plan: Plan,
+    groups: int,
+    settings: Settings,
+    recipe: Recipe | None = None,
 ) -> jax.Array:
-    """`conv`, once its arguments are checked."""
+    """`conv`, once its arguments are checked. With the features' `recipe`, a backward pass does not keep them."""
     features, kernel = promoted(features, kernel.reshape(plan._window.taps, *kernel.shape[-2:]))
     shift = None if bias is None else bias.astype(accumulator_dtype(features.dtype))
     epilogue = Epilogue(plan.out_grid._fault, shift=shift)
-    return _kernels.convolve(features, kernel, None, epilogue, plan._edges, settings=settings, groups=groups)
+    return _kernels.convolve(features, kernel, None, epilogue, plan._edges, recipe, settings=settings, groups=groups)
 
 
 @mesh_jit("groups", "settings")

@@ -8,8 +8,8 @@ import jax
 from sparsejax._core import arguments
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.epilogue import ACTIVATIONS, activation_name
-from sparsejax._values.row_functions import Finish, OpenEnded
-from sparsejax._values.tensor import SparseTensor, common_grid, floating_tensor, open_ended
+from sparsejax._values.recipe import Finish, Recipe
+from sparsejax._values.tensor import SparseTensor, common_grid, floating_tensor, from_recipe
 
 Activation: TypeAlias = str | Callable[[jax.Array], jax.Array] | None
 Residual: TypeAlias = SparseTensor | ArrayLike | None
@@ -33,19 +33,17 @@ def ended(
         finish: runs the kernel.
         residual, activation: as the caller gave them.
         channels: those of `y`, by default those of `like`.
-        repeatable: whether the kernel is cheap enough to run twice, which it does if a result that is `OpenEnded` is
-            both used as it is and finished further.
+        repeatable: whether the kernel is cheap enough to run twice, so that the result may keep its `Recipe`.
     """
     function, shortcut = _function(activation), _shortcut(residual, like, channels or like.shape[1])
     if shortcut is not None and shortcut.dtype != like.dtype:
         return apart(like.with_features(finish(like.grid, None, "identity")), shortcut, function)
     if shortcut is not None:
         like = SparseTensor(like.features, *common_grid([like, shortcut], "x and residual"))
-    rest = OpenEnded(finish, None if shortcut is None else shortcut.features)
-    if name := activation_name(function):
-        return like.with_features(rest.run(like.grid, name))
-    y = like.with_features(rest.run(like.grid))
-    return apart(open_ended(y, rest) if repeatable else y, None, function)
+    name = activation_name(function)
+    recipe = Recipe(finish, like.grid, None if shortcut is None else shortcut.features, activation=name or "identity")
+    y = from_recipe(like, recipe) if repeatable else like.with_features(recipe.run())
+    return apart(y, None, None if name else function)
 
 
 def apart(y: SparseTensor, residual: Residual, activation: Activation) -> SparseTensor:

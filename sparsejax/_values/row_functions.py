@@ -1,7 +1,6 @@
 """Runs a function of each row so that padding can spoil neither its result nor a gradient."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,21 +14,6 @@ from sparsejax._core.tracing import mesh_jit
 from sparsejax._values.grid import Grid, finish_rows
 
 Operator = Callable[[jax.Array, jax.Array], jax.Array]
-Finish = Callable[[Grid, jax.Array | None, str], jax.Array]  # runs a kernel, with this residual and activation
-
-
-class OpenEnded(NamedTuple):
-    """How some traced features were written, by a kernel that could have added a residual or applied an activation.
-
-    If one of those follows, the kernel is traced again with it, and the compiler drops the first call if no one else
-    reads it. So a block that is written a step at a time still takes one pass over its rows.
-    """
-
-    finish: Finish
-    residual: jax.Array | None = None
-
-    def run(self, grid: Grid, activation: str = "identity") -> jax.Array:
-        return self.finish(grid, self.residual, activation)
 
 
 @mesh_jit()

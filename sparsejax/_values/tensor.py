@@ -1,5 +1,6 @@
 """Features on a grid."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -17,7 +18,8 @@ from sparsejax._core.tracing import is_concrete, mesh_jit
 from sparsejax._values.grid import Grid, finish_rows, same_sites, single_grid, with_fault
 from sparsejax._values.make_grid import make_grid
 from sparsejax._values.plan import Plan
-from sparsejax._values.row_functions import OpenEnded, Operator, combined, with_harmless_padding
+from sparsejax._values.recipe import Recipe
+from sparsejax._values.row_functions import Operator, combined, with_harmless_padding
 from sparsejax._values.segments import take_rows
 
 Key = str | int
@@ -89,8 +91,9 @@ class SparseTensor(PyTree):
             raise TypeError(f"fn must be a function of the features; got {type(fn).__name__}")
         grid = single_grid("the tensor", self.grid)
         if (name := activation_name(fn)) and jnp.issubdtype(self.dtype, jnp.floating):
-            rest = _rest_of(self)
-            return self.with_features(rest.run(grid, name) if rest else finish_rows(self.features, grid, name))
+            if (recipe := recipe_of(self)) and recipe.is_open:
+                return from_recipe(self, dataclasses.replace(recipe, activation=name))
+            return self.with_features(finish_rows(self.features, grid, name))
         result = fn(with_harmless_padding(self.features, grid.mask, grid._fault))
         return self.with_features(
             finish_rows(arguments.features("the result of fn", result, (grid.capacity, "C")), grid)
@@ -109,7 +112,7 @@ class SparseTensor(PyTree):
         if not jnp.issubdtype(features.dtype, jnp.floating):  # they may be an array of the grid, such as its coords
             return SparseTensor(features, self.grid, self.plans)
         result = object.__new__(SparseTensor)
-        vars(result).update(vars(self), features=features, _rest=None, _children=(features, *self._flatten()[0][1:]))
+        vars(result).update(vars(self), features=features, _recipe=None, _children=(features, *self._flatten()[0][1:]))
         return result
 
     def astype(self, dtype: DTypeLike) -> "SparseTensor":
@@ -294,15 +297,16 @@ def floating_tensor(name: str, x: SparseTensor) -> SparseTensor:
     return x
 
 
-def open_ended(x: SparseTensor, rest: OpenEnded) -> SparseTensor:
-    """Notes on a new tensor how its features were written. The note is no part of the pytree, and is lost with it."""
+def from_recipe(like: SparseTensor, recipe: Recipe) -> SparseTensor:
+    """Its result, with the grid and plans of `like`. The recipe is no part of the pytree, and is lost with it."""
+    x = like.with_features(recipe.run())
     if not is_concrete(x.features):
-        vars(x)["_rest"] = rest
+        vars(x)["_recipe"] = recipe
     return x
 
 
-def _rest_of(x: SparseTensor) -> OpenEnded | None:
-    return vars(x).get("_rest")
+def recipe_of(x: SparseTensor) -> Recipe | None:
+    return vars(x).get("_recipe")
 
 
 def common_grid(tensors: Sequence[SparseTensor], names: str) -> tuple[Grid, dict[Key, Plan]]:
@@ -322,9 +326,9 @@ def _arithmetic(symbol: str, operator: Operator, *operands: ArrayLike) -> Sparse
         raise ValueError(f"{names} must have features of one shape; got {list(shape)} and {list(tensors[-1].shape)}")
     if operator is jnp.add and len(tensors) == 2 and tensors[0].dtype == tensors[1].dtype:
         for ours, other in (tensors, tensors[::-1]):
-            if (rest := _rest_of(ours)) and rest.residual is None:
-                rest = rest._replace(residual=other.features)
-                return open_ended(SparseTensor(rest.run(grid), grid, plans), rest)
+            if (recipe := recipe_of(ours)) and recipe.is_open and recipe.residual is None:
+                like = ours if grid is ours.grid and plans == ours.plans else SparseTensor(ours.features, grid, plans)
+                return from_recipe(like, Recipe(recipe.finish, grid, other.features))
 
     def numbers(operand: ArrayLike) -> ArrayLike:
         if isinstance(operand, SparseTensor):

@@ -16,17 +16,17 @@ from sparsejax._core.arguments import Ints
 from sparsejax._core.capacities import Capacity
 from sparsejax._core.dtypes import promoted_dtype
 from sparsejax._core.window import Window
-from sparsejax._ops.conv import conv, conv_arguments, product_settings
+from sparsejax._ops.conv import conv_arguments, product_settings, run_conv
 from sparsejax._ops.ending import Activation, Residual, ended
 from sparsejax._ops.folded_conv import FrozenNorm, folded_conv
 from sparsejax._values import geometry
 from sparsejax._values.grid import Grid
 from sparsejax._values.plan import Plan, single_plan, submanifold_plan
-from sparsejax._values.row_functions import Finish
-from sparsejax._values.tensor import Key, SparseTensor
+from sparsejax._values.recipe import Finish, Recipe
+from sparsejax._values.tensor import Key, SparseTensor, recipe_of
 from sparsejax.nn._base import GeneratingModule, Initializer, SparseModule, own_call, scoped, tensor_argument
 from sparsejax.nn._conv_docs import INVERSE, ORDINARY, SUBMANIFOLD, TRANSPOSED, documented
-from sparsejax.nn._observer import convolve, plan_ready
+from sparsejax.nn._observer import convolve, is_watched, plan_ready
 from sparsejax.nn._plans import find_plan, generated_plan, key_argument, on_grid, on_output
 
 
@@ -116,9 +116,11 @@ class _Conv(SparseModule):
 
     @scoped
     def _convolve(self, x: SparseTensor, **given: Plan | Grid | None) -> SparseTensor:
+        recipe = None if is_watched(self) else recipe_of(tensor_argument(x))
         plan, x = self._find_plan(tensor_argument(x, self.in_features, "in_features"), **given)
         plan_ready(self, plan)
-        return on_output(convolve(self, self._stand_in() or self._in_floating_point, x.features, plan), plan, x)
+        arithmetic = self._stand_in() or functools.partial(self._in_floating_point, recipe=recipe)
+        return on_output(convolve(self, arithmetic, x.features, plan), plan, x)
 
     @scoped
     def _with_norm(self, x: SparseTensor, norm: FrozenNorm, residual: Residual, activation: Activation) -> SparseTensor:
@@ -143,9 +145,11 @@ class _Conv(SparseModule):
             features, kernel = features.astype(self.dtype), kernel.astype(self.dtype)
         return features, kernel, None if self.bias is None else self.bias[...]
 
-    def _in_floating_point(self, features: jax.Array, plan: Plan) -> jax.Array:
-        features, kernel, bias = self._operands(features)
-        return conv(features, kernel, plan, bias=bias, groups=self.groups, precision=self.precision)
+    def _in_floating_point(self, features: jax.Array, plan: Plan, recipe: Recipe | None = None) -> jax.Array:
+        checked = conv_arguments(*self._operands(features), plan, self.groups)
+        # To run a recipe with a residual later, that would have to be kept in the features' place.
+        remake = None if recipe is None or recipe.residual is not None else recipe
+        return run_conv(*checked, product_settings(None, self.precision), remake)
 
 
 class _SubMConv(_Conv):

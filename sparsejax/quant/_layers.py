@@ -23,7 +23,7 @@ from sparsejax._ops.integer_conv import quantised_arguments
 from sparsejax._ops.normalise import Parameters
 from sparsejax._values.grid import Grid
 from sparsejax._values.plan import Plan
-from sparsejax._values.row_functions import Finish
+from sparsejax._values.recipe import Finish
 from sparsejax._values.tensor import SparseTensor, floating_tensor
 from sparsejax.backends._settings import Settings, requested_settings
 from sparsejax.backends.reference._quantised import LARGEST_CODE
