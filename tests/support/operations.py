@@ -108,6 +108,7 @@ OPERATIONS = {name: functools.partial(operation, rows=16) for name, operation in
     "prune:by score": lambda x: sj.prune(x, x.grid.mask, score=x.features[:, 0], capacity=4),
     "batch_norm": lambda x: sj.batch_norm(x, scale=jnp.array([2.0, 3.0]), bias=jnp.ones(2))[0],
     "group_norm": lambda x: sj.group_norm(x, 1, scale=jnp.array([2.0, 3.0]), bias=jnp.ones(2)),
+    "batch_norm:ended": lambda x: sj.batch_norm(x, residual=x, activation="h_swish")[0],
     "interpolate": lambda x: sj.interpolate(x, column([0.7, 5.9, 9.5, 1.2], "f"), 1, batch=[0, 0, 0, 2]),
     "global_pool:mean": nn.GlobalPool("mean"),
     "global_pool:max": nn.GlobalPool("max"),

@@ -1,6 +1,7 @@
 """What is particular to the C++ kernels: instruction sets, threads, rounding, plans and untrusted indices."""
 
 import dataclasses
+import functools
 import os
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from sparsejax.backends import native
 from sparsejax.backends._registry import registered
 from sparsejax.backends.native import _calls, _library
 from support.checks import check_against_oracle, check_integers, check_lists, check_pools
+from support.norms import check_norm, padded_grid
 from support.oracle import assert_equal, column, normal, random_sites
 from support.plans import with_pairs
 
@@ -44,6 +46,7 @@ def test_each_instruction_set(instruction_set, rng):
             check_against_oracle(rng, plan, 19, 21, dtype=dtype)
             check_pools(rng, plan, 19, dtype, ["max"])
     check_lists(rng, None, 19, 21)
+    check_norm(rng, padded_grid(rng), 35, 5, True, "relu", jnp.bfloat16)
     for channels in [(7, 83, 1, "h_swish"), (70, 16, 1, None), (6, 51, 3, "identity"), (19, 19, 19, "relu")]:
         check_integers(rng, plan, *channels)
 
@@ -93,11 +96,28 @@ rng = np.random.default_rng(0)
 coords = rng.permutation(np.argwhere(rng.random((50, 50, 50)) < 0.4))
 x, k = (rng.standard_normal(shape, np.float32) for shape in [(len(coords), 24), (3, 3, 3, 24, 24)])
 plan = sj.submanifold_plan(sj.make_grid(coords), 3)
-out, pullback = jax.vjp(lambda x, k: sj.conv(x, k, plan, backend="native"), x, k)
+def layer(x, k):
+    y = sj.SparseTensor(sj.conv(x, k, plan, backend="native"), plan.out_grid)
+    return sj.group_norm(sj.batch_norm(y, residual=x, activation="relu")[0], 3).features
+out, pullback = jax.vjp(layer, x, k)
 print(hashlib.sha256(b"".join(np.asarray(a).tobytes() for a in jax.tree.leaves((plan, out, pullback(out))))).digest())
 """
     environments = [os.environ | {"PJRT_NPROC": threads, "JAX_PLATFORMS": "cpu"} for threads in ("1", "2", "7")]
     assert len({subprocess.check_output([sys.executable, "-c", program], env=env) for env in environments}) == 1
+
+
+def test_padding_of_many_megabytes_is_zeros_in_memory_that_held_other_numbers(rng):
+    """Whole pages of it go back to the system instead of being written."""
+    plan = sj.submanifold_plan(sj.make_grid(column(range(99)), capacity=60_000), 3)
+    features, kernel = normal(rng, 60_000, 32), normal(rng, 3, 32, 32)
+
+    @functools.partial(jax.jit, donate_argnums=0, keep_unused=True)
+    def run(used, features):
+        out = sj.conv(features, kernel, plan)
+        return out, sj.batch_norm(sj.SparseTensor(features, plan.in_grid))[0].features
+
+    for out in run([jnp.ones_like(features) for _ in range(2)], features):
+        assert np.asarray(out)[:99].all() and not np.asarray(out)[99:].any()
 
 
 def test_a_plan_with_wrong_indices_stays_inside_its_buffers(rng):
