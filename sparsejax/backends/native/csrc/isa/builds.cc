@@ -3,6 +3,9 @@
 #ifdef SPARSEJAX_BUILDS_VNNI
 #include <cpuid.h>
 #endif
+#if defined(SPARSEJAX_BUILDS_NEON_DOT) && !defined(__ARM_FEATURE_DOTPROD)
+#include <sys/auxv.h>
+#endif
 
 namespace sparsejax {
 namespace {
@@ -20,17 +23,30 @@ bool has_avx2_vnni() {
 }
 
 bool has_avx512_vnni() { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
+#endif
 
-Kernels with_integer_conv(Kernels kernels, IntegerKernel integer_conv) {
+#ifdef __ARM_FEATURE_DOTPROD
+bool has_neon_dot() { return true; }
+#elif defined(SPARSEJAX_BUILDS_NEON_DOT)
+bool has_neon_dot() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+#endif
+
+[[maybe_unused]] Kernels with_integer_conv(Kernels kernels, IntegerKernel integer_conv) {
   kernels.integer_conv = integer_conv;
   return kernels;
 }
-#endif
 
 // From the slowest to the fastest.
 std::vector<Build> all_builds() {
   return {
+#ifdef __aarch64__
+      {"NEON", true, kPortableKernels},
+#else
       {"portable", true, kPortableKernels},
+#endif
+#ifdef SPARSEJAX_BUILDS_NEON_DOT
+      {"NEON with dot product", has_neon_dot(), with_integer_conv(kPortableKernels, kNeonDotKernel)},
+#endif
 #ifdef __x86_64__
       {"AVX2", has_avx2(), kAvx2Kernels},
 #ifdef SPARSEJAX_BUILDS_VNNI

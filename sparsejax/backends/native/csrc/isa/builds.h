@@ -4,6 +4,7 @@
 // Everything that the kernels take from outside is included here, before a file switches its instruction set
 // on. Inline functions that the linker merges across files are then always the baseline version.
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <cstring>
 #include <mutex>
@@ -17,6 +18,14 @@
 #include <immintrin.h>
 #if __has_include(<avxvnniintrin.h>)  // GCC 11 and Clang 12
 #define SPARSEJAX_BUILDS_VNNI
+#endif
+#endif
+
+#ifdef __aarch64__
+#include <arm_neon.h>
+// An older Clang offers the dot product only if the whole file may use it.
+#if defined(__ARM_FEATURE_DOTPROD) || (defined(__linux__) && (__clang_major__ >= 16 || __GNUC__ >= 9))
+#define SPARSEJAX_BUILDS_NEON_DOT
 #endif
 #endif
 
@@ -41,6 +50,9 @@ extern const Kernels kPortableKernels;
 #ifdef __x86_64__
 extern const Kernels kAvx2Kernels, kAvx512Kernels;
 extern const IntegerKernel kAvx2VnniKernel, kAvx512VnniKernel;
+#endif
+#ifdef SPARSEJAX_BUILDS_NEON_DOT
+extern const IntegerKernel kNeonDotKernel;
 #endif
 
 }  // namespace sparsejax

@@ -1,8 +1,8 @@
 // Exact dot products of int8 codes, a 32-bit word of them at a time.
 //
-// With SPARSEJAX_FOUR_CODES a word holds four bytes, as VNNI takes them: the inputs unsigned, so raised by 128, which
-// each sum's start makes up for. Otherwise it holds two 16-bit numbers, since the byte instructions before VNNI
-// saturate.
+// With SPARSEJAX_FOUR_CODES a word holds four bytes. VNNI takes the inputs unsigned, so they are raised by 128, which
+// each sum's start makes up for. Otherwise it holds two 16-bit numbers, since the byte instructions before VNNI and
+// Arm's dot product saturate or overflow.
 #pragma once
 
 #include "isa/vectors.h"
@@ -10,7 +10,11 @@
 namespace sparsejax {
 namespace {
 
-#ifdef SPARSEJAX_FOUR_CODES
+#if defined(SPARSEJAX_FOUR_CODES) && defined(SPARSEJAX_NEON)
+typedef int8_t __attribute__((may_alias)) InputCode;
+typedef int8_t __attribute__((may_alias)) WeightCode;
+constexpr int kInputOffset = 0;
+#elif defined(SPARSEJAX_FOUR_CODES)
 typedef uint8_t __attribute__((may_alias)) InputCode;
 typedef int8_t __attribute__((may_alias)) WeightCode;
 constexpr int kInputOffset = 128;
@@ -30,7 +34,7 @@ SPARSEJAX_INLINE void stage_codes(const int8_t* __restrict from, int32_t* __rest
     Sixteen codes;
     std::memcpy(&codes, from + i, sizeof codes);
 #if defined(SPARSEJAX_FOUR_CODES)
-    const Sixteen staged = codes ^ -128;
+    const Sixteen staged = codes ^ -kInputOffset;
 #elif defined(SPARSEJAX_AVX2) || defined(SPARSEJAX_AVX512)
     const __m256i staged = _mm256_cvtepi8_epi16(__m128i(codes));
 #else
@@ -49,6 +53,12 @@ SPARSEJAX_INLINE Integers multiply_add(Integers sums, Integers weights, int32_t 
   return Integers(_mm512_dpbusd_epi32(__m512i(sums), __m512i(inputs), __m512i(weights)));
 #elif defined(SPARSEJAX_AVX2) && defined(SPARSEJAX_FOUR_CODES)
   return Integers(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(inputs), __m256i(weights)));
+#elif defined(SPARSEJAX_NEON) && defined(SPARSEJAX_FOUR_CODES)
+  return Integers(vdotq_s32(int32x4_t(sums), int8x16_t(inputs), int8x16_t(weights)));
+#elif defined(SPARSEJAX_NEON)
+  const int16x8_t left = int16x8_t(inputs), right = int16x8_t(weights);
+  return plus(sums,
+              Integers(vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right))));
 #elif defined(SPARSEJAX_AVX512)
   return plus(sums, Integers(_mm512_madd_epi16(__m512i(inputs), __m512i(weights))));
 #elif defined(SPARSEJAX_AVX2)

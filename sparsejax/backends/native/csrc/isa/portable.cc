@@ -1,4 +1,4 @@
-// 16-byte vectors, which the compiler maps to SSE2, NEON or scalar code.
+// 16-byte vectors in the instructions that every CPU of its kind has: SSE2, NEON or scalar code.
 #include "isa/builds.h"
 
 #define SPARSEJAX_VECTOR_BYTES 16

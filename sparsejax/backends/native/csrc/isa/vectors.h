@@ -10,6 +10,10 @@
 #endif
 #define SPARSEJAX_INLINE inline SPARSEJAX_INLINE_LAMBDA
 
+#if defined(__aarch64__) && SPARSEJAX_VECTOR_BYTES == 16
+#define SPARSEJAX_NEON
+#endif
+
 namespace sparsejax {
 namespace {
 
@@ -22,9 +26,13 @@ typedef int32_t Integers __attribute__((vector_size(kVectorBytes)));
 typedef int32_t HalfIntegers __attribute__((vector_size(kVectorBytes / 2)));
 typedef int8_t Codes __attribute__((vector_size(kVectorBytes / 4)));
 
-// 6 × 2 accumulators and their operands fill 16 registers; AVX-512 has 32.
-constexpr int kTileRows = 6;
-constexpr int kTileVectors = kVectorBytes == 64 ? 4 : 2;
+// The accumulators and their operands fill the registers: 16 of them, or 32 with AVX-512 and NEON. NEON has no
+// multiply-add from memory, so it also holds a number of each row.
+#ifdef SPARSEJAX_NEON
+constexpr int kTileRows = 5, kTileVectors = 4;
+#else
+constexpr int kTileRows = 6, kTileVectors = kVectorBytes == 64 ? 4 : 2;
+#endif
 
 // Integer sums wrap, which is defined only for unsigned numbers.
 SPARSEJAX_INLINE Integers plus(Integers a, Integers b) {
@@ -43,6 +51,8 @@ SPARSEJAX_INLINE Words load_half_words(const void* from) {
   std::memcpy(&bits, from, sizeof bits);
 #ifdef SPARSEJAX_AVX2
   return Words(_mm256_cvtepu16_epi32(__m128i(bits)));  // GCC makes four instructions of the generic form
+#elif defined(SPARSEJAX_NEON)
+  return Words(vmovl_u16(uint16x4_t(bits)));
 #else
   return __builtin_convertvector(bits, Words);
 #endif
