@@ -8,7 +8,7 @@ BIN = $(VENV)/bin
 NATIVE := $(wildcard sparsejax/backends/native/csrc/*/*)
 CXX_FILES := $(NATIVE) $(wildcard tests/backends/native/csrc/*.cc tests/backends/native/csrc/*.h)
 
-.PHONY: demo test quick lint format sanitize fuzz gpu-check bench
+.PHONY: demo test quick lint format sanitize arm-check fuzz gpu-check bench
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/segment.py
@@ -33,6 +33,10 @@ format: $(VENV)/linters
 # Compiles the C++ with warnings as errors, and runs its edge cases under the sanitizers.
 sanitize: $(VENV)/installed
 	$(MAKE) -j2 -f tests/backends/native/csrc/Makefile PYTHON=$(BIN)/python
+
+# Runs the same cases for aarch64. Needs Debian's g++-aarch64-linux-gnu and qemu-user, or their like.
+arm-check:
+	$(MAKE) -j2 -f tests/backends/native/csrc/Makefile arm
 
 # Needs Clang with its sanitizers' libraries (on Debian, clang and libclang-rt-dev).
 fuzz:

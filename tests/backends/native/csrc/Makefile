@@ -1,4 +1,4 @@
-# Run from the project's root, through `make sanitize` or `make fuzz`.
+# Run from the project's root, through `make sanitize`, `make arm-check` or `make fuzz`.
 CSRC := sparsejax/backends/native/csrc
 OUT := build/sanitize
 CASES := tests/backends/native/csrc
@@ -8,7 +8,7 @@ FFI_HEADERS = $(shell $(PYTHON) -c 'import jax; print(jax.ffi.include_dir())')
 # Unoptimised, since instrumenting the unrolled tiles takes many minutes.
 FLAGS := -std=c++17 -O0 -g1 -pthread -Wall -Wextra -Werror -Wno-psabi -I$(CSRC)
 
-.PHONY: all address thread warnings fuzz fuzz-plans fuzz-kernels
+.PHONY: all address thread warnings arm fuzz fuzz-plans fuzz-kernels
 all: address thread warnings
 
 address: $(OUT)/address
@@ -26,6 +26,28 @@ $(OUT)/thread: SANITIZE := -fsanitize=thread
 $(OUT)/address $(OUT)/thread: $(SOURCES) $(HEADERS)
 	mkdir -p $(OUT)
 	$(CXX) $(FLAGS) $(SANITIZE) $(SOURCES) -o $@
+
+# The edge cases for aarch64, on an emulated CPU that has the dot product and on one that lacks it.
+ARM := build/arm
+ARM_CXX ?= aarch64-linux-gnu-g++
+
+arm: $(ARM)/with-dot.log $(ARM)/without-dot.log
+	grep 'NEON with dot product$$' $(ARM)/with-dot.log
+	grep 'NEON$$' $(ARM)/without-dot.log
+
+$(ARM)/with-dot.log: CPU := neoverse-n1
+$(ARM)/without-dot.log: CPU := cortex-a72
+$(ARM)/%.log: $(ARM)/cases
+	qemu-aarch64 -cpu $(CPU) $< >$@.part && mv $@.part $@
+
+$(ARM)/cases: $(patsubst %.cc,$(ARM)/%.o,$(SOURCES))
+	$(ARM_CXX) -static -pthread $^ -o $@
+
+$(ARM)/%.o: ARM_FLAGS := -O2
+$(ARM)/$(CASES)/wide_vectors.o: ARM_FLAGS :=
+$(ARM)/%.o: %.cc $(HEADERS)
+	mkdir -p $(@D)
+	$(ARM_CXX) $(FLAGS) $(ARM_FLAGS) -c $< -o $@
 
 # Two fuzzers, so that the slow kernels do not starve the plan builders. An input that fails is left in $(FUZZ), and each
 # run starts from the corpus of the last.

@@ -272,5 +272,5 @@ int main() {
   for (const Kernels* kernels : builds) run_norm_cases(*kernels);
   run_plan_cases();
   replay_fuzz_inputs();
-  std::printf("%d cases are right on %zu builds\n", cases, builds.size());
+  std::printf("%d cases are right on %zu builds, up to %s\n", cases, builds.size(), runnable_builds().back().name);
 }
