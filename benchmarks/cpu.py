@@ -25,6 +25,7 @@ from benchmarks.int8 import int8
 from benchmarks.measure import in_fresh_process, peak_memory, take_turns
 from benchmarks.points import points
 from benchmarks.pools import pools, second
+from benchmarks.steps import steps
 from benchmarks.workloads import (
     Figures,
     build_plan,
@@ -172,7 +173,7 @@ def measure_memory(coords: np.ndarray) -> list[tuple[str, str, float]]:
 
 SUITES = {
     suite.__name__: suite
-    for suite in (layers, plans, unet, backward, shapes, scaling, memory, pools, int8, instruction_sets)
+    for suite in (layers, plans, unet, steps, backward, shapes, scaling, memory, pools, int8, instruction_sets)
 }
 # These take the folder of scans, and not each cloud's voxels.
 SCAN_SUITES = {suite.__name__: suite for suite in (second, points, host)}
