@@ -15,7 +15,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 import sparsejax as sj
 from benchmarks.clouds import load_clouds
@@ -23,6 +22,7 @@ from benchmarks.host import host
 from benchmarks.instruction_sets import instruction_sets
 from benchmarks.int8 import int8
 from benchmarks.measure import in_fresh_process, peak_memory, take_turns
+from benchmarks.networks import INPUTS, NETWORKS, fitted
 from benchmarks.points import points
 from benchmarks.pools import pools, second
 from benchmarks.steps import steps
@@ -37,7 +37,6 @@ from benchmarks.workloads import (
     spot_check,
     verify,
 )
-from sparsejax import models, nn
 
 WIDTHS = (16, 32, 64, 128)
 
@@ -76,14 +75,16 @@ def plans(coords: np.ndarray) -> Figures:
 def unet(coords: np.ndarray) -> Figures:
     from benchmarks import spconv_peer
 
-    features, model = normal(len(coords), 4), models.UNet(4, 20, blocks=1, rngs=nnx.Rngs(0))
-    model.eval()
-    ours = from_coordinates(nn.fit_capacities(model, [sj.sparse_tensor(features, coords)]), features, coords)
-    peer = spconv_peer.Peer().unet(model, coords, np.array(features))
-    verify(ours(), spconv_peer.on_one_thread(peer))
-    native, theirs = take_turns(ours, peer, rounds=2)
-    print(f"  U-Net: native {native:.2f} s, spconv {theirs:.2f} s")
-    yield "U-Net forward from coordinates: speed over spconv", "", theirs / native
+    features = normal(len(coords), INPUTS)
+    for network in NETWORKS:
+        model = fitted(network, coords)
+        model.eval()
+        ours = from_coordinates(model, features, coords)
+        peer = spconv_peer.Peer().unet(model, coords, np.array(features))
+        verify(ours(), spconv_peer.on_one_thread(peer))
+        native, theirs = take_turns(ours, peer, rounds=3)
+        print(f"  {network}: native {native:.2f} s, spconv {theirs:.2f} s")
+        yield "U-Net forward from coordinates: speed over spconv", network, theirs / native
 
 
 def backward(coords: np.ndarray) -> Figures:

@@ -5,12 +5,12 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 import sparsejax as sj
 from benchmarks.measure import take_turns
+from benchmarks.networks import INPUTS, NETWORKS, fitted
 from benchmarks.workloads import Figures, build_plan, from_coordinates, layer, normal, rng, spot_check
-from sparsejax import models, nn, quant
+from sparsejax import quant
 
 
 def int8(coords: np.ndarray) -> Figures:
@@ -27,14 +27,13 @@ def int8(coords: np.ndarray) -> Figures:
         integer, floating = take_turns(ours, layer(plan, width, width))
         yield "int8 layer: speed over float32", f"{width} channels", floating / integer
 
-    x, model = sj.sparse_tensor(normal(len(coords), 4), coords), models.UNet(4, 20, blocks=1, rngs=nnx.Rngs(0))
-    model.eval()
-    sides = [
-        from_coordinates(each, x.features, coords)
-        for each in (nn.fit_capacities(model, [x]), quant.quantize(model, [x]))
-    ]
-    if not jnp.linalg.norm(sides[1]() - sides[0]()) < 0.03 * jnp.linalg.norm(sides[0]()):
-        raise SystemExit("error: the int8 U-Net is more than 3% from the float one")
-    floating, integer = take_turns(*sides, rounds=4)
-    print(f"  U-Net: float32 {floating:.2f} s, int8 {integer:.2f} s")
-    yield "int8 U-Net from coordinates: speed over float32", "", floating / integer
+    x = sj.sparse_tensor(normal(len(coords), INPUTS), coords)
+    for network in NETWORKS:
+        model = fitted(network, coords)
+        model.eval()
+        sides = [from_coordinates(each, x.features, coords) for each in (model, quant.quantize(model, [x]))]
+        if not jnp.linalg.norm(sides[1]() - sides[0]()) < 0.03 * jnp.linalg.norm(sides[0]()):
+            raise SystemExit("error: the int8 U-Net is more than 3% from the float one")
+        floating, integer = take_turns(*sides, rounds=4)
+        print(f"  {network}: float32 {floating:.2f} s, int8 {integer:.2f} s")
+        yield "int8 U-Net from coordinates: speed over float32", network, floating / integer

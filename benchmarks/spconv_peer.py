@@ -1,15 +1,19 @@
 """The same work in spconv, or in a library with its API. Each method returns a call to time."""
 
+import functools
 import importlib
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+from flax import nnx
 
-from sparsejax import models
+from benchmarks import networks
+from sparsejax import models, nn
 
 Call = Callable[[], Any]
+Stage = Callable[[Any], Any]  # from one sparse tensor to another
 
 
 class Peer:
@@ -51,46 +55,30 @@ class Peer:
         model, rows, sites = self.api.SparseSequential(*layers).eval(), torch.tensor(features), self._sites(coords)[0]
         return self._timed(lambda: model(self.api.SparseConvTensor(rows, sites, list(shape), 1)).dense())
 
-    def unet(self, ours: models.UNet, coords: np.ndarray, features: np.ndarray, train: bool = False) -> Call:
+    def unet(self, ours: Any, coords: np.ndarray, features: np.ndarray, train: bool = False) -> Call:
         """A newly made U-Net from coordinates: its output in evaluation mode, or one step of gradient descent."""
         parts = torch.nn.ModuleList()
 
-        def conv(layer: Any) -> Any:
-            return parts.append(self._conv(layer))[-1]
+        def twin(*layers: Any) -> Stage:
+            return self._twin(layers, parts)
 
-        def unit(layer: Any, relu: bool = True) -> Any:
-            after = [torch.nn.BatchNorm1d(layer.norm.num_features)] + [torch.nn.ReLU(inplace=True)] * relu
-            return parts.append(self.api.SparseSequential(self._conv(layer.conv), *after))[-1]
-
-        def stage(blocks: Any) -> list[tuple[Any, Any, Any]]:
-            return [
-                (unit(b.first), unit(b.second, False), b.shortcut and unit(b.shortcut, False)) for b in blocks.layers
-            ]
-
-        def through(blocks: list[tuple[Any, Any, Any]], x: Any) -> Any:
-            for first, second, shortcut in blocks:
-                y = second(first(x))
-                x = y.replace_feature(y.features.add_((x if shortcut is None else shortcut(x)).features).relu_())
-            return x
-
-        stem, head, sites, rows = (
-            unit(ours.stem),
-            conv(ours.head),
-            self._sites(coords),
-            self._placed(torch.tensor(features)),
-        )
-        downs, ups = ([unit(each) for each in units] for units in (ours.downs, ours.ups))
-        encoders, decoders = ([stage(each) for each in stages] for stages in (ours.encoders, ours.decoders))
+        if isinstance(ours, models.UNet):  # whose ReLUs are in its call
+            stem, encoders, after = twin(ours.stem, nnx.relu, ours.encoders[0]), ours.encoders[1:], [nnx.relu]
+        else:
+            stem, encoders, after = twin(ours.stem), ours.encoders, []
+        downs = [twin(down, *after, encoder) for down, encoder in zip(ours.downs, encoders, strict=True)]
+        ups = [(twin(up, *after), twin(decoder)) for up, decoder in zip(ours.ups, ours.decoders, strict=True)]
+        head, sites, rows = twin(ours.head), self._sites(coords), self._placed(torch.tensor(features))
         optimizer = torch.optim.SGD(self._placed(parts).train(train).parameters(), 1e-3)
 
         def forward() -> Any:
-            x, skips = through(encoders[0], stem(self.api.SparseConvTensor(rows, *sites))), []
-            for down, encoder in zip(downs, encoders[1:], strict=True):
+            x, skips = stem(self.api.SparseConvTensor(rows, *sites)), []
+            for down in downs:
                 skips.append(x.features)
-                x = through(encoder, down(x))
-            for up, decoder in zip(reversed(ups), reversed(decoders), strict=True):
+                x = down(x)
+            for up, decoder in reversed(ups):
                 x = up(x)
-                x = through(decoder, x.replace_feature(torch.cat([x.features, skips.pop()], 1)))
+                x = decoder(x.replace_feature(torch.cat([x.features, skips.pop()], 1)))
             return head(x).features
 
         def step() -> None:
@@ -100,6 +88,31 @@ class Peer:
             optimizer.step()
 
         return self._timed(step if train else forward)
+
+    def _twin(self, ours: Any, parts: torch.nn.ModuleList) -> Stage:
+        """What does the work of a layer, or of a tuple of them in turn. Its modules are added to `parts`."""
+        if ours is nnx.relu:
+            return lambda x: x.replace_feature(x.features.relu_())
+        match ours:
+            case tuple():
+                stages = [self._twin(each, parts) for each in ours if each is not None]
+                return lambda x: functools.reduce(lambda x, stage: stage(x), stages, x)
+            case nn.Sequential():
+                return self._twin(tuple(ours.layers), parts)
+            case models.ConvNorm():
+                return self._twin((ours.conv, ours.norm), parts)
+            case models.ResidualBlock():
+                return self._residual((ours.first, nnx.relu, ours.second), ours.shortcut, parts)
+            case networks.Block():
+                return self._residual(ours.body, ours.shortcut, parts)
+            case nn.BatchNorm():
+                norm = parts.append(torch.nn.BatchNorm1d(ours.num_features))[-1]
+                return lambda x: x.replace_feature(norm(x.features))
+        return parts.append(self._conv(ours))[-1]
+
+    def _residual(self, body: Any, shortcut: Any, parts: torch.nn.ModuleList) -> Stage:
+        main, side = self._twin(body, parts), self._twin((shortcut,), parts)
+        return lambda x: (y := main(x)).replace_feature(y.features.add_(side(x).features).relu_())
 
     def _conv(self, ours: Any) -> Any:
         """The twin of one of our convolutions, with its weights."""
@@ -117,8 +130,8 @@ class Peer:
         return twin
 
     def _sites(self, coords: np.ndarray) -> tuple[Any, list[int], int]:
-        # A multiple of 8 keeps three strides of 2 from dropping the far border.
-        shape = ((coords.max(0) // 8 + 1) * 8).tolist()
+        # A multiple of 16 keeps four strides of 2 from dropping the far border.
+        shape = ((coords.max(0) // 16 + 1) * 16).tolist()
         return torch.tensor(np.pad(coords, ((0, 0), (1, 0))), device=self.device), shape, 1
 
     def _placed(self, value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Times this checkout's native kernels and plans beside those of another checkout, which must be built in place."""
+"""Times this checkout's native kernels, plans and training step beside those of another, built in place."""
 
 import argparse
 import functools
@@ -22,6 +22,7 @@ def cases(coords: np.ndarray) -> dict[str, Callable[[], object]]:
     import jax
 
     import sparsejax as sj
+    from benchmarks.networks import Step, fitted
 
     rng, grid = np.random.default_rng(0), sj.make_grid(coords)
     same, down = sj.submanifold_plan(grid, 3), sj.conv_plan(grid, 3, stride=2, padding=1)
@@ -56,6 +57,7 @@ def cases(coords: np.ndarray) -> dict[str, Callable[[], object]]:
         "int8 layer": jitted(integer_layer, x.astype(np.int8), kernel.astype(np.int8), same),
         "max pool and gradient": jitted(jax.grad(lambda x, plan: (sj.max_pool(x, plan) ** 2).sum()), x, pool),
         "list layer": jitted(sj.neighbor_conv, x[: len(points)], kernel, listed),
+        "training step of models.UNet": Step(fitted("models.UNet", coords), coords),
     }
 
 
