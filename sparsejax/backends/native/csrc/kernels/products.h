@@ -14,6 +14,7 @@ struct Panels {
   using T = Accumulator<Stored>;
   static constexpr bool kIntegers = std::is_same_v<Stored, int8_t>;
   static constexpr int64_t kPanel = kTileVectors * kLanes<T>;
+  static constexpr int64_t kNarrow = 64;  // steps and columns
 
   PaddedRow<Stored> row;
   int64_t group_inputs, depth, inputs, staged_stride;  // the last three count steps
@@ -49,6 +50,35 @@ struct Panels {
     return spare;
   }
 
+  // A narrow layer has so little arithmetic that choosing each tile's shape would cost as much. If its panels are all
+  // alike, this takes its whole tiles but the last, and returns how many pairs that was.
+  template <int kVectors = kTileVectors, class Source>
+  SPARSEJAX_INLINE int64_t add_narrow(const Chunk<Source, T>& chunk, const T* scales, T* spare) const {
+    constexpr int64_t kWidth = kVectors * kLanes<T>;
+    if constexpr (kVectors > 1) {
+      if (row.stride < kWidth) return add_narrow<kVectors - 1>(chunk, scales, spare);
+    }
+    if (row.groups > 1 || row.stride % kWidth || std::max(inputs, row.stride) > kNarrow) return 0;
+    const Panels self = *this;
+    const Chunk<Source, T> own = chunk;
+    const T* tap_weights = weights + chunk.tap * tap_size();
+    int64_t pair = 0;
+    for (; pair + 2 * kTileRows <= own.size; pair += kTileRows) {
+      const T* left[kTileRows];
+#pragma GCC unroll 8
+      for (int r = 0; r < kTileRows; ++r) {
+        prefetch(own.sources[std::min(pair + kPrefetchPairs + r, own.size - 1)], self.inputs);
+        left[r] = self.staged(own.sources[pair + r], spare + r * self.staged_stride);
+      }
+      for (int64_t column = 0; column < self.row.stride; column += kWidth) {
+        multiply_fixed<kTileRows, kVectors>(Tile<T>{left, 0, 1, tap_weights + column * self.panel_steps(), kWidth,
+                                                    self.depth, own.targets + pair, column,
+                                                    scales ? scales + pair : nullptr});
+      }
+    }
+    return pair;
+  }
+
   // Adds each pair's product, times its entry of any `scales`, to its target.
   template <class Source>
   __attribute__((noinline)) void add_products(const Chunk<Source, T>& chunk, const T* scales, T* spare) const {
@@ -56,14 +86,12 @@ struct Panels {
     const Source* const* sources = chunk.sources;
     T* const* targets = chunk.targets;
     const T* tap_weights = weights + chunk.tap * tap_size();
-    const int64_t pairs = chunk.size;
+    const int64_t pairs = chunk.size, done = add_narrow(chunk, scales, spare);
     // Each panel fetches a share of the coming rows, since a burst of prefetches would stall the arithmetic.
     const int64_t share =
         round_up(ceil_div(inputs, row.groups * ceil_div(row.group_stride, kPanel)), 64 / sizeof(Source));
-    for (int64_t pair = 0, rows; pair < pairs; pair += rows) {
-      // The last two tiles are evened out, since one of a row or two cannot hide its latency.
-      const int64_t rest = pairs - pair;
-      rows = rest >= 2 * kTileRows ? kTileRows : rest > kTileRows ? rest / 2 : rest;
+    for (int64_t pair = done, rows; pair < pairs; pair += rows) {
+      rows = next_tile_rows(pairs - pair);
       const int64_t ahead = pair + kPrefetchPairs, ahead_end = std::min(ahead + rows, pairs);
       int64_t fetched = 0;
       const T* left[kTileRows] = {};

@@ -67,6 +67,11 @@ SPARSEJAX_INLINE void multiply_rows(int64_t vectors, const Tile<T>& tile) {
   multiply_fixed<kRows, kVectors>(tile);
 }
 
+// The last two tiles are evened out, since one of a row or two cannot hide its latency.
+SPARSEJAX_INLINE int64_t next_tile_rows(int64_t rest) {
+  return rest >= 2 * kTileRows ? kTileRows : rest > kTileRows ? rest / 2 : rest;
+}
+
 // Multiplies the first `rows` rows by `vectors` vectors of columns, or as many of each as a tile holds.
 template <class T, int kRows = kTileRows>
 SPARSEJAX_INLINE void multiply(int64_t rows, int64_t vectors, const Tile<T>& tile) {
