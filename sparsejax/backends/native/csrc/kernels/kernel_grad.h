@@ -96,36 +96,39 @@ class KernelGrad {
     }
   }
 
-  int64_t find_pairs(int64_t begin, int64_t end, const Worker& worker) const {
+  // These two loops copy what they read of the fields, which each of their stores would otherwise reload.
+  __attribute__((noinline)) int64_t find_pairs(int64_t begin, int64_t end, const Worker& worker) const {
+    const Side from = p_.source, to = p_.target;
     const int64_t inputs = p_.inputs(), outputs = p_.outputs();
+    const Stored *features = features_, *cotangent = cotangent_;
+    const Stored **sources = worker.sources.data(), **targets = worker.targets.data();
     const T* weights = static_cast<const T*>(p_.weights);
     int64_t pairs = 0;
     for (int64_t pair = begin; pair < end; ++pair) {
-      const int64_t source = p_.source.row(p_.source.slots[pair]), target = p_.target.row(p_.target.slots[pair]);
+      const int64_t source = from.row(from.slots[pair]), target = to.row(to.slots[pair]);
       if (source < 0 || target < 0) continue;
       if (weights) worker.scales[pairs] = weights[pair];
-      worker.sources[pairs] = features_ + source * inputs;
-      worker.targets[pairs++] = cotangent_ + target * outputs;
+      sources[pairs] = features + source * inputs;
+      targets[pairs++] = cotangent + target * outputs;
     }
     return pairs;
   }
 
-  void gather(int64_t begin, int64_t size, int64_t pairs, const Worker& worker) const {
+  __attribute__((noinline)) void gather(int64_t begin, int64_t size, int64_t pairs, const Worker& worker) const {
     const int64_t inputs = p_.inputs(), outputs = p_.outputs();
+    const int64_t feature_stride = feature_stride_, cotangent_stride = cotangent_stride_;
     const PaddedRow<Stored> row = row_;
-    const bool weighted = p_.weights;
-    for (int64_t i = 0; i < size; ++i) {
-      if (const int64_t ahead = begin + i + kPrefetchPairs; ahead < pairs) {
-        prefetch(worker.sources[ahead], inputs);
-        prefetch(worker.targets[ahead], outputs);
+    const Stored *const *sources = worker.sources.data(), *const *targets = worker.targets.data();
+    const T* scales = p_.weights ? worker.scales.data() : nullptr;
+    T *features = worker.features.data(), *cotangent = worker.cotangent.data();
+    for (int64_t pair = begin; pair < begin + size; ++pair, features += feature_stride, cotangent += cotangent_stride) {
+      if (const int64_t ahead = pair + kPrefetchPairs; ahead < pairs) {
+        prefetch(sources[ahead], inputs);
+        prefetch(targets[ahead], outputs);
       }
-      T* features = &worker.features[i * feature_stride_];
-      widen(worker.sources[begin + i], features, inputs);
-      if (weighted) {
-        const T scale = worker.scales[begin + i];
-        for (int64_t j = 0; j < inputs; j += kLanes<T>) store(features + j, load(features + j) * scale);
-      }
-      row.read(worker.targets[begin + i], &worker.cotangent[i * cotangent_stride_]);
+      widen(sources[pair], features, inputs);
+      for (int64_t j = 0; scales && j < inputs; j += kLanes<T>) store(features + j, load(features + j) * scales[pair]);
+      row.read(targets[pair], cotangent);
     }
   }
 
@@ -135,8 +138,8 @@ class KernelGrad {
     for (int64_t group = 0; group < row_.groups; ++group) {
       for (int64_t start = 0; start < row_.group_stride; start += kPanel) {
         const int64_t column = group * row_.group_stride + start;
-        for (int64_t input = 0; input < p_.group_inputs; input += kTileRows) {
-          const int64_t rows = std::min<int64_t>(kTileRows, p_.group_inputs - input);
+        for (int64_t input = 0, rows; input < p_.group_inputs; input += rows) {
+          rows = next_tile_rows(p_.group_inputs - input);
           T* out[kTileRows] = {};
           for (int64_t r = 0; r < rows; ++r) out[r] = sums + (input + r) * row_.stride;
           multiply(rows, (row_.group_stride - start) / kLanes<T>,
