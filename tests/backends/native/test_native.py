@@ -17,9 +17,9 @@ import sparsejax as sj
 from sparsejax.backends import native
 from sparsejax.backends._registry import registered
 from sparsejax.backends.native import _calls, _library
-from support.checks import check_against_oracle, check_integers, check_lists, check_pools
+from support.checks import UNIT, check_against_oracle, check_integers, check_lists, check_pools
 from support.norms import check_norm, padded_grid
-from support.oracle import assert_equal, column, normal, random_sites
+from support.oracle import assert_equal, column, integer_conv, normal, random_sites
 from support.plans import with_pairs
 
 
@@ -49,6 +49,16 @@ def test_each_instruction_set(instruction_set, rng):
     check_norm(rng, padded_grid(rng), 35, 5, True, "relu", jnp.bfloat16)
     for channels in [(7, 83, 1, "h_swish"), (70, 16, 1, None), (6, 51, 3, "identity"), (19, 19, 19, "relu")]:
         check_integers(rng, plan, *channels)
+
+
+def test_codes_that_are_not_negative_saturate_nothing(instruction_set, rng):
+    """They take a quicker way on x86 without VNNI, which one negative code must turn off, however late it comes."""
+    plan = sj.submanifold_plan(sj.make_grid(column(range(2500))), 3)
+    codes, kernel = rng.choice(np.int8([0, 1, 127, 127]), (2500, 38)), rng.choice(np.int8([-128, 127]), (3, 19, 32))
+    for last in (127, -1):
+        codes[-1, -1] = last
+        sums = sj.quant.conv_bias_activation(codes, kernel, None, plan, groups=2, **UNIT)
+        assert_equal(sums, integer_conv(codes, kernel, plan, 2))
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])

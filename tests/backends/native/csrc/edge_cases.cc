@@ -200,6 +200,10 @@ void convolve_codes(IntegerKernel run, Plan& plan, int64_t groups, int64_t input
   for (auto* values : {&codes, &kernel}) {
     for (int8_t& value : *values) value = std::clamp(draw(-200, 200), -128, 127);
   }
+  if (const int signs = draw(0, 2)) {  // none is negative, or just one
+    for (int8_t& code : codes) code = code < 0 ? 127 : code;
+    if (signs == 2) codes[draw(0, codes.size() - 1)] = -1;
+  }
   Integers bias(p.outputs(), -5), sums(3 * plan.capacity * p.outputs()), our_sums(sums.size(), 1);
   std::fill_n(sums.begin(), plan.coarse.active * p.outputs(), -5);
   for (auto [source, target, tap] : plan.edges) {

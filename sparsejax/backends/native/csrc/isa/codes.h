@@ -1,8 +1,4 @@
 // Exact dot products of int8 codes, a 32-bit word of them at a time.
-//
-// With SPARSEJAX_FOUR_CODES a word holds four bytes. VNNI takes the inputs unsigned, so they are raised by 128, which
-// each sum's start makes up for. Otherwise it holds two 16-bit numbers, since the byte instructions before VNNI and
-// Arm's dot product saturate or overflow.
 #pragma once
 
 #include "isa/vectors.h"
@@ -10,45 +6,75 @@
 namespace sparsejax {
 namespace {
 
+// Input codes as a tile reads them, each raised by `kRaise`, which a sum's start makes up for.
+template <class InputCode, class WeightCode, int kRaise = 0>
+struct CodeWord {
+  using Input = InputCode;
+  using Weight = WeightCode;
+  static constexpr int kCodes = 4 / sizeof(Input), kOffset = kRaise;
+  static constexpr bool kHoldsNegatives = std::is_signed_v<InputCode> || kRaise;
+  int32_t bits;
+};
+
+// VNNI takes the inputs unsigned. Without it or Arm's dot product, bytes would saturate or overflow.
 #if defined(SPARSEJAX_FOUR_CODES) && defined(SPARSEJAX_NEON)
-typedef int8_t __attribute__((may_alias)) InputCode;
-typedef int8_t __attribute__((may_alias)) WeightCode;
-constexpr int kInputOffset = 0;
+using AnyCodes = CodeWord<int8_t, int8_t>;
 #elif defined(SPARSEJAX_FOUR_CODES)
-typedef uint8_t __attribute__((may_alias)) InputCode;
-typedef int8_t __attribute__((may_alias)) WeightCode;
-constexpr int kInputOffset = 128;
+using AnyCodes = CodeWord<uint8_t, int8_t, 128>;
 #else
-typedef int16_t __attribute__((may_alias)) InputCode;
-typedef int16_t __attribute__((may_alias)) WeightCode;
-constexpr int kInputOffset = 0;
+using AnyCodes = CodeWord<int16_t, int16_t>;
 #endif
-constexpr int kCodesInWord = 4 / sizeof(InputCode);
+
+// For inputs of which none is negative, as after a ReLU. x86's older byte instruction adds two products in 16 bits, and
+// 2 * 127 * 128 fits.
+#if (defined(SPARSEJAX_AVX2) || defined(SPARSEJAX_AVX512)) && !defined(SPARSEJAX_FOUR_CODES)
+using RectifiedCodes = CodeWord<uint8_t, int8_t>;
+
+SPARSEJAX_INLINE Integers multiply_add(Integers sums, Integers weights, RectifiedCodes word) {
+  const Integers inputs = Integers{} + word.bits;
+#ifdef SPARSEJAX_AVX512
+  const __m512i pairs = _mm512_maddubs_epi16(__m512i(inputs), __m512i(weights));
+  return plus(sums, Integers(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1))));
+#else
+  const __m256i pairs = _mm256_maddubs_epi16(__m256i(inputs), __m256i(weights));
+  return plus(sums, Integers(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+#endif
+}
+#else
+using RectifiedCodes = AnyCodes;
+#endif
 
 // The rest of the last word may hold anything, since its weights are zero.
-SPARSEJAX_INLINE void stage_codes(const int8_t* __restrict from, int32_t* __restrict words, int64_t size) {
+template <class Word>
+SPARSEJAX_INLINE void stage_codes(const int8_t* __restrict from, Word* __restrict words, int64_t size) {
   typedef int8_t Sixteen __attribute__((vector_size(16)));
-  InputCode* to = reinterpret_cast<InputCode*>(words);
+  auto* to = reinterpret_cast<char*>(words);
   int64_t i = 0;
   for (; i + 16 <= size; i += 16) {
     Sixteen codes;
     std::memcpy(&codes, from + i, sizeof codes);
-#if defined(SPARSEJAX_FOUR_CODES)
-    const Sixteen staged = codes ^ -kInputOffset;
-#elif defined(SPARSEJAX_AVX2) || defined(SPARSEJAX_AVX512)
-    const __m256i staged = _mm256_cvtepi8_epi16(__m128i(codes));
+    if constexpr (Word::kCodes == 4) {
+      codes ^= -Word::kOffset;
+      std::memcpy(to + i, &codes, sizeof codes);
+    } else {
+#if defined(SPARSEJAX_AVX2) || defined(SPARSEJAX_AVX512)
+      const __m256i staged = _mm256_cvtepi8_epi16(__m128i(codes));
 #else
-    typedef int16_t Wide __attribute__((vector_size(32)));
-    const Wide staged = __builtin_convertvector(codes, Wide);
+      typedef int16_t Wide __attribute__((vector_size(32)));
+      const Wide staged = __builtin_convertvector(codes, Wide);
 #endif
-    std::memcpy(to + i, &staged, sizeof staged);
+      std::memcpy(to + 2 * i, &staged, sizeof staged);
+    }
   }
-  for (; i < size; ++i) to[i] = from[i] + kInputOffset;
+  for (; i < size; ++i) {
+    const typename Word::Input code = from[i] + Word::kOffset;
+    std::memcpy(to + i * sizeof code, &code, sizeof code);
+  }
 }
 
 // Adds to each lane the dot product of its word of weights with the word of inputs. Sums wrap.
-SPARSEJAX_INLINE Integers multiply_add(Integers sums, Integers weights, int32_t word) {
-  const Integers inputs = Integers{} + word;
+SPARSEJAX_INLINE Integers multiply_add(Integers sums, Integers weights, AnyCodes word) {
+  const Integers inputs = Integers{} + word.bits;
 #if defined(SPARSEJAX_AVX512) && defined(SPARSEJAX_FOUR_CODES)
   return Integers(_mm512_dpbusd_epi32(__m512i(sums), __m512i(inputs), __m512i(weights)));
 #elif defined(SPARSEJAX_AVX2) && defined(SPARSEJAX_FOUR_CODES)
@@ -66,11 +92,11 @@ SPARSEJAX_INLINE Integers multiply_add(Integers sums, Integers weights, int32_t 
 #elif defined(__SSE2__) && SPARSEJAX_VECTOR_BYTES == 16 && !defined(SPARSEJAX_FOUR_CODES)
   return plus(sums, Integers(_mm_madd_epi16(__m128i(inputs), __m128i(weights))));
 #else
-  constexpr int kBits = 32 / kCodesInWord;
+  constexpr int kBits = 32 / AnyCodes::kCodes;
   Words total = Words(sums);
   for (int shift = 0; shift < 32; shift += kBits) {
     const Words input = Words(inputs) << shift, weight = Words(weights) << shift;
-    const Integers code = kInputOffset ? Integers(input >> (32 - kBits)) : Integers(input) >> (32 - kBits);
+    const Integers code = AnyCodes::kOffset ? Integers(input >> (32 - kBits)) : Integers(input) >> (32 - kBits);
     total += Words(code * (Integers(weight) >> (32 - kBits)));
   }
   return Integers(total);

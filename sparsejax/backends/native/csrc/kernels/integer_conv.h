@@ -56,6 +56,7 @@ void write_floats(const void* epilogue, int32_t* sums, int64_t stride, int64_t r
   static_cast<const FloatEpilogue<Stored>*>(epilogue)->finish(floats, row);
 }
 
+template <class Word>
 Scratch<int32_t> pack_codes(const Problem& p, const int8_t* kernel, Panels<int8_t>& panels, const Workers& workers) {
   const int64_t inputs = p.group_inputs, outputs = p.outputs(), depth = panels.depth;
   return pack_taps(p, kernel, panels.tap_size(), panels, workers, [&](const int8_t* matrix, int32_t* to) {
@@ -65,47 +66,63 @@ Scratch<int32_t> pack_codes(const Problem& p, const int8_t* kernel, Panels<int8_
       const int64_t step = round_up(width, kLanes<int32_t>);
       uint32_t* starts = reinterpret_cast<uint32_t*>(to + depth * step);  // unsigned, since sums wrap
       for (int64_t input = 0; input < inputs; ++input, from += outputs) {
-        WeightCode* codes = reinterpret_cast<WeightCode*>(to + input / kCodesInWord * step) + input % kCodesInWord;
-        for (int64_t i = 0; i < width; ++i) codes[i * kCodesInWord] = from[i];
-        for (int64_t i = 0; kInputOffset && i < width; ++i) starts[i] -= kInputOffset * from[i];
+        char* words = reinterpret_cast<char*>(to + input / Word::kCodes * step);
+        for (int64_t i = 0; i < width; ++i) {
+          const typename Word::Weight code = from[i];
+          std::memcpy(words + (i * Word::kCodes + input % Word::kCodes) * sizeof code, &code, sizeof code);
+        }
+        for (int64_t i = 0; Word::kOffset && i < width; ++i) starts[i] -= Word::kOffset * from[i];
       }
       to += (depth + 1) * step;
     });
   });
 }
 
-template <class Stored>
-void convolve_to_floats(const Problem& p, const int32_t* words, const Panels<int8_t>& panels, Epilogue parts, void* out,
+template <class Input>
+void convolve_to_integers(const Problem& p, const Input* inputs, const Panels<int8_t>& panels, const Epilogue& parts,
+                          void* out, const Workers& workers) {
+  const IntegerEpilogue epilogue(p, parts, out);
+  IntegerConv<Input>::run(p, inputs, panels, {&epilogue, write_integers, epilogue.row_bytes()}, out, workers);
+}
+
+template <class Stored, class Word>
+void convolve_to_floats(const Problem& p, const Word* words, const Panels<int8_t>& panels, Epilogue parts, void* out,
                         const Workers& workers) {
   const Scratch<float> ones(p.outputs());
   std::fill_n(ones.data(), p.outputs(), 1);
   if (!parts.scale) parts.scale = ones.data();  // or the epilogue would expect the sums to start from its shift
   const FloatEpilogue<Stored> epilogue(p, parts, out);
   const RowWriter writer{&epilogue, write_floats<Stored>, p.outputs() * static_cast<int64_t>(sizeof(Stored))};
-  IntegerConv<int32_t>::run(p, words, panels, writer, out, workers);
+  IntegerConv<Word>::run(p, words, panels, writer, out, workers);
 }
 
-void integer_conv(const Problem& given, const void* features, const float* gains, const int8_t* kernel,
-                  const Epilogue& given_parts, void* out, const Workers& workers) {
-  Panels<int8_t> panels(given);
-  const Scratch<int32_t> packed =
-      given.depthwise() ? pack_widened(given, kernel, panels, workers) : pack_codes(given, kernel, panels, workers);
-  const IntegerEpilogue epilogue(given, gains ? Epilogue{} : given_parts, out);
-  const RowWriter integers{&epilogue, write_integers, epilogue.row_bytes()};
-  if (given.depthwise()) {
-    return IntegerConv<int8_t>::run(given, static_cast<const int8_t*>(features), panels, integers, out, workers);
-  }
-  const StagedCodes codes(given, features, gains, workers);
-  Problem p = given;
-  Epilogue parts = given_parts;
+template <class Word>
+void convolve_staged(Problem p, const StagedCodes<Word>& codes, const int8_t* kernel, Epilogue parts, void* out,
+                     const Workers& workers) {
+  Panels<int8_t> panels(p, Word::kCodes);
+  const Scratch<int32_t> packed = pack_codes<Word>(p, kernel, panels, workers);
   p.source = codes.side();
   parts.faulty |= !codes.all_finite();
   switch (p.dtype) {
-    case Dtype::kInt8: return IntegerConv<int32_t>::run(p, codes.words(), panels, integers, out, workers);
+    case Dtype::kInt8: return convolve_to_integers(p, codes.words(), panels, parts, out, workers);
     case Dtype::kBfloat16: return convolve_to_floats<Bfloat16>(p, codes.words(), panels, parts, out, workers);
     case Dtype::kFloat16: return convolve_to_floats<Float16>(p, codes.words(), panels, parts, out, workers);
     default: return convolve_to_floats<float>(p, codes.words(), panels, parts, out, workers);
   }
+}
+
+void integer_conv(const Problem& p, const void* features, const float* gains, const int8_t* kernel,
+                  const Epilogue& parts, void* out, const Workers& workers) {
+  if (p.depthwise()) {
+    Panels<int8_t> panels(p);
+    const Scratch<int32_t> packed = pack_widened(p, kernel, panels, workers);
+    return convolve_to_integers(p, static_cast<const int8_t*>(features), panels, parts, out, workers);
+  }
+  // The sums are exact in either form, so the result does not show which one was taken.
+  if (const StagedCodes<RectifiedCodes> codes(p, features, gains, workers); codes.whole()) {
+    return convolve_staged(p, codes, kernel, parts, out, workers);
+  }
+  convolve_staged(p, StagedCodes<AnyCodes>(p, features, gains, workers), kernel, parts, out, workers);
 }
 
 }  // namespace

@@ -16,14 +16,17 @@ struct Panels {
   static constexpr int64_t kPanel = kTileVectors * kLanes<T>;
   static constexpr int64_t kNarrow = 64;  // steps and columns
 
+  template <class Source>
+  using Factor = std::conditional_t<kIntegers, Source, T>;
+
   PaddedRow<Stored> row;
   int64_t group_inputs, depth, inputs, staged_stride;  // the last three count steps
   T* weights = nullptr;
 
-  explicit Panels(const Problem& p)
+  explicit Panels(const Problem& p, int64_t step_channels = 1)
       : row(p, p.outputs()),
         group_inputs(p.group_inputs),
-        depth(kIntegers ? ceil_div(group_inputs, kCodesInWord) : group_inputs),
+        depth(ceil_div(group_inputs, step_channels)),
         inputs(p.groups * depth),
         staged_stride(round_up(inputs, kLanes<T>)) {}
 
@@ -44,10 +47,13 @@ struct Panels {
 
   // The row as the tiles read it: in place if it can be, and otherwise converted into `spare`.
   template <class Source>
-  SPARSEJAX_INLINE const T* staged(const Source* source, T* spare) const {
-    if constexpr (std::is_same_v<Source, T>) return source;
-    widen(source, spare, inputs);
-    return spare;
+  SPARSEJAX_INLINE const Factor<Source>* staged(const Source* source, [[maybe_unused]] T* spare) const {
+    if constexpr (std::is_same_v<Source, Factor<Source>>) {
+      return source;
+    } else {
+      widen(source, spare, inputs);
+      return spare;
+    }
   }
 
   // A narrow layer has so little arithmetic that choosing each tile's shape would cost as much. If its panels are all
@@ -64,16 +70,16 @@ struct Panels {
     const T* tap_weights = weights + chunk.tap * tap_size();
     int64_t pair = 0;
     for (; pair + 2 * kTileRows <= own.size; pair += kTileRows) {
-      const T* left[kTileRows];
+      const Factor<Source>* left[kTileRows];
 #pragma GCC unroll 8
       for (int r = 0; r < kTileRows; ++r) {
         prefetch(own.sources[std::min(pair + kPrefetchPairs + r, own.size - 1)], self.inputs);
         left[r] = self.staged(own.sources[pair + r], spare + r * self.staged_stride);
       }
       for (int64_t column = 0; column < self.row.stride; column += kWidth) {
-        multiply_fixed<kTileRows, kVectors>(Tile<T>{left, 0, 1, tap_weights + column * self.panel_steps(), kWidth,
-                                                    self.depth, own.targets + pair, column,
-                                                    scales ? scales + pair : nullptr});
+        multiply_fixed<kTileRows, kVectors>(
+            Tile<T, Factor<Source>>{left, 0, 1, tap_weights + column * self.panel_steps(), kWidth, self.depth,
+                                    own.targets + pair, column, scales ? scales + pair : nullptr});
       }
     }
     return pair;
@@ -94,7 +100,7 @@ struct Panels {
       rows = next_tile_rows(pairs - pair);
       const int64_t ahead = pair + kPrefetchPairs, ahead_end = std::min(ahead + rows, pairs);
       int64_t fetched = 0;
-      const T* left[kTileRows] = {};
+      const Factor<Source>* left[kTileRows] = {};
       for (int64_t r = 0; r < rows; ++r) left[r] = self.staged(sources[pair + r], spare + r * self.staged_stride);
       const T* panel = tap_weights;
       for (int64_t group = 0; group < self.row.groups; ++group) {
@@ -104,8 +110,8 @@ struct Panels {
           for (int64_t i = ahead; wanted && i < ahead_end; ++i) prefetch(sources[i] + fetched, wanted);
           fetched += wanted;
           multiply(rows, width / kLanes<T>,
-                   Tile<T>{left, group * self.depth, 1, panel, width, self.depth, &targets[pair],
-                           group * self.row.group_stride + column, scales ? scales + pair : nullptr});
+                   Tile<T, Factor<Source>>{left, group * self.depth, 1, panel, width, self.depth, &targets[pair],
+                                           group * self.row.group_stride + column, scales ? scales + pair : nullptr});
           panel += self.panel_steps() * width;
         }
       }

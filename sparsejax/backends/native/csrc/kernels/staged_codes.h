@@ -7,6 +7,7 @@
 namespace sparsejax {
 namespace {
 
+template <class Word>
 class StagedCodes {
   static constexpr int64_t kTaskRows = 1024;
 
@@ -14,12 +15,13 @@ class StagedCodes {
   StagedCodes(const Problem& p, const void* features, const float* gains, const Workers& workers)
       : p_(p),
         active_(std::clamp<int64_t>(p.active_sources, 0, p.source.capacity)),
-        depth_(ceil_div(p.group_inputs, kCodesInWord)),
+        depth_(ceil_div(p.group_inputs, Word::kCodes)),
         words_(active_ * p.groups * depth_),
         rows_(active_) {
     const int64_t stride = round_up(p.inputs(), 64);
     const Scratch<int8_t> spare(stride * workers.size());
     workers.run(ceil_div(active_, kTaskRows), [&](int64_t task, int64_t worker) {
+      if (!whole_) return;
       const int64_t first = task * kTaskRows, end = std::min(first + kTaskRows, active_);
       int8_t* codes = &spare[stride * worker];
       switch (p.dtype) {
@@ -32,9 +34,11 @@ class StagedCodes {
   }
 
   // The rows are in order of slot, which also keeps a shuffled grid's neighbours together.
-  const int32_t* words() const { return words_.data(); }
+  const Word* words() const { return words_.data(); }
   Side side() const { return {p_.source.slots, rows_.data(), active_}; }
   bool all_finite() const { return all_finite_; }
+  // False if staging gave up at a code that a `Word` cannot hold.
+  bool whole() const { return whole_; }
 
  private:
   template <class Stored>
@@ -57,12 +61,19 @@ class StagedCodes {
           store(spare + i, nearest_codes(values * load_some(gains + i, inputs - i)));
         }
       }
-      int32_t* words = &words_[slot * groups * depth];
+      if (!Word::kHoldsNegatives && any_negative(codes, inputs)) return void(whole_ = false);
+      Word* words = &words_[slot * groups * depth];
       for (int64_t g = 0; g < groups; ++g) stage_codes(codes + g * group_inputs, words + g * depth, group_inputs);
     }
     for (int lane = 0; lane < kLanes<float>; ++lane) {
       if (spoiled[lane] != 0) all_finite_ = false;
     }
+  }
+
+  static SPARSEJAX_INLINE bool any_negative(const int8_t* codes, int64_t size) {
+    int8_t signs = 0;
+    for (int64_t i = 0; i < size; ++i) signs |= codes[i];
+    return signs < 0;
   }
 
   // Adding 1.5 * 2^23 rounds to the nearest whole number, with ties to even, and leaves it in the low bits.
@@ -75,8 +86,9 @@ class StagedCodes {
   static constexpr int64_t kPrefetchRows = 8;
   const Problem& p_;
   const int64_t active_, depth_;
-  const Scratch<int32_t> words_, rows_;
-  std::atomic<bool> all_finite_{true};
+  const Scratch<Word> words_;
+  const Scratch<int32_t> rows_;
+  std::atomic<bool> all_finite_{true}, whole_{true};
 };
 
 }  // namespace

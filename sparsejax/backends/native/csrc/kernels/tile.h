@@ -8,10 +8,10 @@ namespace sparsejax {
 namespace {
 
 // out[r][column + j] += scales[r] * sum over k < depth of left[r][offset + k * left_step] * right[k * right_step + j]
-// Integer sums start from step `depth` of `right`, and have no scales.
-template <class T>
+// For integers a factor is a `CodeWord`, sums start from step `depth` of `right`, and there are no scales.
+template <class T, class Factor = T>
 struct Tile {
-  const T* const* left;
+  const Factor* const* left;
   int64_t offset, left_step;
   const T* right;
   int64_t right_step, depth;
@@ -25,15 +25,15 @@ SPARSEJAX_INLINE Vector<T> multiply_add(Vector<T> sums, Vector<T> columns, T fac
   return sums + columns * factor;
 }
 
-template <int kRows, int kVectors, class T>
-SPARSEJAX_INLINE void multiply_fixed(const Tile<T>& tile) {
+template <int kRows, int kVectors, class T, class Factor>
+SPARSEJAX_INLINE void multiply_fixed(const Tile<T, Factor>& tile) {
   Vector<T> sums[kRows][kVectors] = {};
-  const T* left[kRows];
+  const Factor* left[kRows];
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) {
     left[r] = tile.left[r] + tile.offset;
     prefetch(tile.out[r] + tile.column, kVectors * kLanes<T>);
-    if constexpr (std::is_integral_v<T> && kInputOffset) {
+    if constexpr (std::is_same_v<Factor, AnyCodes> && AnyCodes::kOffset) {
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) sums[r][v] = load(tile.right + tile.depth * tile.right_step + v * kLanes<T>);
     }
@@ -59,8 +59,8 @@ SPARSEJAX_INLINE void multiply_fixed(const Tile<T>& tile) {
   }
 }
 
-template <int kRows, int kVectors, class T>
-SPARSEJAX_INLINE void multiply_rows(int64_t vectors, const Tile<T>& tile) {
+template <int kRows, int kVectors, class T, class Factor>
+SPARSEJAX_INLINE void multiply_rows(int64_t vectors, const Tile<T, Factor>& tile) {
   if constexpr (kVectors > 1) {
     if (vectors < kVectors) return multiply_rows<kRows, kVectors - 1>(vectors, tile);
   }
@@ -73,10 +73,10 @@ SPARSEJAX_INLINE int64_t next_tile_rows(int64_t rest) {
 }
 
 // Multiplies the first `rows` rows by `vectors` vectors of columns, or as many of each as a tile holds.
-template <class T, int kRows = kTileRows>
-SPARSEJAX_INLINE void multiply(int64_t rows, int64_t vectors, const Tile<T>& tile) {
+template <int kRows = kTileRows, class T, class Factor>
+SPARSEJAX_INLINE void multiply(int64_t rows, int64_t vectors, const Tile<T, Factor>& tile) {
   if constexpr (kRows > 1) {
-    if (rows < kRows) return multiply<T, kRows - 1>(rows, vectors, tile);
+    if (rows < kRows) return multiply<kRows - 1>(rows, vectors, tile);
   }
   multiply_rows<kRows, kTileVectors>(vectors, tile);
 }
