@@ -176,6 +176,8 @@ SUITES = {
     suite.__name__: suite
     for suite in (layers, plans, unet, steps, backward, shapes, scaling, memory, pools, int8, instruction_sets)
 }
+# Only these run on the shuffled clouds too.
+ROW_ORDER_SUITES = ("layers", "plans")
 # These take the folder of scans, and not each cloud's voxels.
 SCAN_SUITES = {suite.__name__: suite for suite in (second, points, host)}
 
@@ -212,7 +214,7 @@ def main() -> None:
     runs: list[tuple[str, str, Figures]] = [
         (suite, cloud, SUITES[suite](coords))
         for (cloud, coords), suite in itertools.product(clouds.items(), args.only)
-        if suite in SUITES
+        if suite in (ROW_ORDER_SUITES if cloud.endswith("shuffled") else SUITES)
     ]
     runs += [(suite, "scans", SCAN_SUITES[suite](args.scans)) for suite in args.only if suite in SCAN_SUITES]
     for suite, cloud, results in runs:

@@ -22,10 +22,12 @@ def int8(coords: np.ndarray) -> Figures:
             jnp.asarray(rng.integers(-128, 128, (*axes, width), np.int8))
             for axes in [coords.shape[:1], (3, 3, 3, width)]
         )
-        ours = functools.partial(jax.jit(run), codes, kernel, None, plan)
-        np.testing.assert_array_equal(ours()[rows], run(codes, kernel, None, few, backend="reference"))
-        integer, floating = take_turns(ours, layer(plan, width, width))
-        yield "int8 layer: speed over float32", f"{width} channels", floating / integer
+        layers = [functools.partial(jax.jit(run), x, kernel, None, plan) for x in (codes, jnp.maximum(codes, 0))]
+        for ours in layers:
+            np.testing.assert_array_equal(ours()[rows], run(ours.args[0], kernel, None, few, backend="reference"))
+        signed, rectified, floating = take_turns(*layers, layer(plan, width, width))
+        yield "int8 layer: speed over float32", f"{width} channels", floating / signed
+        yield "int8 layer after a ReLU: speed over float32", f"{width} channels", floating / rectified
 
     x = sj.sparse_tensor(normal(len(coords), INPUTS), coords)
     for network in NETWORKS:

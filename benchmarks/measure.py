@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import itertools
 import multiprocessing
 import os
 import re
@@ -15,6 +14,7 @@ from unittest import mock
 import jax
 
 T = TypeVar("T")
+PATIENCE = 10  # seconds, after which two rounds will do
 
 
 def take_turns(*sides: Callable[[], Any], rounds: int = 7) -> list[float]:
@@ -22,13 +22,17 @@ def take_turns(*sides: Callable[[], Any], rounds: int = 7) -> list[float]:
     for side in sides:
         jax.block_until_ready(side())  # compiles
     best = [float("inf")] * len(sides)
-    for _, (index, side) in itertools.product(range(rounds), enumerate(sides)):
-        # A short call repeats, since the last side's threads spin for a while.
-        turn_ends = time.perf_counter() + 0.1
-        while (start := time.perf_counter()) < turn_ends:
-            result = jax.block_until_ready(side())
-            best[index] = min(best[index], time.perf_counter() - start)
-            del result
+    enough = time.perf_counter() + PATIENCE
+    for done in range(rounds):
+        if done >= 2 and time.perf_counter() > enough:
+            break
+        for index, side in enumerate(sides):
+            # A short call repeats, since the last side's threads spin for a while.
+            turn_ends = time.perf_counter() + 0.1
+            while (start := time.perf_counter()) < turn_ends:
+                result = jax.block_until_ready(side())
+                best[index] = min(best[index], time.perf_counter() - start)
+                del result
     return best
 
 

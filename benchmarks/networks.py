@@ -1,5 +1,6 @@
 """The networks whose whole steps are timed, and their dense twins. They run on any release."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -124,5 +125,13 @@ class Step:
 
 def fitted(network: str, coords: np.ndarray, spare: int = 1, **options: Any) -> Any:
     """The network, with `spare` times the rows that these sites need on each level."""
+    model, needs = NETWORKS[network](**options), _needs(network, coords.astype(np.int32).tobytes())
+    nn.set_capacities(model, {name: spare * rows for name, rows in needs.items()})
+    return model
+
+
+@functools.cache
+def _needs(network: str, sites: bytes) -> dict[str, Any]:
+    coords = np.frombuffer(sites, np.int32).reshape(-1, 3)
     sample = sj.sparse_tensor(np.zeros((len(coords), INPUTS), np.float32), coords)
-    return nn.fit_capacities(NETWORKS[network](**options), [sample], headroom=spare)
+    return nn.get_capacities(nn.fit_capacities(NETWORKS[network](), [sample], headroom=1))

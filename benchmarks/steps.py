@@ -56,11 +56,11 @@ def steps(coords: np.ndarray) -> Figures:
         model = fitted(network, coords)
         layers = convolutions(model, coords)
         step, twin = Step(model, coords), Step(DenseTwin([each[:3] for each in layers]), coords)
-        ours, dense = np.min([[seconds_to_compile(each) for each in (step, twin)] for _ in range(2)], axis=0)
-        yield "step: time to trace and compile, over a dense twin's", network, ours / dense
-
         roomy = Step(fitted(network, coords, spare=3), coords, 3 * len(coords))
         half = Step(fitted(network, coords, dtype=jnp.bfloat16), coords)
+        dense, ours = seconds_to_compile(twin), seconds_to_compile(step)
+        yield "step: time to trace and compile, over a dense twin's", network, ours / dense
+
         scratch = scratch_bytes(step)
         outputs = sum(4 * each.rows * each.outputs for each in layers)
         yield "step: scratch memory over the convolutions' outputs", network, scratch / outputs
