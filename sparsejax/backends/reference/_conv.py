@@ -70,11 +70,15 @@ def transposed(
     groups: int,
 ) -> jax.Array:
     """`feature_grad` by any backend's `conv`: on the transposed edges, with each tap's matrix transposed."""
+    kernel, weights = transposed_kernel(kernel, groups), None if weights is None else edges.in_transposed_order(weights)
+    return conv(call, cotangent, kernel, weights, Epilogue(fault), edges.transpose(), groups=groups)
+
+
+def transposed_kernel(kernel: jax.Array, groups: int) -> jax.Array:
+    """`[taps, I // groups, O]` to `[taps, O // groups, I]`."""
     taps, group_inputs, outputs = kernel.shape
     by_group = kernel.reshape(taps, group_inputs, groups, outputs // groups)
-    kernel = by_group.transpose(0, 3, 2, 1).reshape(taps, outputs // groups, groups * group_inputs)
-    weights = None if weights is None else edges.in_transposed_order(weights)
-    return conv(call, cotangent, kernel, weights, Epilogue(fault), edges.transpose(), groups=groups)
+    return by_group.transpose(0, 3, 2, 1).reshape(taps, outputs // groups, groups * group_inputs)
 
 
 def integer_conv(

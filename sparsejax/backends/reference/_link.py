@@ -31,9 +31,24 @@ def link(
     grids = fine_keys, fine_box, coarse_keys, coarse_box
     fine_rows, coarse_rows = fine_keys.shape[1], coarse_keys.shape[1]
     capacity = window.most_pairs(fine_rows, coarse_rows)
-    if window.taps * coarse_rows > _SORT_COST * fine_rows * math.prod(window.reach(False)):
+    if looks_from_fine(window, fine_rows, coarse_rows):
         return _from_fine(*grids, window, capacity)
     return _from_coarse(*grids, window, capacity, at_once=call.platform == "cuda")
+
+
+def looks_from_fine(window: Window, fine_rows: int, coarse_rows: int) -> bool:
+    """Whether so many cells of the windows must be empty that it costs less to start from the fine sites."""
+    return window.taps * coarse_rows > _SORT_COST * fine_rows * math.prod(window.reach(False))
+
+
+def strips(window: Window) -> tuple[int, np.ndarray]:
+    """How many taps one search serves, and the offset `[strips, D]` of the first tap of each such strip.
+
+    Undilated taps along the last axis are neighbours in sorted order.
+    """
+    strip = window.kernel_size[-1] if window.dilation[-1] == 1 else 1
+    taps = np.array(list(itertools.product(*map(range, window.kernel_size))), np.int32)
+    return strip, taps[::strip] * np.array([window.dilation], np.int32)
 
 
 def _from_coarse(
@@ -48,11 +63,8 @@ def _from_coarse(
     """Looks in every cell of every window. `at_once` does it in a few large kernels with no loop, which suits a GPU."""
     sample, *coarse = site_keys.unpack(coarse_keys, coarse_box)
     corner = [window.first_fine(coordinate, axis) for axis, coordinate in enumerate(coarse)]
-
-    # Undilated taps along the last axis are neighbours in sorted order, so one search serves that whole strip.
-    strip = window.kernel_size[-1] if window.dilation[-1] == 1 else 1
-    taps = np.array(list(itertools.product(*map(range, window.kernel_size))), np.int32)
-    strip_offsets = jnp.asarray(taps[::strip] * np.array([window.dilation], np.int32))
+    strip, offsets = strips(window)
+    strip_offsets = jnp.asarray(offsets)
 
     def search_strip(offset: jax.Array) -> jax.Array:
         """The fine slot `[strip, coarse rows]` at each tap of each window, or -1."""

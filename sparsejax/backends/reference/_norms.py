@@ -26,14 +26,20 @@ def moments(call: Call, features: jax.Array, fault: Record, rows: SampleRows) ->
         return Epilogue(fault).finish(_sums(values, rows) / jnp.maximum(count, 1))
 
     centre = mean(features)
-    centred = _centred(features, centre, rows)
+    centred = centred_rows(features, centre, rows)
     return Statistics.about(centre, mean(centred), mean(jnp.square(centred)), jnp.broadcast_to(count, centre.shape))
 
 
 def follow_statistics(call: Call, running: Pair, statistics: Statistics, *, momentum: float) -> Pair:
     """Moves a running mean and variance `[C]` toward one sample's, if those are finite and of at least two rows."""
-    centre, drift, var, size = (each[0] for each in statistics)
-    usable = (size >= 2) & jnp.isfinite(var).all()  # a mean that is not finite spoils the variance too
+    return followed(running, Statistics._make(each[0] for each in statistics), momentum)
+
+
+def followed(running: Pair, statistics: Statistics, momentum: float) -> Pair:
+    """`follow_statistics`, with all arrays `[C]`."""
+    centre, drift, var, size = statistics
+    # A mean that is not finite spoils the variance too. Pallas has no `all`.
+    usable = (size >= 2) & ((abs(var) < jnp.inf).astype(jnp.int32).min() > 0)
     unbiased = var * (1 + 1 / jnp.maximum(size - 1, 1))
     mean, var = (
         jnp.where(usable, momentum * old + (1 - momentum) * new.astype(old.dtype), old)
@@ -44,18 +50,18 @@ def follow_statistics(call: Call, running: Pair, statistics: Statistics, *, mome
 
 def normalise(call: Call, affine: Affine, after: jax.Array | None, fault: Record, rows: SampleRows) -> jax.Array:
     """What `Affine` describes. A backend may wait for the array `after`, which it does not read."""
-    centred = _centred(affine.features, affine.statistics.centre, rows)
+    centred = centred_rows(affine.features, affine.statistics.centre, rows)
     return _epilogue(affine, fault, rows).finish(centred, rows.mask).astype(affine.features.dtype)
 
 
 def affine_slopes(call: Call, cotangent: jax.Array, affine: Affine, fault: Record, rows: SampleRows) -> Pair:
     """Each sample's part `[S, C]` of the gradients for the bias and the scale."""
-    return _line_sums(_through_activation(cotangent, affine, rows), affine, fault, rows)
+    return _line_sums(through_activation(cotangent, affine, rows), affine, fault, rows)
 
 
 def affine_change(call: Call, changes: Pair, affine: Affine, fault: Record, rows: SampleRows) -> jax.Array:
     """The transpose of `affine_slopes`: how `normalise` follows changes of each sample's bias and scale."""
-    change = _through_activation(_line(changes, affine, rows), affine, rows)
+    change = through_activation(_line(changes, affine, rows), affine, rows)
     return Epilogue(fault, dtype=affine.features.dtype).finish(change, rows.mask)
 
 
@@ -69,7 +75,7 @@ def row_slopes(
     with_residual: bool,
 ) -> tuple[jax.Array, jax.Array | None]:
     """The gradients `[N, C]` for the features and any residual. It is the transpose of `row_change`."""
-    slopes, (first, second) = _through_activation(cotangents[0], affine, rows), cotangents[1]
+    slopes, (first, second) = through_activation(cotangents[0], affine, rows), cotangents[1]
     direct = slopes * _spread(affine.scaled(affine.reciprocal_spread()), rows)
     by_statistics = _line((first * _share(affine), second * _share(affine)), affine, rows)
     finish = Epilogue(fault, dtype=affine.features.dtype).finish
@@ -88,7 +94,7 @@ def row_change(
     change += 0 if changes[1] is None else _active(changes[1], rows)
     first, second = _line_sums(moved, affine, fault, rows)
     return (
-        Epilogue(fault, dtype=changes[0].dtype).finish(_through_activation(change, affine, rows), rows.mask),
+        Epilogue(fault, dtype=changes[0].dtype).finish(through_activation(change, affine, rows), rows.mask),
         (first * _share(affine), second * _share(affine)),
     )
 
@@ -105,10 +111,10 @@ def _epilogue(affine: Affine, fault: Record, rows: SampleRows) -> Epilogue:
     return Epilogue(fault, _spread(scale, rows), _spread(shift, rows), residual, activation=affine.activation)
 
 
-def _through_activation(slopes: jax.Array, affine: Affine, rows: SampleRows) -> jax.Array:
+def through_activation(slopes: jax.Array, affine: Affine, rows: SampleRows) -> jax.Array:
     epilogue = _epilogue(affine, faults.NONE, rows)
     if affine.result is None:
-        value = epilogue.affine(_centred(affine.features, affine.statistics.centre, rows))
+        value = epilogue.affine(centred_rows(affine.features, affine.statistics.centre, rows))
     else:
         value = _active(affine.result, rows)
     return epilogue.times_slope(_active(slopes, rows), value)
@@ -117,14 +123,19 @@ def _through_activation(slopes: jax.Array, affine: Affine, rows: SampleRows) -> 
 def _line(terms: Pair, affine: Affine, rows: SampleRows) -> jax.Array:
     """`terms[0] + terms[1] * standard`."""
     gain = terms[1] * affine.reciprocal_spread()
-    centred = _centred(affine.features, affine.statistics.centre, rows)
+    centred = centred_rows(affine.features, affine.statistics.centre, rows)
     return _spread(terms[0] - affine.statistics.drift * gain, rows) + _spread(gain, rows) * centred
 
 
 def _line_sums(values: jax.Array, affine: Affine, fault: Record, rows: SampleRows) -> Pair:
     """The transpose of `_line`: the sums of `values`, and of `values * standard`."""
-    centred = _centred(affine.features, affine.statistics.centre, rows)
+    centred = centred_rows(affine.features, affine.statistics.centre, rows)
     total, weighted = (Epilogue(fault).finish(_sums(each, rows)) for each in (values, values * centred))
+    return standard_sums(total, weighted, affine)
+
+
+def standard_sums(total: jax.Array, weighted: jax.Array, affine: Affine) -> Pair:
+    """From the sums of `values` and of `values * (features - centre)`, to those with `standard` for the latter."""
     return total, (weighted - affine.statistics.drift * total) * affine.reciprocal_spread()
 
 
@@ -132,7 +143,7 @@ def _active(values: jax.Array, rows: SampleRows) -> jax.Array:
     return jnp.where(rows.mask[:, None], values.astype(accumulator_dtype(values.dtype)), 0)
 
 
-def _centred(features: jax.Array, centre: jax.Array, rows: SampleRows) -> jax.Array:
+def centred_rows(features: jax.Array, centre: jax.Array, rows: SampleRows) -> jax.Array:
     return _active(features.astype(centre.dtype) - _spread(centre, rows), rows)
 
 

@@ -28,6 +28,14 @@ class Runs(NamedTuple):
         return self._replace(first=first, length=jnp.clip(room, 0, self.length - skipped))
 
 
+def reached_runs(
+    site: list[jax.Array], window: Window, transposed: bool, out_shape: tuple[int, ...] | None
+) -> list[Runs]:
+    """Along each axis, the coordinates of the other lattice that a site has an edge to."""
+    runs = [(fine_runs if transposed else coarse_runs)(column, window, axis) for axis, column in enumerate(site)]
+    return runs if out_shape is None else [along.within(extent) for along, extent in zip(runs, out_shape, strict=True)]
+
+
 def fine_runs(coarse: jax.Array, window: Window, axis: int) -> Runs:
     size, _, _, dilation = window.axes()[axis]
     return Runs(window.first_fine(coarse, axis), jnp.full_like(coarse, size), dilation)
