@@ -78,6 +78,25 @@ def take(keys: jax.Array, slots: jax.Array) -> jax.Array:
     return jnp.stack([clipped_rows(word, slots) for word in keys])
 
 
+def sort(high: jax.Array, low: jax.Array, *, by_word: bool) -> tuple[jax.Array, jax.Array]:
+    """Sorts keys `[N]`. `by_word` takes two passes, since XLA has a GPU's radix sort only for one key and one value."""
+    if by_word:
+        low, high = lax.sort((low, high), num_keys=1, is_stable=False)
+    high, low = lax.sort((high, low), num_keys=1 if by_word else 2, is_stable=by_word)
+    return high, low
+
+
+def sort_with_order(high: jax.Array, low: jax.Array, *, by_word: bool) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """A stable `sort`, which also gives the index that each key had."""
+    order = jnp.arange(len(low), dtype=jnp.int32)
+    if not by_word:
+        high, low, order = lax.sort((high, low, order), num_keys=2, is_stable=True)
+        return high, low, order
+    _, order = lax.sort((low, order), num_keys=1, is_stable=True)
+    high, order = lax.sort((clipped_rows(high, order), order), num_keys=1, is_stable=True)
+    return high, clipped_rows(low, order), order
+
+
 def lower_bound(keys: jax.Array, queries: jax.Array, unroll: bool = False) -> jax.Array:
     """For each query, how many of the sorted, non-empty `keys` are smaller."""
     size = keys.shape[1]

@@ -14,7 +14,7 @@ from sparsejax._core.rows import compact
 from sparsejax._core.site_keys import COORDINATE_LIMIT, Sites
 from sparsejax._core.window import Window
 from sparsejax.backends._backend import Call
-from sparsejax.backends.reference._runs import coarse_runs, fine_runs
+from sparsejax.backends.reference._runs import reached_runs
 
 _LEAST_CLASSES_AT_ONCE = 8  # all that a window of size 3 and stride 2 has in three dimensions
 _MANY_TURNS = 64
@@ -30,7 +30,7 @@ def sort_sites(
     columns = list(jnp.clip(coords, -COORDINATE_LIMIT, COORDINATE_LIMIT).T)
     box = _bounding_box(columns, columns, mask, batch_size)
     keys = site_keys.pack([jnp.clip(batch, 0, batch_size - 1), *columns], box, mask)
-    high, low, order = lax.sort((*keys, jnp.arange(len(mask), dtype=jnp.int32)), num_keys=2, is_stable=True)
+    high, low, order = site_keys.sort_with_order(*keys, by_word=call.platform == "cuda")
     sites, numbers = _distinct(jnp.stack([high, low]), box, len(mask))
     return sites, order, numbers
 
@@ -54,9 +54,7 @@ def reach_sites(
     """
     sample, *columns = site_keys.unpack(keys, box)
     size, pattern = len(sample), window.reach(transposed)
-    runs = [(fine_runs if transposed else coarse_runs)(column, window, axis) for axis, column in enumerate(columns)]
-    if out_shape is not None:
-        runs = [along.within(extent) for along, extent in zip(runs, out_shape, strict=True)]
+    runs = reached_runs(columns, window, transposed, out_shape)
     reaches = site_keys.is_site(keys) & jnp.stack([along.length > 0 for along in runs]).all(0)
     lows, highs = [along.first for along in runs], [along.last for along in runs]
     too_far = (abs(jnp.stack(lows + highs)) > COORDINATE_LIMIT).any(0)
@@ -73,11 +71,11 @@ def reach_sites(
             exists &= steps < along.length[None]
         return site_keys.pack(fields, box, exists).reshape(2, -1)
 
-    at_once = min(max(_LEAST_CLASSES_AT_ONCE, 2 * capacity // size), classes)
+    at_once = classes_at_once(classes, size, capacity)
     lanes = jnp.arange(at_once, dtype=jnp.int32)
 
     def merged(*parts: jax.Array) -> Sites:
-        words = lax.sort(tuple(jnp.concatenate(parts, 1)), num_keys=2, is_stable=False)
+        words = site_keys.sort(*jnp.concatenate(parts, 1), by_word=call.platform == "cuda")
         return _distinct(jnp.stack(words), box, capacity)[0]
 
     def add_classes(turn: jax.Array, sites: Sites) -> Sites:
@@ -99,6 +97,10 @@ def reach_sites(
         else:
             sites = lax.fori_loop(jnp.int32(0), jnp.int32(turns), add_classes, none)
     return sites, jnp.where(reaches & too_far, jnp.arange(size, dtype=jnp.int32), size).min()
+
+
+def classes_at_once(classes: int, rows: int, capacity: int) -> int:
+    return min(max(_LEAST_CLASSES_AT_ONCE, 2 * capacity // rows), classes)
 
 
 _in_range = functools.partial(jnp.clip, min=-COORDINATE_LIMIT, max=COORDINATE_LIMIT)
