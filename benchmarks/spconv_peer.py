@@ -20,6 +20,9 @@ class Peer:
     def __init__(self, package: str = "spconv", device: str = "cpu", dtype: str = "float32") -> None:
         self.api: Any = importlib.import_module(f"{package}.pytorch")
         self.device, self.dtype = device, getattr(torch, dtype)
+        if device == "cuda":  # as JAX does by default, they are to multiply float32 as TF32
+            vars(importlib.import_module(f"{package}.constants"))["SPCONV_ALLOW_TF32"] = True
+            torch.backends.cuda.matmul.allow_tf32 = True
 
     def layer(self, coords: np.ndarray, channels: int, backward: bool = False) -> Call:
         """A 3×3×3 submanifold layer whose plan is already built, or both its gradients."""
@@ -138,14 +141,7 @@ class Peer:
         return value.to(self.device, self.dtype)
 
     def _timed(self, run: Call) -> Call:
-        def call() -> Any:
-            with torch.no_grad():
-                result = run()
-            if self.device != "cpu":
-                torch.cuda.synchronize()
-            return result
-
-        return call
+        return torch.no_grad()(run)
 
 
 def on_one_thread(run: Call) -> np.ndarray:
