@@ -57,8 +57,8 @@ def _upgraded_plan(state: State) -> State:
     def relinked(in_grid: Grid, out_grid: Grid | None) -> Plan:
         return linked_plan(in_grid, out_grid, state["_window"], state["transposed"], Settings(None))
 
-    if "_edges" in state:
-        return state
+    if "_edges" in state:  # which may not know their window yet
+        return state | {"_edges": state["_edges"] | {"kernel_size": state["_window"]["kernel_size"]}}
     grids = state["in_grid"], state["_out_grid"]
     return state | {"_edges": _for_each_stacked(relinked, state["in_grid"].mask)(*grids)._edges}
 

@@ -45,6 +45,7 @@ class Edges(PyTree):
         tap_starts: `[taps + 1]`; tap `t` has the pairs from `tap_starts[t]` up to `tap_starts[t + 1]`.
         by_source: for a neighbour list, `[pair capacity]`: the pairs' numbers in order of tap and then of source.
         centre: a tap that is known to pair every active row with itself.
+        kernel_size: on a lattice, the shape in which the taps lie. It is only a hint for ordering the work.
     """
 
     source: Side
@@ -52,6 +53,7 @@ class Edges(PyTree):
     tap_starts: jax.Array
     by_source: jax.Array | None = None
     centre: int | None = static(default=None)
+    kernel_size: tuple[int, ...] = static(default=())
 
     @property
     def taps(self) -> int:

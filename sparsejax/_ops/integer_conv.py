@@ -222,4 +222,4 @@ def _by_sample(edges: Edges, grid: Grid) -> Edges:
         slot_samples = owners(jnp.cumsum(sample_rows(grid).counts(), dtype=jnp.int32)[:-1], grid.capacity)
         taps += clipped_rows(slot_samples, edges.target.slots)
     counts = jnp.zeros(edges.taps * grid.batch_size + 1, jnp.int32).at[taps + 1].add(1, mode="drop")
-    return dataclasses.replace(edges, tap_starts=jnp.cumsum(counts, dtype=jnp.int32), centre=None)
+    return dataclasses.replace(edges, tap_starts=jnp.cumsum(counts, dtype=jnp.int32), centre=None, kernel_size=())

@@ -50,7 +50,7 @@ class Plan(PyTree):
     def __init__(self, in_grid: Grid, out_grid: Grid | None, pairs: Edges, window: Window, transposed: bool) -> None:
         # The ends come from these grids, which may have gained a fault, and with it a row, since the pairs were found.
         source, target = _side(pairs.source.slots, in_grid), _side(pairs.target.slots, out_grid or in_grid)
-        edges = dataclasses.replace(pairs, source=source, target=target)
+        edges = dataclasses.replace(pairs, source=source, target=target, kernel_size=window.kernel_size)
         self._set_shared_fields(
             in_grid=in_grid, _out_grid=out_grid, _edges=edges, _window=window, transposed=transposed
         )

@@ -7,6 +7,7 @@ import pickletools
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 from flax import nnx
@@ -82,3 +83,11 @@ def test_an_old_model_opens_in_a_program_that_has_imported_nothing():
     program = "import pickle, sys; print(type(pickle.load(open(sys.argv[1], 'rb')).layers[0].stem))"
     printed = subprocess.check_output([sys.executable, "-c", program, RECORDED / "int8_model.pickle"], text=True)
     assert printed.strip() == "<class 'sparsejax.models.ConvNorm'>"
+
+
+def test_a_plan_whose_edges_were_saved_without_their_window():
+    plan = sj.submanifold_plan(sj.make_grid([[0, 0], [0, 1]]), (1, 3))
+    state, loaded = plan.__getstate__(), object.__new__(sj.Plan)
+    del state["_edges"]["kernel_size"]
+    loaded.__setstate__(state)
+    assert jax.tree.structure(loaded) == jax.tree.structure(plan)
