@@ -1,6 +1,7 @@
 """Masked block access and launching, for the Pallas kernels."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from pallas_kernels.tiles import Tiling
+State = TypeVar("State")
 
 
 class Span(NamedTuple):
@@ -16,6 +17,12 @@ class Span(NamedTuple):
 
     indices: jax.Array
     valid: jax.Array
+
+    def moved(self, offset: Any) -> Self:
+        return self._replace(indices=self.indices + offset)
+
+    def only(self, wanted: Any) -> Self:
+        return self._replace(valid=self.valid & wanted)
 
 
 def span(block: Any, size: int, limit: Any, offset: Any = 0) -> Span:
@@ -34,8 +41,9 @@ def load(ref: Any, rows: Span, columns: Span) -> jax.Array:
     return pltriton.load(view, mask=rows.valid[:, None] & columns.valid[None, :], other=0)
 
 
-def load_vector(ref: Any, entries: Span, other: int) -> jax.Array:
-    return pltriton.load(ref.at[entries.indices], mask=entries.valid, other=other)
+def load_vector(ref: Any, entries: Span, other: Any, *leading: Any) -> jax.Array:
+    """Entries of a vector, or of the one at the `leading` indices. `entries` may have any shape."""
+    return pltriton.load(ref.at[(*leading, entries.indices)], mask=entries.valid, other=other)
 
 
 def store(ref: Any, rows: Span, columns: Span, block: jax.Array) -> None:
@@ -45,16 +53,61 @@ def store(ref: Any, rows: Span, columns: Span, block: jax.Array) -> None:
     pltriton.store(view, block.astype(ref.dtype), mask=rows.valid[:, None] & columns.valid[None, :])
 
 
-def dot(left: jax.Array, right: jax.Array, axis: int, precision: Any, dtype: Any) -> jax.Array:
-    """Contracts `axis` of `left` with the rows of `right`."""
-    return lax.dot_general(left, right, (((axis,), (0,)), ((), ())), precision, preferred_element_type=dtype)
+def store_vector(ref: Any, entries: Span, values: Any, *leading: Any) -> None:
+    indices = jnp.where(entries.valid, entries.indices, ref.shape[-1])
+    values = jnp.broadcast_to(values, indices.shape).astype(ref.dtype)
+    pltriton.store(ref.at[(*leading, indices)], values, mask=entries.valid)
 
 
-def call(program: Any, name: str, out: Any, grid: tuple[int, ...], tiling: Tiling, interpret: bool) -> Any:
+def store_number(ref: Any, index: Any, value: Any, *leading: Any, when: Any = True) -> None:
+    store_vector(ref, span(0, 1, 1, index).only(when), value, *leading)
+
+
+def dot(left: jax.Array, right: jax.Array, axes: tuple[int, int], precision: Any, dtype: Any) -> jax.Array:
+    """Contracts one axis of each."""
+    return lax.dot_general(left, right, (((axes[0],), (axes[1],)), ((), ())), precision, preferred_element_type=dtype)
+
+
+def repeat(times: Any, step: Callable[[jax.Array, State], State], start: State) -> State:
+    """`lax.fori_loop` from 0, with a counter of 32 bits even where x64 is on."""
+    return lax.fori_loop(jnp.int32(0), jnp.int32(times), step, start)
+
+
+def bit_length(values: jax.Array) -> jax.Array:
+    return 32 - lax.clz(values)
+
+
+def lower_bound(is_before: Callable[[Span], jax.Array], sizes: jax.Array, bits: Any) -> jax.Array:
+    """A binary search in each lane: for how many of its `sizes` indices `is_before` holds. `bits` hold any size."""
+
+    def narrow(step: jax.Array, below: jax.Array) -> jax.Array:
+        trial = below + (1 << (bits - 1 - step))
+        inside = trial <= sizes
+        return jnp.where(inside & is_before(Span(trial - 1, inside)), trial, below)
+
+    return repeat(bits, narrow, jnp.zeros_like(sizes))
+
+
+def integers(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.int32)
+
+
+def call(
+    program: Any, name: str, out: Any, grid: tuple[int, ...], interpret: bool, warps: int = 4, stages: int = 1
+) -> Any:
     # The kernels run on one device's arrays, but under shard_map Pallas wants that said.
     local = jax.sharding.ManualAxisType()
     out = jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype, manual_axis_type=local), out)
-    params = pltriton.CompilerParams(num_warps=tiling.warps, num_stages=tiling.stages)
+    params = pltriton.CompilerParams(num_warps=warps, num_stages=stages)
     return pl.pallas_call(
         program, out, grid=grid, compiler_params=params, interpret=interpret, name=f"sparsejax_{name}"
     )
+
+
+def copy(vector: jax.Array) -> jax.Array:
+    """The smallest of kernels, to find out whether any can be lowered."""
+
+    def program(vector_ref: Any, out_ref: Any) -> None:
+        out_ref[...] = vector_ref[...]
+
+    return call(program, "copy", vector, (1,), interpret=False)(vector)

@@ -1,5 +1,6 @@
 """The kernels that multiply, in Pallas. `triton.conv` has the first two, for floats on a lattice plan."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,78 +10,99 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.pallas import blocks
-from pallas_kernels.schedule import Runs, Schedule
+from pallas_kernels.pallas.rows import Parts
+from pallas_kernels.schedule import Runs, Schedule, Segments
 from pallas_kernels.tiles import Tiling
 
 
 def gather_matmul(
     features: jax.Array,
     weights: jax.Array,
-    bias: jax.Array,
     schedule: Schedule,
     active: jax.Array,
     runs: Runs | None,
-    factors: tuple[jax.Array, ...],
+    residual: jax.Array | None,
+    vectors: Any,
+    fault: jax.Array,
     *,
     out: jax.ShapeDtypeStruct,
+    sums_dtype: Any,
+    finish: Callable[..., jax.Array],
     tiling: Tiling,
     precision: Any,
+    transposed: bool = False,
+    flipped: bool = False,
     interpret: bool = False,
-    finish: Callable[..., jax.Array] = jnp.add,
 ) -> jax.Array:
     """A masked implicit GEMM that writes each row of `out [splits * M, O]` once.
 
-    `features` is `[N, I]`, `weights` is `[taps * I // groups, O]`, `bias` is `[O]` in the accumulator's dtype, and
-    `active [1]` counts the active slots. A neighbour list comes with its `runs`. A block of the result is
-    `finish(sums, bias, *factors)`, where each of `factors` is `[O]`.
+    `features` is `[N, I]`, and `weights` is `[taps * I // groups, O]`, or if `transposed` `[taps * O // groups, I]`.
+    Their taps are in reverse order if `flipped`. `active [1]` counts the active slots. A neighbour list comes with its
+    `runs`. A block of the result is `finish(sums, residual, vectors, fault)`, from blocks of any `residual [M, O]` and
+    of a pytree of `vectors [O]`. Those are zeros in all splits but the first.
     """
-    t, rows = tiling, out.shape[0] // tiling.splits
+    t, rows, taps = tiling, out.shape[0] // tiling.splits, len(schedule.sources)
 
     def program(
-        features_ref: Any, weights_ref: Any, vector_refs: Any, plan: Any, run_refs: Any, active_ref: Any, out_ref: Any
+        features_ref: Any,
+        weights_ref: Any,
+        vector_refs: Any,
+        residual_ref: Any,
+        fault_ref: Any,
+        plan: Any,
+        run_refs: Any,
+        active_ref: Any,
+        out_ref: Any,
     ) -> None:
         tile, group, split = pl.program_id(0), pl.program_id(1) // t.output_blocks, pl.program_id(2)
-        lanes = pl.ds(tile * t.rows, t.rows)
-        columns = blocks.span(pl.program_id(1) % t.output_blocks, t.outputs, t.group_outputs, group * t.group_outputs)
+        lanes, pieces = pl.ds(tile * t.rows, t.rows), _column_pieces(pl.program_id(1) % t.output_blocks, t)
+        first_input, first_output = group * t.group_inputs, group * t.group_outputs
 
-        def product(tap: jax.Array, block: jax.Array, source_rows: jax.Array) -> jax.Array:
+        def products(tap: jax.Array, block: jax.Array, source_rows: jax.Array) -> list[jax.Array]:
             sources = blocks.row_span(source_rows, len(features))
             if t.depthwise:
-                right = blocks.load(weights_ref, blocks.span(tap, 1, len(weights)), columns).astype(bias.dtype)
-                return blocks.load(features_ref, sources, columns).astype(bias.dtype) * right
-            left = blocks.load(
-                features_ref, sources, blocks.span(block, t.inputs, t.group_inputs, group * t.group_inputs)
-            )
-            right = blocks.load(
-                weights_ref, blocks.span(block, t.inputs, t.group_inputs, tap * t.group_inputs), columns
-            )
-            return blocks.dot(left, right, 1, precision, bias.dtype)
+                right = blocks.load(weights_ref, blocks.span(tap, 1, taps), pieces[0]).astype(sums_dtype)
+                return [blocks.load(features_ref, sources, pieces[0]).astype(sums_dtype) * right]
+            channels = blocks.span(block, t.inputs, t.group_inputs)
+            left = blocks.load(features_ref, sources, channels.moved(first_input))
 
-        def add_block(step: jax.Array, total: jax.Array) -> jax.Array:
-            tap, block = plan.tile_taps[tile, step // t.input_blocks], step % t.input_blocks
-            entries = plan.sources[tap, lanes]
+            def matrix(columns: blocks.Span) -> jax.Array:
+                if transposed:
+                    return blocks.load(weights_ref, columns.moved(tap * t.group_outputs), channels.moved(first_input))
+                return blocks.load(weights_ref, channels.moved(tap * t.group_inputs), columns.moved(first_output))
+
+            return [blocks.dot(left, matrix(each), (1, int(transposed)), precision, sums_dtype) for each in pieces]
+
+        def add_block(count: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
+            step, block = count // t.input_blocks, count % t.input_blocks
+            tap, entries = plan.tile_taps[tile, step], plan.sources[step, lanes]
+            tap = taps - 1 - tap if flipped else tap
             if runs is None:
-                return total + product(tap, block, entries)
+                return jax.tree.map(jnp.add, totals, products(tap, block, entries))
             lengths = blocks.load_vector(run_refs.lengths, blocks.row_span(entries, len(runs.lengths)), 0)
 
-            def add_layer(depth: jax.Array, total: jax.Array) -> jax.Array:
+            def add_layer(depth: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
                 pairs = blocks.Span(entries + depth, depth < lengths)
-                products = product(tap, block, blocks.load_vector(run_refs.sources, pairs, -1))
-                return total + products * blocks.load_vector(run_refs.weights, pairs, 0)[:, None]
+                layer = products(tap, block, blocks.load_vector(run_refs.sources, pairs, -1))
+                importance = blocks.load_vector(run_refs.weights, pairs, 0)[:, None]
+                return jax.tree.map(lambda total, product: total + product * importance, totals, layer)
 
-            return lax.fori_loop(jnp.int32(0), lengths.max(), add_layer, total)
+            return blocks.repeat(lengths.max(), add_layer, totals)
 
         first, end = (plan.tile_tap_counts[tile] * part // t.splits * t.input_blocks for part in (split, split + 1))
-        total = lax.fori_loop(first, end, add_block, jnp.zeros((t.rows, t.outputs), bias.dtype))
-        once = columns._replace(valid=columns.valid & (split == 0))
-        total = finish(total, *(blocks.load_vector(ref, once, 0)[None, :] for ref in vector_refs))
-        total = jnp.where((plan.slots[lanes] < active_ref[0])[:, None], total, jnp.zeros_like(total))
-        targets = blocks.row_span(plan.targets[lanes], rows)
-        blocks.store(out_ref, targets._replace(indices=targets.indices + split * rows), columns, total)
+        totals = lax.fori_loop(first, end, add_block, _zeros(t.rows, pieces, sums_dtype))
+        targets, is_active = blocks.row_span(plan.targets[lanes], rows), plan.slots[lanes] < active_ref[0]
+        for piece, total in zip(pieces, totals, strict=True):
+            columns = piece.moved(first_output)
+            load = functools.partial(blocks.load_vector, entries=columns.only(split == 0), other=0)
+            shortcut = None if residual is None else blocks.load(residual_ref, targets, columns)
+            total = finish(total, shortcut, jax.tree.map(load, vector_refs), fault_ref)
+            total = jnp.where(is_active[:, None], total, jnp.zeros_like(total))
+            blocks.store(out_ref, targets.moved(split * rows), columns, total)
 
     grid = (pl.cdiv(rows, t.rows), t.groups * t.output_blocks, t.splits)
-    run = blocks.call(program, "gather_matmul", out, grid, t, interpret)
-    return run(features, weights, (bias, *factors), schedule, runs, active)
+    run = blocks.call(program, "gather_matmul", out, grid, interpret, t.warps, t.stages)
+    return run(features, weights, vectors, residual, fault, schedule, runs, active)
 
 
 def pair_products(
@@ -88,8 +110,7 @@ def pair_products(
     cotangent: jax.Array,
     sources: jax.Array,
     targets: jax.Array,
-    starts: jax.Array,
-    counts: jax.Array,
+    taps: Segments,
     weights: jax.Array | None,
     *,
     out: jax.ShapeDtypeStruct,
@@ -97,53 +118,45 @@ def pair_products(
     precision: Any,
     interpret: bool = False,
 ) -> jax.Array:
-    """Each tap's sum of outer products over its pairs, as `out [splits * taps * I // groups, O]`.
+    """Each chunk's sum of outer products over its pairs, as `out [chunks * I // groups, O]`.
 
-    `features` is `[N, I]` and `cotangent` `[M, O]`. `sources` and `targets` are the `[P]` pairs' rows. A tap has
-    `counts[tap]` of them, from `starts[tap]` on. Those of a neighbour list have `weights [P]`.
+    `features` is `[N, I]` and `cotangent` `[M, O]`. `sources` and `targets` are the `[P]` pairs' rows, and `taps` says
+    which each tap has. Those of a neighbour list have `weights [P]`.
     """
-    t, taps = tiling, len(counts)
+    t, parts = tiling, Parts(tiling.rows, out.shape[0] // tiling.group_inputs)
     height = 1 if t.depthwise else t.inputs
 
     def program(
-        features_ref: Any,
-        cotangent_ref: Any,
-        pair_refs: Any,
-        counts_ref: Any,
-        starts_ref: Any,
-        weights_ref: Any,
-        out_ref: Any,
+        features_ref: Any, cotangent_ref: Any, pair_refs: Any, tap_refs: Any, weights_ref: Any, out_ref: Any
     ) -> None:
-        block, tap, split = (pl.program_id(axis) for axis in range(3))
+        block, chunk = pl.program_id(0), pl.program_id(1)
         group, input_block = block // (t.input_blocks * t.output_blocks), block // t.output_blocks % t.input_blocks
-        columns = blocks.span(block % t.output_blocks, t.outputs, t.group_outputs, group * t.group_outputs)
-        channels = (
-            columns if t.depthwise else blocks.span(input_block, t.inputs, t.group_inputs, group * t.group_inputs)
-        )
-        start, count = starts_ref[tap], counts_ref[tap]
+        pieces = [each.moved(group * t.group_outputs) for each in _column_pieces(block % t.output_blocks, t)]
+        own_channels = blocks.span(input_block, height, t.group_inputs)
+        channels = pieces[0] if t.depthwise else own_channels.moved(group * t.group_inputs)
+        _, start, count = parts.of(tap_refs).entries_of(chunk)
 
-        def add_pairs(step: jax.Array, total: jax.Array) -> jax.Array:
-            pairs = blocks.span(step * t.splits + split, t.rows, count, start)
+        def product(left: jax.Array, right: jax.Array) -> jax.Array:
+            if t.depthwise:
+                return (left.astype(out.dtype) * right.astype(out.dtype)).sum(0, keepdims=True)
+            return blocks.dot(left, right.astype(left.dtype), (0, 0), precision, out.dtype)
+
+        def add_pairs(step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
+            pairs = blocks.span(step, t.rows, count, start)
             source_rows, target_rows = (blocks.load_vector(ref, pairs, -1) for ref in pair_refs)
             left = blocks.load(features_ref, blocks.row_span(source_rows, len(features)), channels)
-            right = blocks.load(cotangent_ref, blocks.row_span(target_rows, len(cotangent)), columns)
             if weights is not None:
-                left, right = (
-                    left.astype(out.dtype) * blocks.load_vector(weights_ref, pairs, 0)[:, None],
-                    right.astype(out.dtype),
-                )
-            if t.depthwise:
-                return total + (left.astype(out.dtype) * right.astype(out.dtype)).sum(0, keepdims=True)
-            return total + blocks.dot(left, right, 0, precision, out.dtype)
+                left = left.astype(out.dtype) * blocks.load_vector(weights_ref, pairs, 0)[:, None]
+            rights = [blocks.load(cotangent_ref, blocks.row_span(target_rows, len(cotangent)), each) for each in pieces]
+            return jax.tree.map(lambda total, right: total + product(left, right), totals, rights)
 
-        steps = ((count + t.rows - 1) // t.rows - split + t.splits - 1) // t.splits
-        total = lax.fori_loop(jnp.int32(0), steps, add_pairs, jnp.zeros((height, t.outputs), out.dtype))
-        out_rows = blocks.span(input_block, height, t.group_inputs, (split * taps + tap) * t.group_inputs)
-        blocks.store(out_ref, out_rows, columns, total)
+        totals = blocks.repeat((count + t.rows - 1) // t.rows, add_pairs, _zeros(height, pieces, out.dtype))
+        for columns, total in zip(pieces, totals, strict=True):
+            blocks.store(out_ref, own_channels.moved(chunk * t.group_inputs), columns, total)
 
-    grid = (t.groups * t.input_blocks * t.output_blocks, taps, t.splits)
-    run = blocks.call(program, "pair_products", out, grid, t, interpret)
-    return run(features, cotangent, (sources, targets), counts, starts, weights)
+    grid = (t.groups * t.input_blocks * t.output_blocks, parts.chunks)
+    run = blocks.call(program, "pair_products", out, grid, interpret, t.warps, t.stages)
+    return run(features, cotangent, (sources, targets), taps, weights)
 
 
 def pair_dots(
@@ -152,8 +165,7 @@ def pair_dots(
     cotangent: jax.Array,
     sources: jax.Array,
     targets: jax.Array,
-    starts: jax.Array,
-    counts: jax.Array,
+    taps: Segments,
     *,
     out: jax.ShapeDtypeStruct,
     tiling: Tiling,
@@ -164,11 +176,12 @@ def pair_dots(
 
     Entries that are no pair are left unwritten. The arguments are those of the two kernels above.
     """
-    t, taps = tiling, len(counts)
+    t, (starts, counts) = tiling, taps
     # A program takes a tile of one tap's pairs, and the spare programs at the end take none.
     tiles = (counts + t.rows - 1) // t.rows
-    ends, numbers = jnp.cumsum(tiles, dtype=jnp.int32), jnp.arange(len(sources) // t.rows + taps, dtype=jnp.int32)
-    tile_taps = jnp.minimum(jnp.cumsum(jnp.zeros_like(numbers).at[ends].add(1, mode="drop"), dtype=jnp.int32), taps - 1)
+    ends, numbers = jnp.cumsum(tiles, dtype=jnp.int32), jnp.arange(len(sources) // t.rows + len(tiles), dtype=jnp.int32)
+    marks = jnp.zeros_like(numbers).at[ends].add(1, mode="drop")
+    tile_taps = jnp.minimum(jnp.cumsum(marks, dtype=jnp.int32), len(tiles) - 1)
     skipped = (numbers - (ends - tiles)[tile_taps]) * t.rows
     table = jnp.stack([tile_taps, starts[tile_taps] + skipped, counts[tile_taps] - skipped])
 
@@ -180,19 +193,29 @@ def pair_dots(
         source_rows, target_rows = (blocks.load_vector(ref, pairs, -1) for ref in pair_refs)
 
         def add_block(step: jax.Array, total: jax.Array) -> jax.Array:
-            block, columns = step % t.input_blocks, blocks.span(step // t.input_blocks, t.outputs, t.group_outputs)
-            left = blocks.load(
-                features_ref, blocks.row_span(source_rows, len(features)), blocks.span(block, t.inputs, t.group_inputs)
-            )
-            right = blocks.load(
-                weights_ref, blocks.span(block, t.inputs, t.group_inputs, tap * t.group_inputs), columns
-            )
-            slopes = blocks.load(cotangent_ref, blocks.row_span(target_rows, len(cotangent)), columns).astype(out.dtype)
-            return total + (blocks.dot(left, right, 1, precision, out.dtype) * slopes).sum(1, keepdims=True)
+            channels = blocks.span(step % t.input_blocks, t.inputs, t.group_inputs)
+            left = blocks.load(features_ref, blocks.row_span(source_rows, len(features)), channels)
+            for columns in _column_pieces(step // t.input_blocks, t):
+                right = blocks.load(weights_ref, channels.moved(tap * t.group_inputs), columns)
+                slopes = blocks.load(cotangent_ref, blocks.row_span(target_rows, len(cotangent)), columns)
+                products = blocks.dot(left, right, (1, 0), precision, out.dtype)
+                total += (products * slopes.astype(out.dtype)).sum(1, keepdims=True)
+            return total
 
         steps = jnp.where(size > 0, jnp.int32(t.input_blocks * t.output_blocks), jnp.int32(0))
-        total = lax.fori_loop(jnp.int32(0), steps, add_block, jnp.zeros((t.rows, 1), out.dtype))
+        total = blocks.repeat(steps, add_block, jnp.zeros((t.rows, 1), out.dtype))
         blocks.store(out_ref, pairs, blocks.span(0, 1, 1), total)
 
-    run = blocks.call(program, "pair_dots", out, (len(numbers),), t, interpret)
+    run = blocks.call(program, "pair_dots", out, (len(numbers),), interpret, t.warps, t.stages)
     return run(features, weights, cotangent, (sources, targets), table)
+
+
+def _column_pieces(block: jax.Array, tiling: Tiling) -> list[blocks.Span]:
+    """A block of a group's output channels, in pieces whose sizes are powers of two."""
+    pieces = [(0, tiling.outputs), (tiling.outputs, tiling.more_outputs)]
+    indices = [block * tiling.width + first + jnp.arange(size, dtype=jnp.int32) for first, size in pieces if size]
+    return [blocks.Span(each, each < tiling.group_outputs) for each in indices]
+
+
+def _zeros(height: int, pieces: list[blocks.Span], dtype: Any) -> list[jax.Array]:
+    return [jnp.zeros((height, len(piece.indices)), dtype) for piece in pieces]

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.pallas import blocks
@@ -41,7 +40,7 @@ def gather_max(
             blocks.store(ref, tile.targets, tile.columns, block)
 
     outs = [out, jax.ShapeDtypeStruct(out.shape, jnp.int32)][: 1 + with_winners]
-    run = blocks.call(program, "gather_max", outs, _grid(out, tiling), tiling, interpret)
+    run = blocks.call(program, "gather_max", outs, _grid(out, tiling), interpret, tiling.warps, tiling.stages)
     best, *winners = run(features, gain, schedule, active)
     return best, winners[0] if with_winners else None
 
@@ -71,7 +70,7 @@ def gather_won(
         total = tile.fold(take, len(values), tile.zeros)
         blocks.store(out_ref, tile.targets, tile.columns, tile.gained(total, gain_ref, active_ref))
 
-    run = blocks.call(program, "gather_won", out, _grid(out, tiling), tiling, interpret)
+    run = blocks.call(program, "gather_won", out, _grid(out, tiling), interpret, tiling.warps, tiling.stages)
     return run(values, winners, gain, schedule, active)
 
 
@@ -91,10 +90,9 @@ class _Tile:
 
     def fold(self, take: Callable[[blocks.Span, Any], Any], source_rows: int, start: Any) -> Any:
         def step(number: jax.Array, state: Any) -> Any:
-            tap = self.plan.tile_taps[self.number, number]
-            return take(blocks.row_span(self.plan.sources[tap, self.lanes], source_rows), state)
+            return take(blocks.row_span(self.plan.sources[number, self.lanes], source_rows), state)
 
-        return lax.fori_loop(jnp.int32(0), self.plan.tile_tap_counts[self.number], step, start)
+        return blocks.repeat(self.plan.tile_tap_counts[self.number], step, start)
 
     def gained(self, block: jax.Array, gain_ref: Any, active_ref: Any) -> jax.Array:
         active = self.plan.slots[self.lanes] < active_ref[0]

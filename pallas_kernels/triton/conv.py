@@ -3,10 +3,12 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import jax_triton
 from jax import lax
 
-from pallas_kernels.schedule import Schedule
+from pallas_kernels.chunks import Chunks
+from pallas_kernels.schedule import Schedule, Segments
 from pallas_kernels.tiles import Tiling
 from pallas_kernels.triton import programs
 
@@ -14,15 +16,16 @@ from pallas_kernels.triton import programs
 def gather_matmul(
     features: jax.Array,
     weights: jax.Array,
-    bias: jax.Array,
     schedule: Schedule,
     active: jax.Array,
+    bias: jax.Array,
     *,
     out: jax.ShapeDtypeStruct,
     tiling: Tiling,
     precision: Any,
     capability: int,
 ) -> jax.Array:
+    """Its only finish is to add `bias [O]`."""
     (taps, lanes), rows = schedule.sources.shape, out.shape[0] // tiling.splits
     return jax_triton.triton_call(
         *(features, weights, bias, *schedule, active),
@@ -31,6 +34,7 @@ def gather_matmul(
         LANES=lanes,
         TARGET_ROWS=rows,
         TAPS=taps,
+        SPLITS=tiling.splits,
         **_common(features, out, tiling, precision, capability),
     )
 
@@ -40,20 +44,20 @@ def pair_products(
     cotangent: jax.Array,
     sources: jax.Array,
     targets: jax.Array,
-    starts: jax.Array,
-    counts: jax.Array,
+    taps: Segments,
     *,
     out: jax.ShapeDtypeStruct,
     tiling: Tiling,
     precision: Any,
     capability: int,
 ) -> jax.Array:
+    numbers = jnp.arange(out.shape[0] // tiling.group_inputs, dtype=jnp.int32)
+    _, starts, counts = jax.vmap(Chunks(taps, tiling.rows, len(numbers) - len(taps.counts)).entries_of)(numbers)
     return jax_triton.triton_call(
         *(features, cotangent, sources, targets, starts, counts),
         kernel=programs.sparsejax_pair_products,
-        grid=(tiling.groups * tiling.input_blocks * tiling.output_blocks, len(counts), tiling.splits),
+        grid=(tiling.groups * tiling.input_blocks * tiling.output_blocks * len(numbers),),
         TARGET_ROWS=len(cotangent),
-        TAPS=len(counts),
         **_common(features, out, tiling, precision, capability),
     )
 
@@ -73,8 +77,8 @@ def _common(features: jax.Array, out: Any, tiling: Tiling, precision: Any, capab
         "TILE_ROWS": tiling.rows,
         "TILE_INPUTS": tiling.inputs,
         "TILE_OUTPUTS": tiling.outputs,
+        "MORE_OUTPUTS": tiling.more_outputs,
         "INPUT_BLOCKS": tiling.input_blocks,
         "OUTPUT_BLOCKS": tiling.output_blocks,
-        "SPLITS": tiling.splits,
         "PRECISION": "ieee" if lax.Precision.HIGHEST in (precision or ()) else "tf32",
     }

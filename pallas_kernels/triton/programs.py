@@ -1,4 +1,4 @@
-"""The two kernels in Triton. `pallas.conv` describes their arguments."""
+"""The two kernels in Triton. `pallas.conv` describes their arguments, but `starts` and `counts` are the chunks'."""
 
 import triton
 import triton.language as tl
@@ -32,6 +32,14 @@ def _store(
 
 
 @triton.jit
+def _columns(
+    group: tl.tensor, first: tl.tensor, SIZE: tl.constexpr, GROUP_OUTPUTS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    own = first + tl.arange(0, SIZE)
+    return group * GROUP_OUTPUTS + own, own < GROUP_OUTPUTS
+
+
+@triton.jit
 def sparsejax_gather_matmul(
     features: tl.tensor,
     weights: tl.tensor,
@@ -55,6 +63,7 @@ def sparsejax_gather_matmul(
     TILE_ROWS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
+    MORE_OUTPUTS: tl.constexpr,
     INPUT_BLOCKS: tl.constexpr,
     OUTPUT_BLOCKS: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -62,30 +71,40 @@ def sparsejax_gather_matmul(
 ) -> None:
     tile, group, split = tl.program_id(0), tl.program_id(1) // OUTPUT_BLOCKS, tl.program_id(2)
     lanes = tile * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    own_columns = tl.program_id(1) % OUTPUT_BLOCKS * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
-    columns, has_column = group * GROUP_OUTPUTS + own_columns, own_columns < GROUP_OUTPUTS
-
-    count = tl.load(tile_tap_counts + tile)
+    first_column = tl.program_id(1) % OUTPUT_BLOCKS * (TILE_OUTPUTS + MORE_OUTPUTS)
+    columns, has_column = _columns(group, first_column, TILE_OUTPUTS, GROUP_OUTPUTS)
     total = tl.zeros((TILE_ROWS, TILE_OUTPUTS), tl.float32)
-    for step in range(count * split // SPLITS * INPUT_BLOCKS, count * (split + 1) // SPLITS * INPUT_BLOCKS):
-        tap = tl.load(tile_taps + tile * TAPS + step // INPUT_BLOCKS)
-        rows = tl.load(sources + tap.to(tl.int64) * LANES + lanes)
+    if MORE_OUTPUTS:
+        more_columns, has_more = _columns(group, first_column + TILE_OUTPUTS, MORE_OUTPUTS, GROUP_OUTPUTS)
+        more = tl.zeros((TILE_ROWS, MORE_OUTPUTS), tl.float32)
+
+    steps = tl.load(tile_tap_counts + tile)
+    for count in range(steps * split // SPLITS * INPUT_BLOCKS, steps * (split + 1) // SPLITS * INPUT_BLOCKS):
+        step = count // INPUT_BLOCKS
+        tap = tl.load(tile_taps + tile * TAPS + step)
+        rows = tl.load(sources + tl.cast(step, tl.int64) * LANES + lanes)
         has_row = (rows >= 0) & (rows < SOURCE_ROWS)
         if DEPTHWISE:
             factors = tl.load(weights + tap * OUTPUTS + columns, mask=has_column, other=0.0).to(tl.float32)
             total += _load(features, rows, has_row, columns, has_column, INPUTS).to(tl.float32) * factors[None, :]
         else:
-            channels = step % INPUT_BLOCKS * TILE_INPUTS + tl.arange(0, TILE_INPUTS)
+            channels = count % INPUT_BLOCKS * TILE_INPUTS + tl.arange(0, TILE_INPUTS)
             has_channel = channels < GROUP_INPUTS
             left = _load(features, rows, has_row, group * GROUP_INPUTS + channels, has_channel, INPUTS)
             right = _load(weights, tap * GROUP_INPUTS + channels, has_channel, columns, has_column, OUTPUTS)
             total = tl.dot(left, right, total, input_precision=PRECISION)
+            if MORE_OUTPUTS:
+                rest = _load(weights, tap * GROUP_INPUTS + channels, has_channel, more_columns, has_more, OUTPUTS)
+                more = tl.dot(left, rest, more, input_precision=PRECISION)
 
+    is_active = (tl.load(slots + lanes) < tl.load(active))[:, None]
+    target_rows = tl.load(targets + lanes)
+    out_rows, has_out_row = split * TARGET_ROWS + target_rows, (target_rows >= 0) & (target_rows < TARGET_ROWS)
     total += tl.load(bias + columns, mask=has_column & (split == 0), other=0.0)[None, :]
-    total = tl.where((tl.load(slots + lanes) < tl.load(active))[:, None], total, 0.0)
-    out_rows = tl.load(targets + lanes)
-    has_out_row = (out_rows >= 0) & (out_rows < TARGET_ROWS)
-    _store(out, split * TARGET_ROWS + out_rows, has_out_row, columns, has_column, OUTPUTS, total)
+    _store(out, out_rows, has_out_row, columns, has_column, OUTPUTS, tl.where(is_active, total, 0.0))
+    if MORE_OUTPUTS:
+        more += tl.load(bias + more_columns, mask=has_more & (split == 0), other=0.0)[None, :]
+        _store(out, out_rows, has_out_row, more_columns, has_more, OUTPUTS, tl.where(is_active, more, 0.0))
 
 
 @triton.jit
@@ -99,7 +118,6 @@ def sparsejax_pair_products(
     out: tl.tensor,
     SOURCE_ROWS: tl.constexpr,
     TARGET_ROWS: tl.constexpr,
-    TAPS: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     GROUP_INPUTS: tl.constexpr,
@@ -108,22 +126,26 @@ def sparsejax_pair_products(
     TILE_ROWS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
+    MORE_OUTPUTS: tl.constexpr,
     INPUT_BLOCKS: tl.constexpr,
     OUTPUT_BLOCKS: tl.constexpr,
-    SPLITS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    block, tap, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    BLOCKS: tl.constexpr = OUTPUTS // GROUP_OUTPUTS * INPUT_BLOCKS * OUTPUT_BLOCKS
+    block, chunk = tl.program_id(0) % BLOCKS, tl.program_id(0) // BLOCKS
     group = block // (INPUT_BLOCKS * OUTPUT_BLOCKS)
-    own_columns = block % OUTPUT_BLOCKS * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
-    columns, has_column = group * GROUP_OUTPUTS + own_columns, own_columns < GROUP_OUTPUTS
     HEIGHT: tl.constexpr = 1 if DEPTHWISE else TILE_INPUTS
     channels = block // OUTPUT_BLOCKS % INPUT_BLOCKS * HEIGHT + tl.arange(0, HEIGHT)
     has_channel = channels < GROUP_INPUTS
-
-    start, count = tl.load(starts + tap), tl.load(counts + tap)
+    first_column = block % OUTPUT_BLOCKS * (TILE_OUTPUTS + MORE_OUTPUTS)
+    columns, has_column = _columns(group, first_column, TILE_OUTPUTS, GROUP_OUTPUTS)
     total = tl.zeros((HEIGHT, TILE_OUTPUTS), tl.float32)
-    for first in range(split * TILE_ROWS, count, SPLITS * TILE_ROWS):
+    if MORE_OUTPUTS:
+        more_columns, has_more = _columns(group, first_column + TILE_OUTPUTS, MORE_OUTPUTS, GROUP_OUTPUTS)
+        more = tl.zeros((HEIGHT, MORE_OUTPUTS), tl.float32)
+
+    start, count = tl.load(starts + chunk), tl.load(counts + chunk)
+    for first in range(0, count, TILE_ROWS):
         pairs = first + tl.arange(0, TILE_ROWS)
         source_rows = tl.load(sources + start + pairs, mask=pairs < count, other=-1)
         target_rows = tl.load(targets + start + pairs, mask=pairs < count, other=-1)
@@ -136,5 +158,10 @@ def sparsejax_pair_products(
         else:
             left = _load(features, source_rows, has_source, group * GROUP_INPUTS + channels, has_channel, INPUTS)
             total = tl.dot(tl.trans(left), right, total, input_precision=PRECISION)
+            if MORE_OUTPUTS:
+                rest = _load(cotangent, target_rows, has_target, more_columns, has_more, OUTPUTS)
+                more = tl.dot(tl.trans(left), rest, more, input_precision=PRECISION)
 
-    _store(out, (split * TAPS + tap) * GROUP_INPUTS + channels, has_channel, columns, has_column, OUTPUTS, total)
+    _store(out, chunk * GROUP_INPUTS + channels, has_channel, columns, has_column, OUTPUTS, total)
+    if MORE_OUTPUTS:
+        _store(out, chunk * GROUP_INPUTS + channels, has_channel, more_columns, has_more, OUTPUTS, more)

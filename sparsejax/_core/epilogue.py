@@ -65,7 +65,7 @@ class Epilogue(PyTree):
         return masked(self._activated(value))
 
     def arithmetic(self, sums: jax.Array) -> jax.Array:
-        """The result with no fault or padding. A GPU kernel runs this on a block of `with_fault_in_shift`."""
+        """The result with no fault or padding."""
         if jnp.issubdtype(sums.dtype, jnp.inexact):
             return self._activated(self.affine(sums))
         if self.shift is not None:

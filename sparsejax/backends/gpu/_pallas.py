@@ -10,14 +10,13 @@ import jax.numpy as jnp
 
 from pallas_kernels.pallas import conv as conv_programs
 from pallas_kernels.pallas import pool as pool_programs
-from pallas_kernels.tiles import conv_tiling
+from pallas_kernels.tiles import pair_tiling
 from sparsejax._core.dtypes import accumulator_dtype
 from sparsejax._core.edges import Edges
 from sparsejax._core.epilogue import Epilogue
 from sparsejax.backends import reference
-from sparsejax.backends._backend import Call, Declined, Table
-from sparsejax.backends.gpu import _launch, _schedule
-from sparsejax.backends.reference._conv import transposed
+from sparsejax.backends._backend import Call, Table
+from sparsejax.backends.gpu import _launch, _schedule, _tiled
 from sparsejax.backends.reference._quantised import by_way_of
 
 Result = TypeVar("Result")
@@ -26,6 +25,7 @@ Result = TypeVar("Result")
 def table(interpret: bool) -> Table:
     functions: Table = {
         reference.conv: conv,
+        reference.feature_grad: feature_grad,
         reference.integer_conv: integer_conv,
         reference.kernel_grad: kernel_grad,
         reference.edge_dots: edge_dots,
@@ -33,10 +33,7 @@ def table(interpret: bool) -> Table:
         reference.unpool: unpool,
     }
     bound = {definition: functools.partial(function, interpret) for definition, function in functions.items()}
-    return bound | {
-        reference.feature_grad: functools.partial(transposed, bound[reference.conv]),
-        reference.quantised_conv: functools.partial(by_way_of, bound[reference.integer_conv]),
-    }
+    return bound | {reference.quantised_conv: functools.partial(by_way_of, bound[reference.integer_conv])}
 
 
 def conv(
@@ -49,24 +46,57 @@ def conv(
     edges: Edges,
     *,
     groups: int,
+    transposed: bool = False,
+    flipped: bool = False,
 ) -> jax.Array:
-    if epilogue.residual is not None:
-        raise Declined
+    """The last two say how the program is to read the kernel."""
     sums_dtype = accumulator_dtype(features.dtype)
-    epilogue = epilogue.with_fault_in_shift(kernel.shape[2], sums_dtype)
-    # The program rounds as it stores, and passes back a block of each vector.
-    factors, structure = jax.tree.flatten(dataclasses.replace(epilogue, shift=None, dtype=None))
+    # The program rounds as it stores, and passes back a block of each array.
+    vectors = dataclasses.replace(epilogue, fault=None, residual=None, dtype=None)  # type: ignore[arg-type]
 
-    def finish(sums: jax.Array, shift: jax.Array, *factors: jax.Array) -> jax.Array:
-        return dataclasses.replace(jax.tree.unflatten(structure, factors), shift=shift).arithmetic(sums)
+    def finish(sums: jax.Array, residual: jax.Array | None, vectors: Epilogue, fault: jax.Array) -> jax.Array:
+        return dataclasses.replace(vectors, fault=fault, residual=residual).finish(sums)
 
-    assert epilogue.shift is not None
-    return _launch.gather_matmul(
-        functools.partial(conv_programs.gather_matmul, finish=finish, interpret=interpret),
-        *(call, features, kernel, epilogue.shift, edges, groups),
+    program = functools.partial(
+        conv_programs.gather_matmul,
+        sums_dtype=sums_dtype,
+        finish=finish,
+        transposed=transposed,
+        flipped=flipped,
+        interpret=interpret,
+    )
+    return _tiled.gather_matmul(
+        *(interpret, program, call, features, kernel, edges, groups),
         None if weights is None else _schedule.runs(edges, weights),
-        tuple(factors),
+        *(epilogue.residual, vectors, epilogue.fault),
         may_split=epilogue.only_shifts and sums_dtype != jnp.int32,
+    )
+
+
+def feature_grad(
+    interpret: bool,
+    call: Call,
+    cotangent: jax.Array,
+    kernel: jax.Array,
+    weights: jax.Array | None,
+    fault: jax.Array,
+    edges: Edges,
+    *,
+    groups: int,
+) -> jax.Array:
+    weights = None if weights is None else edges.in_transposed_order(weights)
+    back, flipped = _schedule.backward(edges)
+    return conv(
+        interpret,
+        call,
+        cotangent,
+        kernel,
+        weights,
+        Epilogue(fault),
+        back,
+        groups=groups,
+        transposed=True,
+        flipped=flipped,
     )
 
 
@@ -88,7 +118,7 @@ def kernel_grad(
     groups: int,
 ) -> jax.Array:
     program = functools.partial(conv_programs.pair_products, interpret=interpret)
-    return _launch.pair_products(program, call, features, cotangent, fault, edges, groups, weights)
+    return _tiled.pair_products(interpret, program, call, features, cotangent, fault, edges, groups, weights)
 
 
 def edge_dots(
@@ -102,9 +132,9 @@ def edge_dots(
 ) -> jax.Array:
     dots = _launch.launch(
         conv_programs.pair_dots,
-        *(features, kernel.reshape(-1, kernel.shape[2]), cotangent, *_schedule.pair_rows(edges), *edges.spans()),
+        *(features, kernel.reshape(-1, kernel.shape[2]), cotangent, *_schedule.pairs(edges)),
         out=jax.ShapeDtypeStruct((edges.capacity, 1), call.results.dtype),
-        tiling=conv_tiling(call.dtype, kernel.shape, 1, edges.capacity, _launch.capability(), dict(call.tiles)),
+        tiling=pair_tiling(call.dtype, kernel.shape, 1, edges.capacity, _launch.capability(), dict(call.tiles)),
         precision=call.precision,
         interpret=interpret,
     )
@@ -115,18 +145,23 @@ def max_pool(
     interpret: bool, call: Call, features: jax.Array, fault: jax.Array, edges: Edges, *, with_winners: bool
 ) -> tuple[jax.Array, jax.Array | None]:
     program = functools.partial(pool_programs.gather_max, with_winners=with_winners, interpret=interpret)
-    return _pool(program, call, fault, edges, features)
+    return _pool(interpret, program, call, fault, edges, features)
 
 
 def unpool(
     interpret: bool, call: Call, values: jax.Array, winners: jax.Array, fault: jax.Array, edges: Edges
 ) -> jax.Array:
-    return _pool(functools.partial(pool_programs.gather_won, interpret=interpret), call, fault, edges, values, winners)
+    program = functools.partial(pool_programs.gather_won, interpret=interpret)
+    return _pool(interpret, program, call, fault, edges, values, winners)
 
 
-def _pool(program: Callable[..., Result], call: Call, fault: jax.Array, edges: Edges, *operands: jax.Array) -> Result:
+def _pool(
+    interpret: bool, program: Callable[..., Result], call: Call, fault: jax.Array, edges: Edges, *operands: jax.Array
+) -> Result:
     channels = operands[0].shape[1]
-    tiling, schedule = _launch.tiled_schedule(call, (edges.taps, 1, channels), channels, edges, may_split=False)
+    tiling, schedule = _tiled.tiled_schedule(
+        interpret, call, (edges.taps, 1, channels), channels, edges, may_split=False
+    )
     gain = Epilogue(fault).finish(jnp.ones(1, jnp.float32))
     out = jax.ShapeDtypeStruct((edges.target.capacity, channels), call.dtype)
     return _launch.launch(program, *operands, gain, schedule, edges.target.active[None], out=out, tiling=tiling)

@@ -1,14 +1,17 @@
 """What the GPU kernels derive from the edges.
 
-All of it depends on the pairs alone, and is traced outside any loop. So where several layers and their gradients use
-one plan, XLA finds the same computation each time, and runs it once.
+All of it depends on the pairs alone, and is traced once. So where several layers and their gradients use one plan,
+XLA finds the same computation each time, and runs it once.
 """
+
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.schedule import Runs, Schedule, make_schedule
+from pallas_kernels.pallas.schedule import in_tiles, make_schedule
+from pallas_kernels.schedule import Runs, Schedule, Segments
 from sparsejax._core.edges import Edges
 from sparsejax.backends._backend import Declined
 
@@ -23,35 +26,47 @@ def check_table_size(edges: Edges) -> None:
         raise Declined
 
 
-@jax.jit
-def schedule(edges: Edges) -> Schedule:
+@jax.jit(static_argnums=(1, 2))
+def schedule(edges: Edges, tile_rows: int, interpret: bool) -> Schedule:
     """The order in which the kernels go through the targets."""
-    source, target, taps = edges.source, edges.target, edges.pair_taps()
-    wanted = taps < edges.taps
-    if edges.is_list:
-        entries, wanted = jnp.arange(edges.capacity, dtype=jnp.int32), wanted & _starts_a_run(edges)
-    else:
-        entries = source.rows_in(source.slots, wanted)
-    table = jnp.full((edges.taps, target.capacity), -1, jnp.int32)
-    places = taps, jnp.where(wanted, target.slots, target.capacity)
-    return make_schedule(table.at[places].set(entries, mode="drop", unique_indices=True), target.rows)
+    source, target = edges.source, edges.target
+    if _is_identity(edges):
+        table = jnp.where(jnp.arange(source.capacity, dtype=jnp.int32) < source.active, source.rows, -1)[:, None]
+        return in_tiles(table, None, target.rows, tile_rows=tile_rows, interpret=interpret)
+    slots, rows = (None, None) if edges.is_list else (source.slots, source.rows)
+    operands = slots, target.slots, Segments(*edges.spans()), rows, target.rows
+    return make_schedule(*operands, kernel_size=edges.kernel_size, tile_rows=tile_rows, interpret=interpret)
 
 
 @jax.jit
-def pair_rows(edges: Edges) -> tuple[jax.Array, jax.Array]:
-    """The source row and the target row of each pair."""
-    exists = edges.pair_taps() < edges.taps
-    return edges.source.rows_in(edges.source.slots, exists), edges.target.rows_in(edges.target.slots, exists)
+def pairs(edges: Edges) -> tuple[jax.Array, jax.Array, Segments]:
+    """The source row and the target row of each pair, and which pairs each tap has."""
+    source, target = edges.source, edges.target
+    if _is_identity(edges):
+        return source.rows, target.rows, Segments(jnp.zeros(1, jnp.int32), source.active[None])
+    sources, targets = (side.rows_in(side.slots, side.slots >= 0) for side in (source, target))
+    return sources, targets, Segments(*edges.spans())
+
+
+def backward(edges: Edges) -> tuple[Edges, bool]:
+    """The edges from target to source, and whether their taps are in reverse order.
+
+    In an odd submanifold window each tap mirrors another. The pairs then stay as they are, and so does their schedule.
+    """
+    if edges.centre is None or edges.taps % 2 == 0:
+        return edges.transpose(), False
+    # Both ends have the same rows, but in a plan that is an argument of `jit` they are separate arrays.
+    return dataclasses.replace(edges, target=edges.target._replace(active=edges.source.active)), True
 
 
 def runs(edges: Edges, weights: jax.Array) -> Runs:
     """A neighbour list's pairs, in runs that share a tap and a target."""
-    numbers = jnp.arange(edges.capacity, dtype=jnp.int32)
-    ends_a_run = jnp.roll(_starts_a_run(edges), -1)
+    numbers, taps, targets = jnp.arange(edges.capacity, dtype=jnp.int32), edges.pair_taps(), edges.target.slots
+    ends_a_run = ((taps != jnp.roll(taps, -1)) | (targets != jnp.roll(targets, -1))).at[-1].set(True)
     lengths = lax.cummin(jnp.where(ends_a_run, numbers, len(numbers)), reverse=True) + 1 - numbers
-    return Runs(pair_rows(edges)[0], weights, lengths)
+    return Runs(pairs(edges)[0], weights, lengths)
 
 
-def _starts_a_run(edges: Edges) -> jax.Array:
-    taps, targets = edges.pair_taps(), edges.target.slots
-    return ((taps != jnp.roll(taps, 1)) | (targets != jnp.roll(targets, 1))).at[0].set(True)
+def _is_identity(edges: Edges) -> bool:
+    """A submanifold window of one tap joins each row to itself. Nothing reads its pairs, so XLA drops the search."""
+    return edges.centre is not None and edges.taps == 1

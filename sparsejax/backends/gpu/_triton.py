@@ -10,8 +10,8 @@ from sparsejax._core.edges import Edges
 from sparsejax._core.epilogue import Epilogue
 from sparsejax.backends import reference
 from sparsejax.backends._backend import Call, Declined, Table
-from sparsejax.backends.gpu import _launch
-from sparsejax.backends.reference._conv import transposed
+from sparsejax.backends.gpu import _launch, _schedule, _tiled
+from sparsejax.backends.reference._conv import transposed_kernel
 
 
 def conv(
@@ -29,7 +29,21 @@ def conv(
     shift = epilogue.with_fault_in_shift(kernel.shape[2], accumulator_dtype(features.dtype)).shift
     assert shift is not None
     program = functools.partial(programs.gather_matmul, capability=_launch.capability())
-    return _launch.gather_matmul(program, call, features, kernel, shift, edges, groups)
+    return _tiled.gather_matmul(_is_interpreted(call), program, call, features, kernel, edges, groups, shift)
+
+
+def feature_grad(
+    call: Call,
+    cotangent: jax.Array,
+    kernel: jax.Array,
+    weights: jax.Array | None,
+    fault: jax.Array,
+    edges: Edges,
+    *,
+    groups: int,
+) -> jax.Array:
+    (back, flipped), kernel = _schedule.backward(edges), transposed_kernel(kernel, groups)
+    return conv(call, cotangent, kernel[::-1] if flipped else kernel, weights, Epilogue(fault), back, groups=groups)
 
 
 def kernel_grad(
@@ -45,11 +59,12 @@ def kernel_grad(
     if edges.is_list:
         raise Declined
     program = functools.partial(programs.pair_products, capability=_launch.capability())
-    return _launch.pair_products(program, call, features, cotangent, fault, edges, groups)
+    return _tiled.pair_products(_is_interpreted(call), program, call, features, cotangent, fault, edges, groups)
 
 
-TABLE: Table = {
-    reference.conv: conv,
-    reference.feature_grad: functools.partial(transposed, conv),
-    reference.kernel_grad: kernel_grad,
-}
+def _is_interpreted(call: Call) -> bool:
+    """The schedule and the last sums are Pallas's, and must run wherever Triton's own interpreter does."""
+    return call.platform != "cuda"
+
+
+TABLE: Table = {reference.conv: conv, reference.feature_grad: feature_grad, reference.kernel_grad: kernel_grad}

@@ -1,0 +1,81 @@
+"""Prepares the arrays and tiles of the two kernels that Pallas and Triton both have, and finishes their results."""
+
+import dataclasses
+
+import jax
+
+from pallas_kernels.chunks import MOST_SEGMENTS
+from pallas_kernels.pallas.rows import Operands, Parts, join_chunks
+from pallas_kernels.schedule import Schedule
+from pallas_kernels.tiles import Tiling, conv_tiling, pair_tiling
+from sparsejax._core.dtypes import accumulator_dtype
+from sparsejax._core.edges import Edges
+from sparsejax.backends._backend import Call, Declined
+from sparsejax.backends.gpu import _schedule
+from sparsejax.backends.gpu._launch import Program, capability, launch, plain_sums
+
+
+def tiled_schedule(
+    interpret: bool, call: Call, kernel_shape: tuple[int, ...], groups: int, edges: Edges, *, may_split: bool
+) -> tuple[Tiling, Schedule]:
+    _schedule.check_table_size(edges)
+    tiling = conv_tiling(call.dtype, kernel_shape, groups, edges.target.capacity, capability(), dict(call.tiles))
+    tiling = tiling if may_split else dataclasses.replace(tiling, splits=1)
+    return tiling, _schedule.schedule(edges, tiling.rows, interpret)
+
+
+def gather_matmul(
+    interpret: bool,
+    program: Program,
+    call: Call,
+    features: jax.Array,
+    kernel: jax.Array,
+    edges: Edges,
+    groups: int,
+    *more_operands: object,
+    may_split: bool = True,
+) -> jax.Array:
+    """`may_split` says that partial results may be added afterwards."""
+    rows, outputs = call.results.shape
+    shape = edges.taps, features.shape[1] // groups, outputs
+    tiling, schedule = tiled_schedule(interpret, call, shape, groups, edges, may_split=may_split)
+    out = (
+        jax.ShapeDtypeStruct((tiling.splits * rows, outputs), accumulator_dtype(call.dtype))
+        if tiling.splits > 1
+        else call.results
+    )
+    operands = features, kernel.reshape(-1, kernel.shape[2]), schedule, edges.target.active[None]
+    parts = launch(program, *operands, *more_operands, out=out, tiling=tiling, precision=call.precision)
+    return parts.reshape(-1, rows, outputs).sum(0).astype(call.results.dtype) if tiling.splits > 1 else parts
+
+
+def pair_products(
+    interpret: bool,
+    program: Program,
+    call: Call,
+    features: jax.Array,
+    cotangent: jax.Array,
+    fault: jax.Array,
+    edges: Edges,
+    groups: int,
+    *more_operands: object,
+) -> jax.Array:
+    taps, group_inputs, outputs = shape = call.results.shape
+    if taps > MOST_SEGMENTS:
+        raise Declined
+    tiling = pair_tiling(call.dtype, shape, groups, edges.capacity // taps, capability(), dict(call.tiles))
+    parts = Parts(tiling.rows, tiling.splits * taps)
+    out = jax.ShapeDtypeStruct((parts.chunks * group_inputs, outputs), accumulator_dtype(call.dtype))
+    sources, targets, segments = _schedule.pairs(edges)
+    operands = features, cotangent, sources, targets, segments, *more_operands
+    sums = launch(program, *operands, out=out, tiling=tiling, precision=call.precision)
+    (result,) = join_chunks(
+        Operands([sums.reshape(parts.chunks, -1)], whole=fault),
+        segments,
+        measure=plain_sums(1),
+        out=[jax.ShapeDtypeStruct((taps, group_inputs * outputs), call.dtype)],
+        parts=parts,
+        name="join_pair_products",
+        interpret=interpret,
+    )
+    return result.reshape(shape)
