@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +17,8 @@ from sparsejax._core import faults
 from sparsejax._core.epilogue import Epilogue
 from sparsejax.backends import reference
 from sparsejax.backends._backend import Call
-from sparsejax.backends.gpu import PALLAS, _launch, _schedule
-from support.checks import check_against_oracle, random_lists
+from sparsejax.backends.gpu import PALLAS_INTERPRET, _launch, _schedule
+from support.checks import UNIT, check_against_oracle, random_lists
 from support.gpu_cases import AWKWARD_LAYERS, AWKWARD_PLANS
 from support.lowering import lower_for_cuda
 from support.oracle import assert_equal, column, random_sites
@@ -58,18 +59,23 @@ def store(view, values, mask):
     np.add.at(ref.writes, live, 1)
 
 
+def on_checked_refs(checked, original):
+    return lambda view, *rest, **options: (checked if isinstance(view, tuple) else original)(view, *rest, **options)
+
+
 @pytest.fixture
 def written(monkeypatch):
     """Runs the kernels on checked buffers, and lists how often each entry of each result was written."""
-    counts = []
+    counts, interpreted = [], pl.pallas_call
 
-    def pallas_call(program, out, grid, **_):
+    def pallas_call(program, out, grid, **options):
         def call(*operands):
+            if any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(operands)):  # a jitted schedule
+                return interpreted(program, out, grid=grid, **options)(*operands)
             refs = jax.tree.map(CheckedRef, operands)
             results = jax.tree.map(lambda each: CheckedRef(np.zeros(each.shape, each.dtype)), out)
             for ids in itertools.product(*map(range, grid)):
-                monkeypatch.setattr(pl, "program_id", lambda axis, ids=ids: jnp.int32(ids[axis]))
-                with jax.disable_jit():
+                with mock.patch.object(pl, "program_id", lambda axis, ids=ids: jnp.int32(ids[axis])), jax.disable_jit():
                     program(*refs, *jax.tree.leaves(results))
             counts.extend(result.writes for result in jax.tree.leaves(results))
             return jax.tree.map(lambda result: jnp.asarray(result.array), results)
@@ -78,8 +84,8 @@ def written(monkeypatch):
 
     for module, attribute, value in [
         (pl, "pallas_call", pallas_call),
-        (pltriton, "load", load),
-        (pltriton, "store", store),
+        (pltriton, "load", on_checked_refs(load, pltriton.load)),
+        (pltriton, "store", on_checked_refs(store, pltriton.store)),
         (_launch, "sequential_vmap", lambda function: function),
     ]:
         monkeypatch.setattr(module, attribute, value)
@@ -90,7 +96,7 @@ def run(kernel, *operands, tiles=(), **parameters):
     """Calls the Pallas backend's function outside any trace."""
     results = kernel._shapes(*operands, **parameters)
     call = Call("cuda", False, operands[0].dtype, None, tuple(dict(tiles).items()), results)
-    return PALLAS.kernels()[kernel.definition](call, *operands, **parameters)
+    return PALLAS_INTERPRET.kernels()[kernel.definition](call, *operands, **parameters)
 
 
 @pytest.mark.slow
@@ -107,7 +113,7 @@ def test_every_index_is_in_range_or_masked_and_each_result_is_written_once(name,
         epilogue = Epilogue(sound, np.ones(3, "f"), np.ones(3, np.int32), activation="relu")
         run(_kernels.integer_conv, x.astype(np.int8), np.ones((2, 5, 3), np.int8), epilogue, edges, groups=1)
         assert best.shape == winners.shape == (edges.target.capacity, 5)
-    assert len(written) == 20 and all((writes == 1).all() for writes in written)
+    assert len(written) == 26 and all((writes == 1).all() for writes in written)
 
 
 @pytest.mark.slow
@@ -122,7 +128,7 @@ def test_the_same_for_neighbour_lists(rng, written, sound):
         run(_kernels.kernel_grad, x, out, weights, faults.NONE, edges, groups=1)
         run(_kernels.edge_dots, x, kernel, out, faults.NONE, edges)
         assert_equal(written.pop()[:, 0], np.arange(plan.capacity) < plan.row_splits[-1])
-    assert len(written) == 4 and all((writes == 1).all() for writes in written)
+    assert len(written) == 6 and all((writes == 1).all() for writes in written)
 
 
 @pytest.mark.slow
@@ -153,17 +159,24 @@ def test_linking_all_taps_at_once_as_on_a_gpu(plans):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("batched", [False, True])
-def test_the_layers_of_a_plan_share_one_schedule_in_each_direction(batched):
+@pytest.mark.parametrize(("size", "sorts"), [(1, 0), (2, 2), (3, 1)])
+def test_the_layers_of_a_plan_share_its_schedules(batched, size, sorts):
+    """An odd window has one for both directions, and a single tap needs no order."""
+
     def loss(x, kernel, plan):
         for _ in range(3):
             x = sj.conv(x, kernel, plan, backend="pallas-interpret")
         return (x**2).sum()
 
-    arguments = np.ones((2, 1), "f"), np.ones((3, 1, 1), "f"), sj.submanifold_plan(sj.make_grid(column([0, 1])), 3)
+    arguments = (
+        np.ones((2, 1), "f"),
+        np.ones((size, 1, 1), "f"),
+        sj.submanifold_plan(sj.make_grid(column([0, 1])), size),
+    )
     gradient = jax.grad(loss)
     if batched:
         gradient, arguments = jax.vmap(gradient), jax.tree.map(lambda leaf: np.stack([leaf] * 2), arguments)
-    assert jax.jit(gradient).lower(*arguments).compile().as_text().count(" sort(") == 2
+    assert jax.jit(gradient).lower(*arguments).compile().as_text().count(" sort(") == sorts
 
 
 def test_a_window_that_would_leave_the_schedule_mostly_empty_runs_on_xla():
@@ -178,6 +191,52 @@ def test_a_window_that_would_leave_the_schedule_mostly_empty_runs_on_xla():
 def test_the_schedule_groups_rows_by_their_taps():
     """128 couples: the first of each has taps 1 and 2, and the second taps 0 and 1."""
     plan = sj.submanifold_plan(sj.make_grid(column([4 * i + j for i in range(128) for j in (0, 1)])), 3)
-    schedule = _schedule.schedule(plan._edges)
+    schedule = _schedule.schedule(plan._edges, 64, True)
     assert schedule.tile_tap_counts.tolist() == [2] * 4
     assert sorted(schedule.tile_taps[:, :2].tolist()) == [[0, 1], [0, 1], [1, 2], [1, 2]]
+
+
+@pytest.mark.parametrize("kind", ["submanifold", "large", "strided", "inverse"])
+def test_a_schedule_holds_each_pair_once(plans, kind):
+    edges = jax.device_get(plans[kind]._edges)
+    schedule = jax.device_get(_schedule.schedule(edges, 16, True))
+    found = [
+        (schedule.tile_taps[lane // 16, step], schedule.sources[step, lane], schedule.targets[lane])
+        for step, lane in np.argwhere(schedule.sources >= 0)
+        if step < schedule.tile_tap_counts[lane // 16]
+    ]
+    taps = np.repeat(np.arange(edges.taps), np.diff(edges.tap_starts))
+    rows = (side.rows[side.slots[: len(taps)]] for side in (edges.source, edges.target))
+    assert sorted(found) == sorted(zip(taps, *rows, strict=True))
+
+
+def test_a_layer_of_one_tap_searches_for_no_pairs():
+    def gradients(size, coords, x):
+        plan = sj.submanifold_plan(sj.make_grid(coords), size)
+        return jax.vjp(lambda x, k: sj.conv(x, k, plan), x, np.ones((size, 2, 2), "f"))[1](x)
+
+    for size in (1, 3):
+        with sj.default_backend("pallas-interpret"):
+            program = jax.jit(gradients, static_argnums=0).lower(size, column([0, 1]), np.ones((2, 2), "f")).compile()
+        assert ("sparsejax_search" in program.as_text()) == (size > 1)
+
+
+def test_an_array_that_pallas_would_index_past_32_bits_runs_on_xla():
+    def lowered(rows):
+        def run(coords, codes):
+            plan = sj.conv_plan(sj.make_grid(coords), 1, capacity=8)
+            return sj.quant.conv_bias_activation(codes, np.ones((1, 128, 8), np.int8), None, plan, **UNIT)
+
+        return lower_for_cuda(
+            run, jax.ShapeDtypeStruct((rows, 1), np.int32), jax.ShapeDtypeStruct((rows, 128), np.int8)
+        )
+
+    assert "gather_matmul" in lowered(2**24) and "gather_matmul" not in lowered(2**24 + 8)
+
+
+def test_the_schedule_keeps_a_floor_and_a_wall_apart(rng):
+    cells = np.argwhere(rng.random((40, 40)) < 0.5)
+    floor, wall = np.insert(cells, 2, 0, axis=1), np.insert(cells, 0, 99, axis=1)
+    plan = sj.submanifold_plan(sj.make_grid(np.concatenate([floor, wall])), 3)
+    counts = np.asarray(_schedule.schedule(plan._edges, 64, True).tile_tap_counts)
+    assert np.median(counts) <= 9  # a plane has nine taps, and the two together fifteen
