@@ -26,6 +26,22 @@ def test_results_and_gradients(rng, grid, groups, with_residual, activation):
     check_norm(rng, grid, 21, groups, with_residual, activation)
 
 
+@pytest.mark.parametrize(("groups", "dtype"), [(None, jnp.bfloat16), (None, np.float32), (2, np.float32)])
+def test_many_rows_on_each_backend(rng, backend, groups, dtype):
+    with sj.default_backend(None):
+        grid = padded_grid(rng, 700)
+    check_norm(rng, grid, 70, groups, True, "relu", dtype)
+
+
+def test_a_large_mean_costs_no_digits(rng, backend):
+    """Quarters about a million are exact in float32, and their squares are not."""
+    quarters = rng.integers(-8, 9, (700, 40)) / 4
+    out, _ = jax.jit(sj.batch_norm)(
+        sj.sparse_tensor(np.float32(1e6 + quarters), np.arange(700)[:, None], backend="xla")
+    )
+    assert_close(out.features, (quarters - quarters.mean(0)) / np.sqrt(quarters.var(0) + 1e-5))
+
+
 @pytest.mark.parametrize(("groups", "activation"), [(None, "relu"), (2, "h_swish")])
 def test_forward_mode_and_second_derivatives(rng, grid, groups, activation):
     operands = norm_operands(rng, grid, 4, True)

@@ -16,7 +16,7 @@ from sparsejax._core.edges import Edges
 from sparsejax._core.epilogue import Epilogue
 from sparsejax.backends import reference
 from sparsejax.backends._backend import Call, Table
-from sparsejax.backends.gpu import _launch, _plans, _schedule, _tiled
+from sparsejax.backends.gpu import _launch, _norms, _plans, _schedule, _tiled
 from sparsejax.backends.reference._quantised import by_way_of
 
 Result = TypeVar("Result")
@@ -34,6 +34,11 @@ def table(interpret: bool) -> Table:
         reference.sort_sites: _plans.sort_sites,
         reference.reach_sites: _plans.reach_sites,
         reference.link: _plans.link,
+        reference.moments: _norms.moments,
+        reference.follow_statistics: _norms.follow_statistics,
+        reference.normalise: _norms.normalise,
+        reference.affine_slopes: _norms.affine_slopes,
+        reference.row_slopes: _norms.row_slopes,
     }
     bound = {definition: functools.partial(function, interpret) for definition, function in functions.items()}
     return bound | {reference.quantised_conv: functools.partial(by_way_of, bound[reference.integer_conv])}
