@@ -38,6 +38,22 @@ def outside_any_trace() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def on_one_device() -> Iterator[None]:
+    """Leaves every trace and mesh, and keeps the absent device that a program may be being compiled for."""
+    mesh = jax.sharding.AbstractMesh((), (), abstract_device=jax.sharding.get_abstract_mesh().abstract_device)
+    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(mesh):
+        yield
+
+
+@contextlib.contextmanager
+def without_pallas_deprecation() -> Iterator[None]:
+    """Users can do nothing about that warning, and the supported versions of JAX all still have the backend."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
+        yield
+
+
 class Setting(Generic[T]):
     """A value that is local to the thread, and part of `jit`'s cache key."""
 
@@ -224,9 +240,7 @@ def _lowering_rule(lower: Callable[..., object], platform: str, ctx: Any, *value
     function = functools.partial(lower, Lowering(platform, exporting, partitioned), use=use)
     # The library computes positions in float64 even where x64 is off.
     wide = jax.enable_x64.value or any(each.dtype == np.float64 for each in local)
-    with jax.enable_x64(wide), warnings.catch_warnings():
-        # Users can do nothing about this one, and the supported versions of JAX all still have that backend.
-        warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
+    with jax.enable_x64(wide), without_pallas_deprecation():
         return mlir.lower_fun(function, multiple_results=True)(ctx, *values)
 
 

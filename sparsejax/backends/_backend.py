@@ -27,6 +27,10 @@ class Call(NamedTuple):
     results: Any  # a pytree of `jax.ShapeDtypeStruct`, for one sample
 
 
+class Surprise(str):
+    """A reason why a backend cannot run where people expect it to. A call that passes over it warns."""
+
+
 class Declined(Exception):
     """Raised by a backend's function, while it is traced, to leave this call to the backend's fallback."""
 

@@ -1,11 +1,13 @@
 """Which backends exist, which can run here, and which one a call gets."""
 
 import dataclasses
+import functools
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from sparsejax.backends import gpu, native, reference, xla
-from sparsejax.backends._backend import Backend, Call, KernelFunction
+from sparsejax.backends._backend import Backend, Call, KernelFunction, Surprise
 
 # In order of preference: a call that names no backend gets the first automatic one that can run it.
 _REGISTRY = [gpu.PALLAS, gpu.TRITON, native.BACKEND, xla.BACKEND, reference.BACKEND, gpu.PALLAS_INTERPRET]
@@ -39,14 +41,28 @@ def candidates(
     definition: KernelFunction, wanted: Backend | None, call: Call
 ) -> Iterator[tuple[Backend, KernelFunction]]:
     """The functions that may run a call, best first: the wanted backend's, its fallbacks', and the definition."""
-    backend: Backend | None = wanted or next(
-        each for each in _REGISTRY if each.automatic and not each.why_unavailable(call)
-    )
+    backend: Backend | None = wanted or _default_for(call)
     while backend is not None:
         if not backend.why_unavailable(call) and definition in (table := backend.kernels()):
             yield backend, table[definition]
         backend = backend.fallback
     yield reference.BACKEND, definition
+
+
+def _default_for(call: Call) -> Backend:
+    reasons = {each: each.why_unavailable(call) for each in _REGISTRY if each.automatic}
+    chosen = next(backend for backend, reason in reasons.items() if not reason)
+    for backend, reason in reasons.items():
+        if isinstance(reason, Surprise):
+            _warn_once(
+                f"sparsejax uses the slower backend {chosen.name!r}, since {backend.name!r} cannot run: {reason}"
+            )
+    return chosen
+
+
+@functools.cache  # Python's own record of past warnings is cleared whenever a filter changes
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,13 +5,16 @@ import importlib.metadata
 import re
 import subprocess
 import sys
+import warnings
 
 import jax
 import numpy as np
 import pytest
 
 import sparsejax as sj
-from sparsejax.backends import gpu
+from pallas_kernels.pallas import blocks
+from sparsejax.backends import _registry, gpu
+from support.lowering import lower_for_cuda
 
 
 def lowered(function, *args, platform="cpu"):
@@ -86,7 +89,31 @@ def test_status_explains_each_backend():
 )
 def test_status_follows_the_gpu(monkeypatch, capability, expected):
     monkeypatch.setattr(gpu, "compute_capability", lambda: capability)
+    monkeypatch.setattr(gpu, "lowering_problem", lambda: None)
     assert sj.backend_status()["pallas"] == expected
+
+
+@pytest.mark.parametrize(
+    ("capability", "reason"),
+    [(75, "needs a GPU of sm_80 or later, not sm_75"), (87, r"cannot lower for Orin \(Unsupported GPU")],
+)
+def test_a_gpu_that_pallas_cannot_serve_gets_xla_and_one_warning(monkeypatch, capability, reason):
+    def refuse(*arguments, **options):
+        raise ValueError("Unsupported GPU device kind")
+
+    def gradient(coords, x):
+        plan = sj.submanifold_plan(sj.make_grid(coords), 3)
+        return jax.grad(lambda x: sj.conv(x, np.ones((3, 2, 2), "f"), plan).sum())(x)
+
+    monkeypatch.setattr(gpu, "compute_capability", lambda: capability)
+    monkeypatch.setattr(blocks, "call", refuse)
+    _registry._warn_once.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        text = lower_for_cuda(gradient, np.ones((2, 1), np.int32), np.ones((2, 2), "f"), gpu="Orin")
+    (warning,) = caught
+    assert re.search(f"uses the slower backend 'xla', since 'pallas' cannot run: .*{reason}", str(warning.message))
+    assert "dot_general" in text and "custom_call" not in text
 
 
 BUILDERS = {

@@ -5,8 +5,8 @@ import functools
 import numpy as np
 
 from sparsejax.backends import xla
-from sparsejax.backends._backend import Backend, Call, Table, always_available, why_not_custom_kernels
-from sparsejax.backends.gpu._devices import compute_capability, triton_problem
+from sparsejax.backends._backend import Backend, Call, Surprise, Table, always_available, why_not_custom_kernels
+from sparsejax.backends.gpu._devices import compute_capability, lowering_problem, triton_problem
 from sparsejax.backends.gpu._tiles import gpu_tiles, requested_tiles
 
 __all__ = ["PALLAS", "PALLAS_INTERPRET", "TRITON", "gpu_tiles", "requested_tiles"]
@@ -21,10 +21,12 @@ def _why_no_pallas(call: Call | None) -> str | None:
         if call.dtype == np.float64:
             return "it has no float64 kernels"
     capability = compute_capability()
-    if capability is None:
-        # A program can be lowered for a GPU on a machine that has none.
-        return "JAX finds no NVIDIA GPU" if call is None else None
-    return f"it needs a GPU of sm_80 or later, not sm_{capability}" if capability < 80 else None
+    if capability is None and call is None:  # a program can be lowered for a GPU on a machine that has none
+        return "JAX finds no NVIDIA GPU"
+    if capability is not None and capability < 80:
+        return Surprise(f"it needs a GPU of sm_80 or later, not sm_{capability}")
+    problem = lowering_problem()
+    return Surprise(problem) if problem else None
 
 
 def _why_no_triton(call: Call | None) -> str | None:
