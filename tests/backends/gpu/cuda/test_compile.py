@@ -10,46 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from jax.experimental import topologies
-from jax.sharding import AbstractDevice, AbstractMesh, SingleDeviceSharding, use_abstract_mesh
 from jax_triton import triton_lib
 
 import sparsejax as sj
+from benchmarks import launches, offline
+from benchmarks.offline import GPUS
 from sparsejax import models, nn, quant
 from support.operations import OPERATIONS, apply
 
-# Each generation's name, and the shared memory that a block may use.
-GPUS = {80: ("NVIDIA A100", 166_912), 86: ("NVIDIA A10", 101_376), 90: ("NVIDIA H100", 232_448)}
 PTXAS = next(file.locate() for file in importlib.metadata.files("nvidia-cuda-nvcc") if file.name == "ptxas")
 KERNELS = ("sparsejax_gather_matmul", "sparsejax_pair_products")
-
-
-def describe(capability):
-    name, shared = GPUS[capability]
-    features = "feature_extension: ACCELERATED_FEATURES" if capability >= 90 else ""
-    sizes = {
-        "threads_per_block_limit": 1024,
-        "threads_per_warp": 32,
-        "threads_per_core_limit": 2048,
-        "shared_memory_per_block": 49152,
-        "shared_memory_per_block_optin": shared,
-        "shared_memory_per_core": shared + 1024,
-        "registers_per_core_limit": 65536,
-        "registers_per_block_limit": 65536,
-        "core_count": 108,
-        "fpus_per_core": 128,
-        "block_dim_limit_x": 2**31 - 1,
-        "block_dim_limit_y": 65535,
-        "block_dim_limit_z": 65535,
-        "memory_bandwidth": 2 * 10**12,
-        "l2_cache_size": 40 << 20,
-        "clock_rate_ghz": 1.5,
-        "device_memory_size": 80 * 10**9,
-    }
-    version = f"cuda_compute_capability {{ major: {capability // 10} minor: {capability % 10} {features} }}"
-    device = " ".join(f"{key}: {value}" for key, value in sizes.items())
-    platform = f'platform_name: "CUDA" dnn_version_info {{ major: 9 minor: 10 }} device_description_str: "{name}"'
-    return f"gpu_device_info {{ {device} {version} }} {platform}"
 
 
 @pytest.fixture
@@ -58,25 +28,15 @@ def compile_for(tmp_path, monkeypatch):
     monkeypatch.setattr(triton_lib, "_JAX_TRITON_DUMP_DIR", str(tmp_path / "triton"))
     monkeypatch.setattr(triton_lib, "_COMPILED_KERNEL_CACHE", {})
     jax.clear_caches()
-    jax.devices()  # discovers the plugin
 
     def run(capability, function, *arguments):
-        name, shared = GPUS[capability]
-        (device,) = topologies.get_topology_desc(
-            "", "cuda", target_config=describe(capability), topology="1x1x1"
-        ).devices
-        shapes = jax.tree.map(
-            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=SingleDeviceSharding(device)), arguments
-        )
-        mesh = AbstractMesh((), (), abstract_device=AbstractDevice(name, 108, "gpu"))
-        with use_abstract_mesh(mesh), warnings.catch_warnings():
+        with warnings.catch_warnings():
             warnings.simplefilter("error", DeprecationWarning)
-            lowered = jax.jit(function).lower(*shapes)
+            lowered = offline.lower(GPUS[capability], capability, function, *arguments)
         # XLA itself refuses a Pallas kernel that needs too much shared memory.
-        # The pattern leaves out Triton's pass-by-pass dump, which takes minutes.
-        program = lowered.compile({"xla_dump_to": str(tmp_path / "xla"), "xla_dump_emitter_re": "ptx|^llvm"}).as_text()
+        program = offline.compile_into(tmp_path / "xla", lowered).as_text()
         for info in tmp_path.glob("triton/*/*.compile_info"):
-            assert int(info.read_text().split()[-1]) <= shared
+            assert int(info.read_text().split()[-1]) <= GPUS[capability].shared_memory
         modules = {path: path.read_text() for path in tmp_path.rglob("*.ptx")}
         for path, ptx in modules.items():
             # XLA emulates the float atomics that a GPU lacks with compare-and-swap.
@@ -120,6 +80,8 @@ def compile_layer(compile_for, backend, capability, dtype, inputs, outputs, grou
 def test_the_widest_tiles(compile_for, backend, capability, dtype):
     for body in compile_layer(compile_for, backend, capability, dtype, 128, 256):
         assert ("wgmma.mma_async" if capability == 90 and dtype != "float32" else "mma") in body
+        # While one step multiplies, the copies for the next are still in flight.
+        assert re.search(r"cp\.async\.wait_group\s+[1-9]", body)
 
 
 @pytest.mark.parametrize(("inputs", "outputs", "groups", "size"), [(3, 48, 1, 5), (48, 96, 2, 3), (96, 96, 96, 3)])
@@ -135,6 +97,8 @@ def test_odd_layers(compile_for, backend, inputs, outputs, groups, size):
         (80, 128, 256, 1, "relu"),
         (86, 128, 256, 1, None),
         (90, 128, 256, 1, "h_swish"),
+        (100, 96, 96, 1, "relu"),
+        (120, 128, 256, 1, "relu"),
         (90, 6, 10, 2, "relu"),
         (90, 48, 48, 48, "relu"),
     ],
@@ -149,7 +113,7 @@ def test_int8(compile_for, capability, inputs, outputs, groups, activation):
 
     _, modules = compile_for(capability, run, plan, *(jax.ShapeDtypeStruct(shape, np.int8) for shape in shapes))
     (body,) = entries(modules, KERNELS[0])
-    assert bool(re.search(r"mma\S*\.s32\.s8\.s8", body)) == (groups < inputs)
+    assert bool(re.search(r"mma\S*(\.s32\.s8\.s8|kind::i8)", body)) == (groups < inputs)
 
 
 def test_int8_with_a_kernel_for_each_sample(compile_for):
@@ -215,22 +179,55 @@ def test_the_checks_see_a_float_atomic(compile_for):
         compile_for(90, lambda x, rows: x.at[rows].add(x), np.ones(999, "f"), np.ones(999, np.int32))
 
 
-def test_a_unet_training_step(compile_for):
-    model = nnx.eval_shape(lambda: models.UNet(4, 20, widths=(32, 64), blocks=1, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
+@pytest.mark.parametrize("capability", GPUS)
+def test_a_unet_training_step(compile_for, capability):
+    model = nnx.eval_shape(lambda: models.UNet(4, 20, widths=(96, 96), blocks=1, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
     graph, params, rest = nnx.split(model, nnx.Param, ...)
 
-    def step(params, rest, points, features):
+    def step(params, rest, coords, features):
         def loss(params):
             model = nnx.merge(graph, params, rest, copy=True)
-            x, rows = sj.voxelize(points, features, 0.05)
-            return jnp.square(model(x).gather(rows).astype(jnp.float32)).mean(), nnx.state(model, nnx.BatchStat)
+            logits = model(sj.sparse_tensor(features, coords)).features
+            return jnp.square(logits.astype(jnp.float32)).mean(), nnx.state(model, nnx.BatchStat)
 
         slopes, statistics = jax.grad(loss, has_aux=True)(params)
         return jax.tree.map(lambda value, slope: value - slope, params, slopes), statistics
 
-    # Few rows, since XLA takes long to compile each large sort.
-    program, modules = compile_for(90, step, params, rest, np.ones((64, 3), "f"), np.ones((64, 4), "f"))
+    # Rows enough for the largest blocks of each kernel, and no more, since XLA takes long to compile a large sort.
+    with sj.gpu_tiles(rows=128):
+        program, modules = compile_for(
+            capability, step, params, rest, np.ones((1024, 3), "i4"), np.ones((1024, 4), "f")
+        )
     assert all(entries(modules, kernel) for kernel in KERNELS)
     assert not re.search(r" (while|conditional)\(|callback", program)  # nothing for the host to wait on
-    # Eleven layers share five plans. Each plan has a schedule for each direction, sorted by a 32-bit mask.
-    assert 0 < len(re.findall(r"= \(u32\[64\]\S*, s32\[64\]\S*\) sort\(", program)) <= 2 * 5
+    # Two odd windows have a schedule each, and the strided one has two. The layers of one tap search for nothing.
+    kinds = [each.kind for each in launches.launches(program)]
+    assert (kinds.count("schedule_table"), kinds.count("search")) == (4, 3)
+
+
+def test_points_to_voxels_and_back(compile_for):
+    def loss(features, points):
+        x, rows = sj.voxelize(points, features, 0.05)
+        return jnp.square(x.gather(rows)).mean()
+
+    program, _ = compile_for(90, jax.grad(loss), np.ones((64, 4), "f"), np.ones((64, 3), "f"))
+    assert not re.search(r" (while|conditional)\(|callback", program)
+
+
+def test_a_large_plan_has_only_radix_sorts():
+    def plans(coords, x):
+        down = sj.conv_plan(sj.make_grid(coords), 2, stride=2)
+        return sj.max_pool(x, down), down
+
+    shapes = jax.ShapeDtypeStruct((30_000, 3), np.int32), jax.ShapeDtypeStruct((30_000, 1), np.float32)
+    kinds = [each.kind for each in launches.compiled_launches(plans, *shapes)[0]]
+    # Each grid's two words, and the schedule.
+    assert (kinds.count("radix sort"), kinds.count("bitonic sort")) == (5, 0)
+
+
+def test_a_gpu_that_this_jax_does_not_know_gets_xla(tmp_path):
+    plan = jax.eval_shape(lambda c: sj.submanifold_plan(sj.make_grid(c), 3), np.zeros((64, 1), np.int32))
+    arguments = np.ones((64, 16), "f"), np.ones((3, 16, 16), "f"), plan
+    with pytest.warns(RuntimeWarning, match="uses the slower backend 'xla'.* cannot lower for Orin") as caught:
+        lowered = offline.lower(offline.Gpu("Orin", 166_912), 87, sj.conv, *arguments)
+    assert len(caught) == 1 and "xla.gpu.triton" not in lowered.as_text()
