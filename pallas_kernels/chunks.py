@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from pallas_kernels.schedule import Segments
 
@@ -20,12 +21,12 @@ class Chunks:
     """
 
     def __init__(self, segments: Segments, tile_rows: int, spare: int) -> None:
-        tiles = _ceiling(segments.counts, tile_rows)
+        tiles = ceiling(segments.counts, tile_rows)
         # Each segment rounds up by less than one chunk.
-        self.steps = jnp.maximum(_ceiling(tiles.sum(dtype=jnp.int32), spare + 1), 1)
+        self.steps = jnp.maximum(ceiling(tiles.sum(dtype=jnp.int32), spare + 1), 1)
         self._segments, self._size = segments, self.steps * tile_rows
         self._numbers = jnp.arange(len(tiles), dtype=jnp.int32)
-        self._shares = _ceiling(tiles, self.steps)
+        self._shares = ceiling(tiles, self.steps)
         self._firsts = jnp.cumsum(self._shares, dtype=jnp.int32) - self._shares
 
     def entries_of(self, chunk: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -40,8 +41,9 @@ class Chunks:
         return _pick(self._firsts, self._numbers == segment), _pick(self._shares, self._numbers == segment)
 
 
-def _ceiling(values: jax.Array, divisor: jax.Array | int) -> jax.Array:
-    return (values + divisor - 1) // divisor
+def ceiling(values: jax.Array, divisor: jax.Array | int) -> jax.Array:
+    """The quotient of numbers that are not negative, rounded up."""
+    return lax.div(values + divisor - 1, jnp.int32(divisor))
 
 
 def _pick(values: jax.Array, chosen: jax.Array) -> jax.Array:

@@ -69,8 +69,15 @@ def dot(left: jax.Array, right: jax.Array, axes: tuple[int, int], precision: Any
 
 
 def repeat(times: Any, step: Callable[[jax.Array, State], State], start: State) -> State:
-    """`lax.fori_loop` from 0, with a counter of 32 bits even where x64 is on."""
+    """`lax.fori_loop` from 0, with a counter of 32 bits even where x64 is on. A single step needs no loop."""
+    if isinstance(times, int) and times == 1:
+        return step(jnp.int32(0), start)
     return lax.fori_loop(jnp.int32(0), jnp.int32(times), step, start)
+
+
+def divide(count: jax.Array, size: int) -> tuple[Any, Any]:
+    """`divmod` for a count that is not negative, which spares the instructions that would round one down."""
+    return (count, 0) if size == 1 else (lax.div(count, jnp.int32(size)), lax.rem(count, jnp.int32(size)))
 
 
 def bit_length(values: jax.Array) -> jax.Array:

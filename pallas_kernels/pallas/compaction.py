@@ -60,4 +60,8 @@ def for_each_tile(counts_ref: Any, move: Callable[[jax.Array, Progress], None]) 
         return progress._replace(before=progress.before + counts_ref[first + step])
 
     sums = blocks.repeat(pl.cdiv(tiles, size), add_counts, Progress(*[jnp.zeros(size, jnp.int32)] * 2))
-    blocks.repeat(jnp.minimum(tiles - first, share), next_tile, Progress(*(each.sum(dtype=jnp.int32) for each in sums)))
+    blocks.repeat(
+        share if tiles % share == 0 else jnp.minimum(tiles - first, share),
+        next_tile,
+        Progress(*(each.sum(dtype=jnp.int32) for each in sums)),
+    )

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels.chunks import ceiling
 from pallas_kernels.pallas import blocks
 from pallas_kernels.pallas.rows import Parts
 from pallas_kernels.schedule import Runs, Schedule, Segments
@@ -54,8 +55,9 @@ def gather_matmul(
         active_ref: Any,
         out_ref: Any,
     ) -> None:
-        tile, group, split = pl.program_id(0), pl.program_id(1) // t.output_blocks, pl.program_id(2)
-        lanes, pieces = pl.ds(tile * t.rows, t.rows), _column_pieces(pl.program_id(1) % t.output_blocks, t)
+        tile, split = pl.program_id(0), pl.program_id(2)
+        group, output_block = blocks.divide(pl.program_id(1), t.output_blocks)
+        lanes, pieces = pl.ds(tile * t.rows, t.rows), _column_pieces(output_block, t)
         first_input, first_output = group * t.group_inputs, group * t.group_outputs
 
         def products(tap: jax.Array, block: jax.Array, source_rows: jax.Array) -> list[jax.Array]:
@@ -74,7 +76,7 @@ def gather_matmul(
             return [blocks.dot(left, matrix(each), (1, int(transposed)), precision, sums_dtype) for each in pieces]
 
         def add_block(count: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
-            step, block = count // t.input_blocks, count % t.input_blocks
+            step, block = blocks.divide(count, t.input_blocks)
             tap, entries = plan.tile_taps[tile, step], plan.sources[step, lanes]
             tap = taps - 1 - tap if flipped else tap
             if runs is None:
@@ -89,7 +91,8 @@ def gather_matmul(
 
             return blocks.repeat(lengths.max(), add_layer, totals)
 
-        first, end = (plan.tile_tap_counts[tile] * part // t.splits * t.input_blocks for part in (split, split + 1))
+        steps = plan.tile_tap_counts[tile]
+        first, end = (blocks.divide(steps * part, t.splits)[0] * t.input_blocks for part in (split, split + 1))
         totals = lax.fori_loop(first, end, add_block, _zeros(t.rows, pieces, sums_dtype))
         targets, is_active = blocks.row_span(plan.targets[lanes], rows), plan.slots[lanes] < active_ref[0]
         for piece, total in zip(pieces, totals, strict=True):
@@ -129,9 +132,9 @@ def pair_products(
     def program(
         features_ref: Any, cotangent_ref: Any, pair_refs: Any, tap_refs: Any, weights_ref: Any, out_ref: Any
     ) -> None:
-        block, chunk = pl.program_id(0), pl.program_id(1)
-        group, input_block = block // (t.input_blocks * t.output_blocks), block // t.output_blocks % t.input_blocks
-        pieces = [each.moved(group * t.group_outputs) for each in _column_pieces(block % t.output_blocks, t)]
+        chunk, (rest, output_block) = pl.program_id(1), blocks.divide(pl.program_id(0), t.output_blocks)
+        group, input_block = blocks.divide(rest, t.input_blocks)
+        pieces = [each.moved(group * t.group_outputs) for each in _column_pieces(output_block, t)]
         own_channels = blocks.span(input_block, height, t.group_inputs)
         channels = pieces[0] if t.depthwise else own_channels.moved(group * t.group_inputs)
         _, start, count = parts.of(tap_refs).entries_of(chunk)
@@ -150,7 +153,7 @@ def pair_products(
             rights = [blocks.load(cotangent_ref, blocks.row_span(target_rows, len(cotangent)), each) for each in pieces]
             return jax.tree.map(lambda total, right: total + product(left, right), totals, rights)
 
-        totals = blocks.repeat((count + t.rows - 1) // t.rows, add_pairs, _zeros(height, pieces, out.dtype))
+        totals = blocks.repeat(ceiling(count, t.rows), add_pairs, _zeros(height, pieces, out.dtype))
         for columns, total in zip(pieces, totals, strict=True):
             blocks.store(out_ref, own_channels.moved(chunk * t.group_inputs), columns, total)
 
@@ -193,9 +196,10 @@ def pair_dots(
         source_rows, target_rows = (blocks.load_vector(ref, pairs, -1) for ref in pair_refs)
 
         def add_block(step: jax.Array, total: jax.Array) -> jax.Array:
-            channels = blocks.span(step % t.input_blocks, t.inputs, t.group_inputs)
+            output_block, input_block = blocks.divide(step, t.input_blocks)
+            channels = blocks.span(input_block, t.inputs, t.group_inputs)
             left = blocks.load(features_ref, blocks.row_span(source_rows, len(features)), channels)
-            for columns in _column_pieces(step // t.input_blocks, t):
+            for columns in _column_pieces(output_block, t):
                 right = blocks.load(weights_ref, channels.moved(tap * t.group_inputs), columns)
                 slopes = blocks.load(cotangent_ref, blocks.row_span(target_rows, len(cotangent)), columns)
                 products = blocks.dot(left, right, (1, 0), precision, out.dtype)

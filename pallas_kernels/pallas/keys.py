@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
 
 from pallas_kernels.pallas import blocks
 
@@ -52,9 +53,10 @@ class Box:
         return cls(*([ref[end, field] for field in range(ref.shape[1])] for end in range(2)))
 
     def store(self, ref: Any, when: jax.Array) -> None:
+        fields = blocks.span(0, pl.next_power_of_2(len(self.least)), len(self.least)).only(when)
         for end, values in enumerate((self.least, self.greatest)):
-            for field, value in enumerate(values):
-                blocks.store_number(ref, field, value, end, when=when)
+            vector = sum(jnp.where(fields.indices == field, value, 0) for field, value in enumerate(values))
+            blocks.store_vector(ref, fields, vector, end)
 
     def holds(self, site: list[jax.Array]) -> jax.Array:
         bounds = zip(site, self.least, self.greatest, strict=True)

@@ -67,7 +67,7 @@ def list_pairs(
 
     def program(table_ref: Any, counts_ref: Any, fine_ref: Any, coarse_ref: Any, starts_ref: Any) -> None:
         def move(number: jax.Array, progress: compaction.Progress) -> None:
-            tap, tile = number // tiles, number % tiles
+            tap, tile = blocks.divide(number, tiles)
             slots = blocks.span(tile, size, rows)
             fine = blocks.load_vector(table_ref, slots, -1, tap)
             places = blocks.row_span(progress.places(fine >= 0, tap * rows + slots.indices), capacity).only(slots.valid)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_kernels.chunks import Chunks
+from pallas_kernels.chunks import Chunks, ceiling
 from pallas_kernels.pallas import blocks
 from pallas_kernels.schedule import Segments
 from pallas_kernels.tiles import block_width
@@ -177,7 +177,7 @@ def _measure(
             return [old + new for old, new in zip(sums, block, strict=True)]
 
         # The threads add their own entries, and meet only at the end.
-        sums = blocks.repeat((count + height - 1) // height, add_block, [jnp.zeros(shape, dtype)] * results)
+        sums = blocks.repeat(ceiling(count, height), add_block, [jnp.zeros(shape, dtype)] * results)
         return [each.sum(0, keepdims=True) for each in sums]
 
     for ref, block in zip(out_refs, measure(total, fixed), strict=True):

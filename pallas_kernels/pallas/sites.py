@@ -52,13 +52,13 @@ def candidate_keys(
 
         own, choice = blocks.span(pl.program_id(0), size, rows), pl.program_id(1)
         valid, sample, runs = reach_of(refs, own)
-        site = [sample]
+        site, first_key = [sample], choice * rows
         for axis, run in enumerate(runs):
-            steps = choice // math.prod(pattern[axis + 1 :]) % pattern[axis]
+            choice, steps = blocks.divide(choice, pattern[axis])
             site.append(jnp.clip(run.first + steps * run.step, -limit, limit))
             valid &= steps < run.length
         for ref, word in zip((high_ref, low_ref), box.pack(site).where(valid), strict=True):
-            blocks.store_vector(ref, own.moved(choice * rows), word)
+            blocks.store_vector(ref, own.moved(first_key), word)
 
     word = jax.ShapeDtypeStruct((classes * rows,), jnp.uint32)
     out = word, word, blocks.integers(2, 1 + len(pattern)), blocks.integers(1)
