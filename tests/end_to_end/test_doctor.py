@@ -1,7 +1,5 @@
 """`python -m sparsejax doctor`."""
 
-import subprocess
-import sys
 import threading
 from multiprocessing.pool import ThreadPool
 
@@ -21,13 +19,16 @@ def table(report):
 
 
 @pytest.mark.slow
-def test_the_report_on_this_machine():
-    report = subprocess.check_output([sys.executable, "-m", "sparsejax", "doctor"], text=True)
+def test_the_report_on_this_machine(monkeypatch, capsys):
+    """`.ci/run` has the whole command. This leaves out the slowest backend and most checks."""
+    status = {name: each for name, each in sj.backend_status().items() if name != "pallas-interpret"}
+    monkeypatch.setattr(sj, "backend_status", lambda: status)
+    monkeypatch.setattr(_doctor, "CHECKS", {"int8": _checks.CHECKS["int8"]})
+    assert main(["doctor"]) == 0
+    report = capsys.readouterr().out
     rows = table(report)
-    milliseconds = rows.pop("layer, ms")
-    expected = dict.fromkeys(sj.available_backends(), "ok") | {"reference": "ran"}
-    assert rows == dict.fromkeys(_checks.CHECKS, expected)
-    assert float(milliseconds["xla"]) > 0 and f"jax {jax.__version__}" in report
+    assert rows["int8"] == {name: "ok" for name, each in status.items() if each.available} | {"reference": "ran"}
+    assert float(rows["layer, ms"]["xla"]) > 0 and f"jax {jax.__version__}" in report
 
 
 def test_a_wrong_a_broken_and_a_hung_backend_are_each_reported(monkeypatch, capsys):
@@ -35,7 +36,7 @@ def test_a_wrong_a_broken_and_a_hung_backend_are_each_reported(monkeypatch, caps
         return reference.kernel_grad(*operands, **parameters) * 1.01
 
     with registered(Backend("wrong", always_available, lambda: {reference.kernel_grad: off_by_a_hundredth}, None)):
-        results = {name: _checks.results_of("float32", name) for name in ("xla", "reference", "wrong")}
+        results = {name: _checks.results_of("float32", name) for name in ("native", "reference", "wrong")}
     released = threading.Event()
 
     def results_of(check, backend):

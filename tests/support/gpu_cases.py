@@ -80,12 +80,12 @@ PLAN_CASES = {
 
 
 def check_plans(name):
-    """The default backend builds the same bits as the definitions."""
+    """The default backend builds the same bits as the CPU does."""
     rows, options, build = PLAN_CASES[name]
 
     def run(coords, batch, mask):
         return build(sj.make_grid(coords, batch, mask=mask, batch_size=3, **options))
 
-    with sj.default_backend("reference"):
+    with sj.default_backend(None):
         expected = jax.jit(run)(*rows)
     jax.tree.map(assert_equal, jax.jit(run)(*rows), expected)

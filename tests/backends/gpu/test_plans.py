@@ -7,8 +7,9 @@ from pallas_kernels.pallas import compaction, sites
 from support.gpu_cases import PLAN_CASES, check_plans
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PLAN_CASES)
-def test_the_same_plans_and_faults_as_the_definitions(name):
+def test_the_same_plans_and_faults_as_on_the_cpu(name):
     with sj.default_backend("pallas-interpret"):
         check_plans(name)
 
