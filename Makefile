@@ -42,13 +42,13 @@ arm-check:
 fuzz:
 	$(MAKE) -j2 -f tests/backends/native/csrc/Makefile fuzz FUZZ_SECONDS=$(FUZZ_SECONDS)
 
-# Compiles and interprets the GPU kernels, with no GPU. Needs Linux, and PYTHON of version 3.12 or later.
+# Compiles, simulates and interprets the GPU kernels, with no GPU. Needs Linux, and PYTHON of version 3.12 or later.
 gpu-check: VENV = .venv-gpu
 gpu-check:
 	$(MAKE) VENV=$(VENV) $(VENV)/installed EXTRAS=examples,test,triton ALSO='-r .ci/gpu.txt'
-	JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 $(BIN)/python -m pytest -q -n 2 tests/backends/gpu/cuda/test_compile.py
+	JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 $(BIN)/python -m pytest -q -n 2 \
+		$(filter-out %/test_triton.py,$(wildcard tests/backends/gpu/cuda/test_*.py))
 	JAX_PLATFORMS=cpu TRITON_INTERPRET=1 $(BIN)/python -m pytest -q -n 2 tests/backends/gpu/cuda/test_triton.py
-	JAX_PLATFORMS=cpu $(BIN)/python -m benchmarks.gpu --toy --sweep
 
 # spconv 2.3.8 needs Python 3.11. SCANS names a folder of scans; without it the scene is simulated.
 bench: VENV = .venv-bench

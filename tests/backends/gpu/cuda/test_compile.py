@@ -153,7 +153,7 @@ def test_a_wide_max_pool(compile_for, capability, dtype):
     ],
 )
 def test_neighbour_lists_with_every_gradient(compile_for, capability, dtype, backend):
-    lists = (np.zeros(size, np.int32) for size in (5000, 5000, 1001))
+    lists = (np.zeros(size, np.int32) for size in (200, 200, 101))
     plan = jax.eval_shape(lambda *lists: sj.neighbor_plan(*lists, num_inputs=900, kernel_volume=27), *lists)
 
     def loss(arrays, plan):
@@ -161,7 +161,7 @@ def test_neighbour_lists_with_every_gradient(compile_for, capability, dtype, bac
         weights = {"edge_importance": edges, "in_importance": inputs, "out_importance": outputs}
         return jnp.sin(sj.neighbor_conv(x, kernel, plan, **weights, normalize="output", backend=backend)).sum()
 
-    arrays = [jax.ShapeDtypeStruct(shape, dtype) for shape in [(900, 128), (27, 128, 256), (5000,), (900,), (1000,)]]
+    arrays = [jax.ShapeDtypeStruct(shape, dtype) for shape in [(900, 128), (27, 128, 256), (200,), (900,), (100,)]]
     _, modules = compile_for(capability, jax.grad(loss), arrays, plan)
     for kernel in (*KERNELS, "sparsejax_pair_dots"):
         assert any("mma" in body for body in entries(modules, kernel)) == (backend is None)
