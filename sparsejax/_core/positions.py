@@ -3,13 +3,12 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import DTypeLike
 
 from sparsejax._core import arguments, faults, numbers
 from sparsejax._core.arguments import Array, ArrayLike
+from sparsejax._core.division import quotient
 from sparsejax._core.faults import Kind, Record
 from sparsejax._core.tracing import is_concrete, numpy_for
 
@@ -32,10 +31,7 @@ def lattice_cells(points: Array, voxel_size: ArrayLike, origin: ArrayLike) -> Ce
         points = xp.asarray(points).astype(dtype)
         finite = xp.isfinite(points).all(1)
         shifted, divisor = xp.where(finite[:, None], points, start) - start, xp.broadcast_to(size, points.shape)
-        if xp is jnp:
-            # Without the barrier XLA multiplies by the reciprocal, which misplaces points on voxel borders.
-            shifted, divisor = lax.optimization_barrier((shifted, divisor))
-        positions = shifted / divisor
+        positions = quotient(shifted, divisor)
         cells = xp.clip(xp.nan_to_num(xp.floor(positions)), -_FAR, _FAR)
         # Taking the half from the fraction, not from the position, rounds little.
         offsets = xp.where(abs(positions) < 2.0**31, positions - cells, 0) - 0.5

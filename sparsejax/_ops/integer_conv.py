@@ -11,6 +11,7 @@ from jax import lax
 from sparsejax import _kernels
 from sparsejax._core import arguments
 from sparsejax._core.arguments import INT32_MAX, ArrayLike
+from sparsejax._core.division import quotient
 from sparsejax._core.edges import Edges
 from sparsejax._core.epilogue import ACTIVATIONS, Epilogue
 from sparsejax._core.rows import clipped_rows, owners
@@ -177,10 +178,7 @@ def _factors(in_scale: ArrayLike, kernel_scale: ArrayLike, out_scale: ArrayLike 
     inward, weights, outward = (xp.broadcast_to(scale, (outputs,)) for scale in scales)
     with np.errstate(over="ignore"):
         to_real = inward * weights
-        if xp is jnp:
-            # Without the barrier XLA multiplies by the reciprocal, which moves ties.
-            to_real, outward = lax.optimization_barrier((to_real, outward))
-        return xp.minimum(xp.stack([to_real, to_real / outward]), _LARGEST_FACTOR)
+        return xp.minimum(xp.stack([to_real, quotient(to_real, outward)]), _LARGEST_FACTOR)
 
 
 def _scale(name: str, value: ArrayLike, other_shape: tuple[int, ...]) -> jax.Array:

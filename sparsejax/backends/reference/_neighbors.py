@@ -6,6 +6,7 @@ import numpy as np
 from jax import lax
 
 from sparsejax._core import site_keys
+from sparsejax._core.division import quotient
 from sparsejax._core.rows import clipped_rows, owners
 from sparsejax.backends._backend import Call
 
@@ -49,9 +50,7 @@ def find_neighbors(
         slots = clipped_rows(firsts, run + owner) + lanes - clipped_rows(begins, owner)
         queries = (run + owner) // columns.shape[1]
         difference = clipped_rows(points, slots) - clipped_rows(centres, queries)
-        # Without the barrier XLA multiplies by the reciprocal, which moves points on a tap's border.
-        difference, step = lax.optimization_barrier((difference, jnp.broadcast_to(rule[0], difference.shape)))
-        place = difference / step + rule[1:2]
+        place = quotient(difference, jnp.broadcast_to(rule[0], difference.shape)) + rule[1:2]
         inside = (abs(place) <= rule[2:]).all(1) & (owner < tile)
         tap = jnp.clip(jnp.floor(place + (extents / 2).astype(place.dtype)).astype(jnp.int32), 0, extents - 1)
         seen = jnp.cumsum(inside, dtype=jnp.int32)

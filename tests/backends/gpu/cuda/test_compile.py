@@ -214,6 +214,29 @@ def test_points_to_voxels_and_back(compile_for):
     assert not re.search(r" (while|conditional)\(|callback", program)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda points, size: sj.voxelize(points, points, size, reduce="sum")[1],
+        lambda points, size: sj.point_plan(points, points, size, 3, capacity=64).kernel_index,
+        lambda points, size: quant.conv_bias_activation(
+            *(
+                points.astype(np.int8),
+                np.ones((1, 1, 1), np.int8),
+                None,
+                sj.submanifold_plan(sj.make_grid(np.arange(8)[:, None]), 1),
+            ),
+            **{"in_scale": 1, "kernel_scale": size, "out_scale": size + 1},
+        ),
+    ],
+    ids=["voxel", "tap", "code"],
+)
+def test_a_quotient_that_decides_an_integer_is_rounded_exactly(compile_for, function):
+    """XLA's float32 division on a GPU is `div.full`, which is approximate."""
+    _, modules = compile_for(90, function, np.ones((8, 1), "f"), np.float32(0.05))
+    assert any("div.rn.f64" in ptx for ptx in modules)
+
+
 def test_a_large_plan_has_only_radix_sorts():
     def plans(coords, x):
         down = sj.conv_plan(sj.make_grid(coords), 2, stride=2)
