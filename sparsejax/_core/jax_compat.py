@@ -86,6 +86,10 @@ def abstract_device_kind() -> str | None:
     return None if device is None else device.device_kind
 
 
+def default_device() -> Hashable:
+    return jax.default_device.value
+
+
 def default_matmul_precision() -> str | None:
     return jax.default_matmul_precision.value
 

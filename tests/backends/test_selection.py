@@ -13,6 +13,7 @@ import pytest
 
 import sparsejax as sj
 from pallas_kernels.pallas import blocks
+from sparsejax._core import jax_compat
 from sparsejax.backends import _registry, gpu
 from support.lowering import lower_for_cuda
 
@@ -114,6 +115,15 @@ def test_a_gpu_that_pallas_cannot_serve_gets_xla_and_one_warning(monkeypatch, ca
     (warning,) = caught
     assert re.search(f"uses the slower backend 'xla', since 'pallas' cannot run: .*{reason}", str(warning.message))
     assert "dot_general" in text and "custom_call" not in text
+
+
+def test_a_refusal_under_another_default_device_is_not_remembered(monkeypatch):
+    monkeypatch.setattr(jax_compat, "abstract_device_kind", lambda: "a GPU of this test")
+    with jax.default_device(jax.devices("cpu")[1]):
+        monkeypatch.setattr(blocks, "copy", lambda vector: 1 / 0)
+        assert "division by zero" in gpu.lowering_problem()
+    monkeypatch.setattr(blocks, "copy", lambda vector: vector)
+    assert gpu.lowering_problem() is None
 
 
 BUILDERS = {

@@ -36,7 +36,7 @@ def compute_capability() -> int | None:
 
 def lowering_problem() -> str | None:
     """Why Pallas cannot lower for that GPU, if so. Each release of JAX has its own list of the names that it knows."""
-    return _lowering_problem(jax_compat.abstract_device_kind() or _own_gpu_name())
+    return _lowering_problem(jax_compat.abstract_device_kind() or _own_gpu_name(), jax_compat.default_device())
 
 
 def _own_gpu_name() -> str:
@@ -47,15 +47,16 @@ def _own_gpu_name() -> str:
 
 
 @functools.cache
-def _lowering_problem(gpu: str) -> str | None:
+def _lowering_problem(gpu: str, default_device: object) -> str | None:
+    """Pallas takes the default device for the GPU, so the answer depends on that too."""
     try:
         from pallas_kernels.pallas.blocks import copy
 
         with jax_compat.on_one_device(), jax_compat.without_pallas_deprecation():
             jax.jit(lambda x: copy(x)).trace(jax.ShapeDtypeStruct((16,), np.int32)).lower(lowering_platforms=("cuda",))
     except Exception as error:  # its kind differs from release to release
-        cause = error.__context__ or error
-        return f"the Pallas of JAX {jax.__version__} cannot lower for {gpu} ({str(cause).splitlines()[0]})"
+        cause = str(error.__context__ or error).partition("\n")[0]
+        return f"the Pallas of JAX {jax.__version__} cannot lower for {gpu} ({cause})"
     return None
 
 

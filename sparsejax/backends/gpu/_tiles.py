@@ -36,8 +36,8 @@ def gpu_tiles(
         rows: a tile's output rows, or for the kernel's gradient its pairs; a power of two from 16 to 256.
         inputs, outputs: a tile's input and output channels; powers of two from 16 to 256.
         warps: how many warps run a tile; a power of two up to 16.
-        stages: how many loads are in flight at once; up to 8.
-        splits: into how many partial sums a tile's taps, or a tap's pairs, are cut; up to 64.
+        stages: the depth of the pipeline of loads, up to 8. Five keep two steps' loads in flight.
+        splits: into how many partial sums a tile's taps, or on average a tap's pairs, are cut; up to 64.
     """
     values = zip(_TILE_CHOICES, (rows, inputs, outputs, warps, stages, splits), strict=True)
     given = {name: value for name, value in values if value is not None}
