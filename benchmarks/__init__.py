@@ -1,4 +1,4 @@
-"""Benchmarks. Run them from the project's root: `python -m benchmarks.cpu`, `.training` or `.gpu`."""
+"""Benchmarks. Run them from the project's root: `python -m benchmarks.cpu`, `.training`, `.gpu` and so on."""
 
 import sys
 from pathlib import Path

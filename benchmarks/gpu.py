@@ -24,6 +24,7 @@ SUITE = [
     *("kernels/test_conformance.py", "ops/test_conv.py", "ops/test_norms.py", "ops/test_pooling.py"),
     *("ops/test_neighbor_conv.py", "quant/test_integer_conv.py", "ops/test_pitfalls.py", "core/test_faults.py"),
 ]
+Times = dict[str, dict[str, float]]  # seconds, by case and side
 
 
 class Job(NamedTuple):
@@ -39,15 +40,20 @@ def jobs(args: argparse.Namespace, backends: list[str]) -> list[Job]:
         return Job(side, part, share, ["-m", "benchmarks.gpu_cases", side, part, *options])
 
     peers = [name for name in PEERS if not args.toy and importlib.util.find_spec(name)]
-    found = [timing(backends[0], "step", 5), timing(backends[0], "layers", 3)]
+    found = [timing(backends[0], "step", 7), timing(backends[0], "layers", 3)]
     found += [timing(side, "layers", 1) for side in (*backends[1:], "xla", "dense product")]
     found += [timing(peer, part, share) for peer in peers for part, share in [("step", 4), ("layers", 2)]]
-    if importlib.util.find_spec("pytest"):
-        chosen = f"({' or '.join(backends)}) and {'second_derivatives' if args.toy else 'not interpret'}"
-        workers = ["-n", "0" if args.toy else "8"] if importlib.util.find_spec("xdist") else ["-o", "addopts="]
-        tests = [f"tests/{name}" for name in SUITE]
-        found.append(Job("the suite", "tests", 4, ["-m", "pytest", "-q", "--tb=line", *workers, "-k", chosen, *tests]))
+    if not missing_for_the_suite():
+        # Tests that name no backend run on the default one.
+        others = {"pallas-interpret", "reference", "native", "xla", "triton"} - set(backends)
+        chosen = "interpret and second_derivatives" if args.toy else f"not ({' or '.join(sorted(others))})"
+        options = ["-v", "--tb=line", "-n", "0" if args.toy else str(min(os.cpu_count() or 1, 8)), "-k", chosen]
+        found.append(Job("the suite", "tests", 4, ["-m", "pytest", *options, *(f"tests/{name}" for name in SUITE)]))
     return found + [timing(backends[0], "sweep", 2)] * args.sweep
+
+
+def missing_for_the_suite() -> list[str]:
+    return [package for package in ("pytest", "xdist", "hypothesis") if not importlib.util.find_spec(package)]
 
 
 def lines_of(job: Job, seconds: float, failures: list[str], notes: list[str]) -> Iterator[str]:
@@ -64,22 +70,50 @@ def lines_of(job: Job, seconds: float, failures: list[str], notes: list[str]) ->
                 os.killpg(process.pid, signal.SIGKILL)
 
         assert process.stdout is not None
-        timer = threading.Timer(seconds, kill)
+        timer, deadline = threading.Timer(seconds, kill), time.monotonic() + seconds
         timer.start()
         try:
             yield from process.stdout
             process.wait()
         finally:
-            timed_out = timer.finished.is_set()
             timer.cancel()
             kill()
-    if timed_out:
+    if process.returncode and time.monotonic() >= deadline:
         notes.append(f"{job.side}, {job.part}: stopped after {seconds:.0f} s; raise --minutes for the rest")
     elif process.returncode:
         failures.append(f"{job.side}, {job.part}: ended with status {process.returncode}")
 
 
-def print_table(times: dict[str, dict[str, float]], backends: list[str]) -> None:
+def follow_timing(job: Job, lines: Iterator[str], times: Times, problems: list[str]) -> None:
+    cases = 0
+    for line in lines:
+        if not line.startswith('{"case"'):
+            print(line, end="", flush=True)
+            continue
+        cases, result = cases + 1, json.loads(line)
+        if "error" in result:
+            problems.append(f"{job.side}, {result['case']}: {result['error']}")
+            print(f"  {problems[-1]}", flush=True)
+        else:
+            times[result["case"]][job.side] = result["seconds"]
+            print(f"  {result['case']}: {1e3 * result['seconds']:.3f} ms", flush=True)
+    if not cases:
+        problems.append(f"{job.side}, {job.part}: no figure at all")
+
+
+def follow_suite(lines: Iterator[str], problems: list[str]) -> None:
+    """Names each failure as it comes, since the suite may not live to sum up."""
+    passed = failed = 0
+    for line in lines:
+        passed, failed = passed + ("PASSED" in line), failed + ("FAILED" in line or "ERROR" in line)
+        if "FAILED" in line or "ERROR" in line or line.startswith("E "):
+            print(line, end="", flush=True)
+    print(f"  {passed} tests passed", flush=True)
+    if failed:
+        problems.append("the suite: see the tests named above")
+
+
+def print_table(times: Times, backends: list[str]) -> None:
     columns = list(dict.fromkeys(side for sides in times.values() for side in sides))
     print(f"\n| milliseconds | {' | '.join(columns)} | speed over the best peer |\n{'|---' * (len(columns) + 2)}|")
     for case, sides in times.items():
@@ -118,7 +152,7 @@ def main() -> int:
         print("There is no GPU to test or time. `python -m benchmarks.gpu_counts` needs none.")
         return 0
 
-    times: dict[str, dict[str, float]] = collections.defaultdict(dict)
+    times: Times = collections.defaultdict(dict)
     failures: list[str] = []
     notes: list[str] = []
     waiting = jobs(args, backends)
@@ -127,21 +161,22 @@ def main() -> int:
         job = waiting.pop(0)
         problems = notes if job.side in PEERS or job.part == "sweep" else failures
         print(f"\n{job.side}, {job.part}, for at most {seconds:.0f} s", flush=True)
-        for line in lines_of(job, seconds, problems, notes):
-            if not line.startswith('{"case"'):
-                print(line, end="", flush=True)
-            elif "error" in (result := json.loads(line)):
-                problems.append(f"{job.side}, {result['case']}: {result['error']}")
-                print(f"  {problems[-1]}", flush=True)
-            else:
-                times[result["case"]][job.side] = result["seconds"]
-                print(f"  {result['case']}: {1e3 * result['seconds']:.3f} ms", flush=True)
+        lines = lines_of(job, seconds, problems, notes)
+        if job.part == "tests":
+            follow_suite(lines, problems)
+        else:
+            follow_timing(job, lines, times, problems)
 
     print_table(times, backends)
-    if not any(peer in sides for sides in times.values() for peer in PEERS):
+    if any(peer in sides for sides in times.values() for peer in PEERS):
+        notes.append(
+            "A peer's layer is a whole eager call, and ours is one more in a jitted chain; steps compare alike."
+        )
+        notes.append("spconv, which has no bfloat16 kernels, takes float16 in those rows.")
+    else:
         notes.append("Neither spconv nor spconv-triton ran.")
-    if not importlib.util.find_spec("pytest"):
-        notes.append("The suite did not run, since pytest is missing; `python -m sparsejax doctor` needs none.")
+    if missing := missing_for_the_suite():
+        notes.append(f"The suite did not run without {', '.join(missing)}; `python -m sparsejax doctor` needs none.")
     print("", *notes, *(f"FAILED: {each}" for each in failures), sep="\n")
     return 1 if failures else 0
 

@@ -68,15 +68,19 @@ class Ours:
         with jax.default_device(jax.devices("cpu")[0]), sj.default_backend(None):
             nn.fit_capacities(model, [sj.sparse_tensor(np.asarray(features), self.coords)])
         graph, *state = nnx.split(model, nnx.Param, ...)
+        run = functools.partial(_descend, graph, *jax.device_put((*state, features, self.coords)))
         with sj.default_backend(self.backend):
-            return seconds_each(functools.partial(_descend, graph, *jax.device_put((*state, features, self.coords))))
+            if not all(np.isfinite(each).all() for each in jax.device_get(jax.tree.leaves(run()))):
+                raise ValueError("the step gave parameters that are not finite")
+            return seconds_each(run)
 
     def forward(self, width: int) -> float:
         return seconds_a_link(lambda *arguments: (sj.conv(*arguments, backend=self.backend), None), *self._layer(width))
 
     def backward(self, width: int) -> float:
         x, kernel, plan = self._layer(width)
-        verify(gradients(x, kernel, x, plan, self.backend), gradients(x, kernel, x, plan, "xla"))
+        cotangent = normal(*x.shape, dtype=self.dtype)  # with `x` itself, the centre tap would dwarf the others
+        verify(*(gradients(x, kernel, cotangent, plan, backend) for backend in (self.backend, "xla")))
         return seconds_a_link(lambda x, kernel, plan: gradients(x, kernel, x, plan, self.backend), x, kernel, plan)
 
     def plan(self) -> float:

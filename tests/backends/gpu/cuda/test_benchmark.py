@@ -38,6 +38,13 @@ def test_a_failure_of_ours_fails_the_run_and_cancels_nothing(monkeypatch, capsys
     assert status == 1 and "| a step | 2.000 |" in report and "FAILED: the suite" in report
 
 
+def test_a_hang_of_ours_and_a_failed_test_of_a_suite_that_is_cut_short_each_fail_the_run(monkeypatch, capsys):
+    suite = script("the suite", "print('test_conv FAILED')", "import time; time.sleep(600)")._replace(part="tests")
+    status, report = run(monkeypatch, capsys, script("pallas", "import time; time.sleep(600)"), suite)
+    assert status == 1 and "test_conv FAILED" in report
+    assert "FAILED: pallas, step: no figure at all" in report and "FAILED: the suite: see" in report
+
+
 def test_our_step_comes_first_and_the_suite_names_files_that_exist(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: True)
     jobs = gpu.jobs(argparse.Namespace(toy=False, scans=None, sweep=True), ["pallas", "triton"])
