@@ -35,7 +35,7 @@ def doctor() -> int:
 
     backends, notes = [name for name, each in status.items() if each.available], list[str]()
     with contextlib.ExitStack() as stack:
-        workers = {backend: stack.enter_context(_worker()) for backend in backends}
+        workers = {backend: stack.enter_context(_worker(backend)) for backend in backends}
         checks = {
             name: {each: workers[each].apply_async(results_of, (name, each)) for each in backends} for name in CHECKS
         }
@@ -49,9 +49,13 @@ def doctor() -> int:
     return 1 if notes else 0
 
 
-def _worker() -> Pool:
+def _worker(backend: str) -> Pool:
     """A process for one backend, so that a kernel that crashes or hangs spoils no other's results."""
-    return multiprocessing.get_context("spawn").Pool(1)
+    return multiprocessing.get_context("spawn").Pool(1, _compile_quickly if backend in _UNTIMED else None)
+
+
+def _compile_quickly() -> None:
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 def _wait(job: AsyncResult[Any], deadline: float) -> Any:

@@ -48,7 +48,7 @@ def test_a_wrong_a_broken_and_a_hung_backend_are_each_reported(monkeypatch, caps
     monkeypatch.setattr(sj, "backend_status", lambda: status)
     monkeypatch.setattr(_doctor, "CHECKS", {"float32": _checks.CHECKS["float32"]})
     monkeypatch.setattr(_doctor, "results_of", results_of)
-    monkeypatch.setattr(_doctor, "_worker", lambda: ThreadPool(1))
+    monkeypatch.setattr(_doctor, "_worker", lambda backend: ThreadPool(1))
     monkeypatch.setattr(_doctor, "_UNTIMED", status)
     monkeypatch.setattr(_doctor, "_CHECKS_END", 3)
     assert main(["doctor"]) == 1
