@@ -22,8 +22,12 @@ settings.load_profile("seeded")
 BACKENDS = sorted({*sj.available_backends(), "native"} - ({"native"} if jax.default_backend() == "gpu" else set()))
 
 
+@pytest.hookimpl(tryfirst=True)  # before the markers select
 def pytest_collection_modifyitems(items):
-    """The longest tests start first, so that no worker is left alone with one at the end."""
+    for item in items:
+        if item.get_closest_marker("slow") and ("pallas-interpret" in item.name or item.path.parent.name == "gpu"):
+            item.add_marker("interpreted")
+    # The longest tests start first, so that no worker is left alone with one at the end.
     items.sort(key=lambda item: item.path.parent.name != "end_to_end")
 
 

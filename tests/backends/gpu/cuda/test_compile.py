@@ -125,10 +125,12 @@ def test_int8_with_a_kernel_for_each_sample(compile_for):
     assert ".s32.s8.s8" in entries(modules, KERNELS[0])[0]
 
 
-@pytest.mark.parametrize("name", OPERATIONS)
-def test_pools_norms_and_structure_with_their_gradients(compile_for, name):
+@pytest.mark.parametrize("part", range(4))
+def test_pools_norms_and_structure_with_their_gradients(compile_for, part):
+    """Many in one program, so that the kernels of their grid compile once."""
+
     def loss(features, sites, mask):
-        return jnp.sin(apply(OPERATIONS[name], features, sites, mask)[0]).sum()
+        return sum(jnp.sin(apply(each, features, sites, mask)[0]).sum() for each in list(OPERATIONS.values())[part::4])
 
     _, modules = compile_for(90, jax.grad(loss), np.ones((8, 2), "f"), np.ones((8, 1), np.int32), np.ones(8, bool))
     assert modules
