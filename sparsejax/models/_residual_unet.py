@@ -11,10 +11,12 @@ from flax import nnx
 from sparsejax._core import arguments
 from sparsejax._values.tensor import SparseTensor, concat
 from sparsejax.models._blocks import ConvNorm, ResidualBlock, then_relu
+from sparsejax.models._recording import saveable
 
 _MOMENTUM = 0.9  # sparse networks often train for hundreds of steps, too few for Flax's 0.99 to settle
 
 
+@saveable
 class UNet(nn.SparseModule):
     """A residual U-Net from features `[capacity, in_features]` to logits `[capacity, num_classes]` on the same grid.
 
