@@ -19,6 +19,7 @@ from sparsejax._ops.group_norm import group_norm
 from sparsejax._ops.interpolate import interpolate
 from sparsejax._ops.neighbor_conv import neighbor_conv, neighbor_kernel_grad
 from sparsejax._ops.pool import avg_pool, max_pool, sum_pool
+from sparsejax._ops.reindex import collapse, reindex
 from sparsejax._ops.samples import broadcast, global_pool
 from sparsejax._ops.structure import prune, union_add
 from sparsejax._ops.voxelize import voxelize
@@ -59,6 +60,7 @@ __all__ = [
     "capacity_bound",
     "check",
     "coarsen",
+    "collapse",
     "collate",
     "concat",
     "conv",
@@ -80,6 +82,7 @@ __all__ = [
     "point_plan",
     "prune",
     "refine",
+    "reindex",
     "sparse_tensor",
     "stack",
     "submanifold_plan",

@@ -25,5 +25,9 @@ def combine_runs(values: jax.Array, runs: jax.Array, combine: Combine) -> jax.Ar
 
 def run_totals(values: jax.Array, runs: jax.Array, count: int, combine: Combine) -> jax.Array:
     """The totals `[count, C]` of rising `runs [N]`, with zeros for an empty one. Runs from `count` on are left out."""
-    firsts = jax.ops.segment_min(jnp.arange(len(runs), dtype=jnp.int32), runs, count, indices_are_sorted=True)
-    return gather_rows(combine_runs(values, runs, combine), firsts, unique=True)
+    return gather_rows(combine_runs(values, runs, combine), run_starts(runs, count), unique=True)
+
+
+def run_starts(runs: jax.Array, count: int, *, rising: bool = True) -> jax.Array:
+    """The first row `[count]` that has each number of `runs [N]`, or one past the end if none has."""
+    return jax.ops.segment_min(jnp.arange(len(runs), dtype=jnp.int32), runs, count, indices_are_sorted=rising)

@@ -8,6 +8,7 @@ from sparsejax._core import arguments
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.rows import gather_rows
+from sparsejax._core.runs import run_starts
 from sparsejax._core.tracing import mesh_jit
 from sparsejax._values.grid import Grid, finish_rows, sample_rows, single_grid
 from sparsejax._values.segments import REDUCTIONS, reduce_runs, take_rows
@@ -19,7 +20,7 @@ def global_pool(x: SparseTensor, reduce: str = "mean") -> jax.Array:
 
     Args:
         x: a tensor with float features `[capacity, C]`.
-        reduce: `"mean"` (the default), `"sum"` or `"max"`.
+        reduce: `"mean"` (the default), `"sum"`, `"max"`, `"min"` or `"first"`, which is the sample's lowest row.
 
     Returns:
         `[batch_size, C]` in the features' dtype, with zeros for an empty sample. It is NaN if the grid has a fault.
@@ -34,14 +35,18 @@ def _global_pool(features: jax.Array, grid: Grid, reduce: str) -> jax.Array:
     if not features.size:
         return epilogue.finish(jnp.zeros((grid.batch_size, features.shape[1]), features.dtype))
     rows = sample_rows(grid)
+    if reduce == "first":
+        firsts = run_starts(rows.numbers(), grid.batch_size, rising=False)
+        return epilogue.finish(gather_rows(finish_rows(features, grid), firsts, unique=True))
     tiles = rows.tiles()
     tiled = tiles.gather(features)
-    if reduce == "max":
-        lanes = lax.argmax(jnp.where(tiles.filled, lax.stop_gradient(tiled), -jnp.inf), 1, jnp.int32)
+    if reduce in ("max", "min"):
+        scores = lax.stop_gradient(tiled if reduce == "max" else -tiled)
+        lanes = lax.argmax(jnp.where(tiles.filled, scores, -jnp.inf), 1, jnp.int32)
         chosen = lax.broadcasted_iota(jnp.int32, tiled.shape, 1) == lanes[:, None]
         # Finished first, so that a fault's NaN reaches the gradient of the rows that lose too.
         best = jnp.where(chosen, Epilogue(grid._fault).finish(tiled), 0).sum(1)
-        result = reduce_runs(best, tiles.samples, grid.batch_size, "max")
+        result = reduce_runs(best, tiles.samples, grid.batch_size, reduce)
     else:
         result = reduce_runs(tiled.sum(1), tiles.samples, grid.batch_size, "sum")
         if reduce == "mean":

@@ -13,9 +13,11 @@ from sparsejax._core.rows import fit_rows, gather_rows
 from sparsejax._core.site_keys import Sites
 from sparsejax._core.tracing import eager_jit, is_concrete, mesh_jit
 from sparsejax._values.grid import Grid, finish_rows
-from sparsejax._values.make_grid import counted_capacity, generated_grid, kept_index, sort_sites
+from sparsejax._values.make_grid import counted_capacity, generated_grid, kept_index
+from sparsejax._values.merge import merge_sites
+from sparsejax._values.segments import reversed_order
 from sparsejax._values.tensor import SparseTensor, single_tensor
-from sparsejax.backends._settings import Settings, requested_settings
+from sparsejax.backends._settings import requested_settings
 
 
 def prune(
@@ -65,7 +67,7 @@ def _kept_sites(grid: Grid, keep: jax.Array, score: jax.Array | None, most: int 
     # A faulty grid keeps its rows, so that their NaN reaches the loss.
     kept = grid.mask & (keep | (grid._fault[0] != 0))
     if score is not None:
-        falling = -score if jnp.issubdtype(score.dtype, jnp.floating) else ~score
+        falling = reversed_order(score)
         order = lax.sort((~kept, falling, jnp.arange(len(kept), dtype=jnp.int32)), num_keys=2, is_stable=True)[2]
         kept = kept.at[order[most:]].set(False, unique_indices=True)
     index = kept_index(grid._index, kept)
@@ -111,19 +113,18 @@ def union_add(
             raise ValueError(f"a and b must have the same {name}; got {ours} and {theirs}")
     capacity = capacities.in_rows(capacity, first.capacity + second.capacity)
     shape = first.spatial_shape and second.spatial_shape and tuple(map(max, first.spatial_shape, second.spatial_shape))
-    sites, order, site_numbers = _joined_sites(first, second, requested_settings(backend))
-    fault = faults.first(first._fault, second._fault)
-    rows_out = counted_capacity(sites.needed, capacity, len(order), fault)
-    out = generated_grid(sites, rows_out, first.batch_size, shape, fault)
+    fault, settings = faults.first(first._fault, second._fault), requested_settings(backend)
+    out, order, site_numbers, _ = merge_sites(
+        *_joined(first, second), first.batch_size, shape, capacity, fault, settings
+    )
     return SparseTensor(_add((a.features, b.features), (first, second), order, site_numbers, out), out)
 
 
-@eager_jit("settings")
-def _joined_sites(a: Grid, b: Grid, settings: Settings) -> tuple[Sites, jax.Array, jax.Array]:
-    coords, batch, mask = (
-        jnp.concatenate([getattr(a, name), getattr(b, name)]) for name in ("coords", "batch", "mask")
+@eager_jit()
+def _joined(a: Grid, b: Grid) -> tuple[jax.Array, jax.Array, jax.Array]:
+    return jax.tree.map(
+        lambda *parts: jnp.concatenate(parts), *((each.coords, each.batch, each.mask) for each in (a, b))
     )
-    return sort_sites(coords, batch, mask, a.batch_size, settings)
 
 
 @mesh_jit()

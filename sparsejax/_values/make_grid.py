@@ -64,9 +64,8 @@ def make_grid(
     if capacity is None:
         capacity = capacities.default_rows(len(coords)) if is_concrete(coords) else len(coords)
     capacity = arguments.integer("capacity", capacity, 0, limits.MOST_ROWS)
-    if spatial_shape and is_concrete(coords, mask):
-        _refuse_outside(np.asarray(coords), np.asarray(mask), spatial_shape)
-    fault = faults.report(*range_faults(coords, batch, mask, batch_size, spatial_shape), _overflow(mask, capacity))
+    fault = checked_range(coords, batch, mask, batch_size, spatial_shape)
+    fault = faults.first(fault, faults.report(_overflow(mask, capacity)))
     # NumPy's rows are fitted before `jit` sees them, so that their number compiles nothing.
     coords, batch, mask = (
         fit_rows(each, capacity) if isinstance(each, np.ndarray) else each for each in (coords, batch, mask)
@@ -95,7 +94,16 @@ def site_arguments(
     )
 
 
-def range_faults(coords: Array, batch: Array, mask: Array, batch_size: int, spatial_shape: Shape) -> list[Record]:
+def checked_range(
+    coords: Array, batch: Array, mask: Array, batch_size: int, spatial_shape: Shape, inherited: Record = faults.NONE
+) -> Record:
+    """Reports an active row that is out of range, and returns what to record."""
+    if spatial_shape and is_concrete(coords, mask) and faults.known_sound(inherited):
+        _refuse_outside(np.asarray(coords), np.asarray(mask), spatial_shape)
+    return faults.report(*_range_faults(coords, batch, mask, batch_size, spatial_shape), inherited=inherited)
+
+
+def _range_faults(coords: Array, batch: Array, mask: Array, batch_size: int, spatial_shape: Shape) -> list[Record]:
     coords, batch, mask = (numpy_for(each).asarray(each) for each in (coords, batch, mask))
     too_far = ((coords < -COORDINATE_LIMIT) | (coords > COORDINATE_LIMIT)).any(1)
     return [

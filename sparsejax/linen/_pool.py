@@ -93,7 +93,7 @@ class GlobalPool(linen.Module):
     """Reduces each sample's active rows to one. See `sparsejax.global_pool`.
 
     Args:
-        reduce: `"mean"`, `"sum"` or `"max"`.
+        reduce: `"mean"`, `"sum"`, `"max"`, `"min"` or `"first"`, which is the sample's lowest row.
         parent, name: as for any Linen module.
     """
 

@@ -185,7 +185,7 @@ class GlobalPool(SparseModule):
     """Reduces each sample's active rows to one: see `sparsejax.global_pool`.
 
     Args:
-        reduce: `"mean"`, `"sum"` or `"max"`.
+        reduce: `"mean"`, `"sum"`, `"max"`, `"min"` or `"first"`, which is the sample's lowest row.
 
     Example:
         >>> x = sj.sparse_tensor(np.float32([[1], [3], [8]]), [[0], [1], [4]])

@@ -137,6 +137,7 @@ BUILDERS = {
     "conv_transpose_plan": lambda x, **backend: sj.conv_transpose_plan(x.grid, 2, capacity=4, **backend),
     "coarsen": lambda x, **backend: sj.coarsen(x.grid, 2, **backend),
     "refine": lambda x, **backend: sj.refine(x.grid, 2, capacity=4, **backend),
+    "reindex": lambda x, **backend: sj.reindex(x, x.coords, **backend),
     "union_add": lambda x, **backend: sj.union_add(x, x, **backend),
     "neighbor_plan": lambda x, **backend: sj.neighbor_plan(
         x.grid.batch, x.grid.batch, [0, 2], num_inputs=1, kernel_volume=1, **backend

@@ -59,7 +59,7 @@ CALLS = [
     ("voxel_size", lambda x, plan: sj.voxelize(FEATURES, FEATURES, 0)),
     ("voxel_size", lambda x, plan: sj.voxelize(FEATURES, FEATURES, (1, 1))),
     ("origin", lambda x, plan: sj.voxelize(FEATURES, FEATURES, 1, origin=np.nan)),
-    ("reduce", lambda x, plan: sj.voxelize(FEATURES, FEATURES, 1, reduce="min")),
+    ("reduce", lambda x, plan: sj.voxelize(FEATURES, FEATURES, 1, reduce="median")),
     ("rows", lambda x, plan: sj.gpu_tiles(rows=48).__enter__()),
     ("scale", lambda x, plan: sj.batch_norm(x, scale=np.ones(2))),
 ]

@@ -30,9 +30,12 @@ def test_a_classifier_goes_on_after_its_global_pool():
     assert_equal(model(sj.sparse_tensor(channel([1, 2, 3]), column([0, 1, 2]))), [[25, 25]])
 
 
-@pytest.mark.parametrize(("reduce", "expected"), [("mean", [2, 0, -5]), ("sum", [4, 0, -5]), ("max", [3, 0, -5])])
+@pytest.mark.parametrize(
+    ("reduce", "expected"),
+    [("mean", [2, 0, -5]), ("sum", [4, 0, -5]), ("max", [3, 0, -5]), ("min", [1, 0, -5]), ("first", [1, 0, -5])],
+)
 def test_global_pool(reduce, expected):
-    x = sj.sparse_tensor(channel([1, -5, 3]), column([0, 0, 1]), [0, 2, 0], batch_size=3)
+    x = sj.sparse_tensor(channel([1, -5, 3]), column([1, 0, 0]), [0, 2, 0], batch_size=3)
     assert_equal(nn.GlobalPool(reduce)(x), channel(expected))
 
 

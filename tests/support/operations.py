@@ -55,6 +55,11 @@ def voxelized(x, rows, reduce):
     return sj.voxelize(x.grid.coords.astype("f"), x.features, size, mask=x.grid.mask, capacity=rows, reduce=reduce)[0]
 
 
+def collapsed(x, rows):
+    folded, _ = sj.reindex(x, jnp.concatenate([x.coords // 4, x.coords // 2], 1), reduce="min")
+    return sj.collapse(folded, 1, capacity=rows)
+
+
 def collated(x):
     spare = 99 + np.arange(x.grid.capacity, dtype=np.int32)[:, None]
     coords = jnp.where(x.grid.mask[:, None], x.grid.coords + 20 * x.grid.batch[:, None], spare)
@@ -85,6 +90,7 @@ GENERATING = {
     "union_add": lambda x, rows: sj.union_add(x, nn.MaxPool(2, capacity=8)(x), capacity=rows),
     "voxelize:mean": functools.partial(voxelized, reduce="mean"),
     "voxelize:max": functools.partial(voxelized, reduce="max"),
+    "reindex collapse": collapsed,
     "from_dense to_dense": lambda x, rows: sj.from_dense(x.to_dense(), capacity=rows),
 }
 OPERATIONS = {name: functools.partial(operation, rows=16) for name, operation in GENERATING.items()} | {

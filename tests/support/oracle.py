@@ -98,6 +98,24 @@ def pool(features, cotangent, plan, reduce):
     return out, gradient
 
 
+REDUCTIONS = ("sum", "mean", "max", "min", "first")
+
+
+def merge(features, coords, batch, mask, cotangent, reduce):
+    """The sorted sites, each row's place among them, the output, and the gradient of `sum(out * cotangent)`."""
+    features, members = np.asarray(features, np.float64), {}
+    for row in np.flatnonzero(mask):
+        members.setdefault((batch[row], *coords[row]), []).append(row)
+    rows, out, gradient = np.full(len(features), -1), np.zeros(cotangent.shape), np.zeros(features.shape)
+    for (place, site), c in itertools.product(enumerate(sorted(members)), range(features.shape[1])):
+        rows[members[site]], values = place, features[members[site], c]
+        chosen = {"max": values.argmax(), "min": values.argmin(), "first": 0}.get(reduce)
+        shares = np.arange(len(values)) == chosen if chosen is not None else np.ones(len(values))
+        shares = shares / (len(values) if reduce == "mean" else 1)
+        out[place, c], gradient[members[site], c] = shares @ values, shares * cotangent[place, c]
+    return sorted(members), rows, out, gradient
+
+
 def point_edges(points, centres, voxel_size, kernel_size, offset, transposed=False):
     """Rows of (input, output, tap), from all pairs, in the positions' own dtype."""
     dtype, size = points.dtype, np.array(kernel_size)

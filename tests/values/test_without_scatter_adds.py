@@ -42,7 +42,7 @@ def test_gather_gradient_without_scatter_adds(as_on_a_gpu, rng):
     assert_equal(jax.jvp(gather, (x.features,), (x.features,))[1], np.vstack([x.features, [0, 0]])[rows])
 
 
-@pytest.mark.parametrize("reduce", ["sum", "max"])
+@pytest.mark.parametrize("reduce", ["sum", "max", "min"])
 def test_voxelize_without_scatter_adds(as_on_a_gpu, rng, reduce):
     points, features = channel(rng.integers(0, 6, 37)), normal(rng, 37, 2)
     x, _ = sj.voxelize(points, features, 1, reduce=reduce, capacity=8)
