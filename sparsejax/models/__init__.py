@@ -5,9 +5,19 @@ The examples assume `import numpy as np`, `import sparsejax as sj`, `from flax i
 """
 
 from sparsejax._core.publish import publish as _publish
-from sparsejax.models._blocks import ConvNorm, ResidualBlock
+from sparsejax.models._blocks import BasicBlock, ConvNorm, ConvNormReLU, ResidualBlock
 from sparsejax.models._residual_unet import UNet
+from sparsejax.models._spunet import SpUNet
+from sparsejax.models._voxel_backbone import VoxelResBackbone
 
-__all__ = ["ConvNorm", "ResidualBlock", "UNet"]
+__all__ = [
+    "BasicBlock",
+    "ConvNorm",
+    "ConvNormReLU",
+    "ResidualBlock",
+    "SpUNet",
+    "UNet",
+    "VoxelResBackbone",
+]
 
 _publish(__name__, *(globals()[name] for name in __all__))

@@ -1,13 +1,20 @@
 """The parts that networks are made of."""
 
 from collections.abc import Callable
+from typing import Any
+
+from jax.typing import DTypeLike
 
 from sparsejax import nn  # isort: skip  (first, since it explains a missing Flax)
 from flax import nnx
 
-from sparsejax._values.tensor import SparseTensor
+from sparsejax._core.arguments import Ints
+from sparsejax._values.tensor import Key, SparseTensor
 from sparsejax.nn._base import has_own_call, own_call
 from sparsejax.nn._folding import folded
+from sparsejax.nn._sequential import Layer
+
+Shortcut = Callable[[], SparseTensor] | None
 
 
 class ConvNorm(nn.SparseModule):
@@ -32,13 +39,21 @@ class ConvNorm(nn.SparseModule):
         return run(x, None, None) if run else self.norm(self.conv(x))
 
 
-def then_relu(
-    layer: nn.SparseModule, x: SparseTensor, shortcut: Callable[[], SparseTensor] | None = None
-) -> SparseTensor:
+def then_relu(layer: nn.SparseModule, x: SparseTensor, shortcut: Shortcut = None) -> SparseTensor:
     """`relu(layer(x) + shortcut())`, in the convolution's own kernel if the layer's norm can be folded into that."""
-    if isinstance(layer, ConvNorm) and has_own_call(layer) and (run := folded(layer.conv, layer.norm)):
+    if isinstance(layer, ConvNorm) and has_own_call(layer):
+        return _conv_norm_relu(layer.conv, layer.norm, x, shortcut)
+    return _add_and_relu(layer(x), shortcut)
+
+
+def _conv_norm_relu(conv: Layer, norm: Layer, x: SparseTensor, shortcut: Shortcut = None) -> SparseTensor:
+    if run := folded(conv, norm):
         return run(x, shortcut() if shortcut else None, nnx.relu)
-    return (layer(x) + shortcut() if shortcut else layer(x)).map(nnx.relu)
+    return _add_and_relu(norm(conv(x)), shortcut)
+
+
+def _add_and_relu(x: SparseTensor, shortcut: Shortcut) -> SparseTensor:
+    return (x + shortcut() if shortcut else x).map(nnx.relu)
 
 
 class ResidualBlock(nn.SparseModule):
@@ -64,3 +79,81 @@ class ResidualBlock(nn.SparseModule):
         return then_relu(
             self.second, then_relu(self.first, x), lambda: x if self.shortcut is None else self.shortcut(x)
         )
+
+
+class ConvNormReLU(nn.Sequential):
+    """A convolution, its norm and a ReLU, as in `SpUNet`. Unlike a `Sequential` that holds `nnx.relu`, it pickles.
+
+    Args:
+        conv: layer 0, from `[rows in, I]` to `[rows out, O]`.
+        norm: layer 1, which normalises `[rows out, O]`.
+    """
+
+    def __init__(self, conv: nn.SparseModule, norm: nn.SparseModule) -> None:
+        super().__init__(conv, norm)
+
+    def __call__(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+        """`relu(norm(conv(x)))`, with features `[rows out, O]`.
+
+        Args:
+            x: has features `[rows in, I]`.
+        """
+        conv, norm = self.layers
+        return _conv_norm_relu(conv, norm, x)
+
+
+class BasicBlock(nn.SparseModule):
+    """The residual block of `SpUNet` and `VoxelResBackbone`: two 3×3×3 submanifold convolutions, each with its norm.
+
+    Its layers are `conv1`, `bn1`, `conv2` and `bn2`. If the width changes, the shortcut `proj` is a convolution of
+    size 1 and a norm.
+
+    Args:
+        in_features: the input's channels.
+        out_features: the output's channels.
+        use_bias: whether `conv1` and `conv2` have a bias.
+        indice_key: under which they share their plan, with each other and with other blocks on the same sites.
+        dtype: the dtype to compute in. Parameters are float32.
+        rngs: the `nnx.Rngs` that initialise the parameters.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        use_bias: bool = False,
+        indice_key: Key | None = None,
+        dtype: DTypeLike | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        def conv(inputs: int, size: int, use_bias: bool, key: Key | None) -> nn.SubMConv3d:
+            return nn.SubMConv3d(inputs, out_features, size, use_bias=use_bias, indice_key=key, dtype=dtype, rngs=rngs)
+
+        self.conv1, self.bn1 = conv(in_features, 3, use_bias, indice_key), upstream_norm(out_features, rngs)
+        self.conv2, self.bn2 = conv(out_features, 3, use_bias, indice_key), upstream_norm(out_features, rngs)
+        self.proj = nnx.data(
+            None
+            if in_features == out_features
+            else nn.Sequential(conv(in_features, 1, False, None), upstream_norm(out_features, rngs))
+        )
+
+    def __call__(self, x: SparseTensor) -> SparseTensor:
+        """`relu(bn2(conv2(relu(bn1(conv1(x))))) + proj(x))`, with features `[capacity, out_features]`.
+
+        Args:
+            x: has features `[capacity, in_features]`, and three spatial axes.
+        """
+        inner = _conv_norm_relu(self.conv1, self.bn1, x)
+        return _conv_norm_relu(self.conv2, self.bn2, inner, lambda: x if self.proj is None else self.proj(x))
+
+
+def upstream_norm(channels: int, rngs: nnx.Rngs) -> nn.BatchNorm:
+    """Pointcept's and OpenPCDet's, whose momentum is 0.01 in torch's terms."""
+    return nn.BatchNorm(channels, momentum=0.99, epsilon=1e-3, rngs=rngs)
+
+
+def upstream_unit(kind: Callable[..., Any], *sizes: Ints, rngs: nnx.Rngs, **options: object) -> ConvNormReLU:
+    """Around a convolution of that class, which has no bias."""
+    conv = kind(*sizes, use_bias=False, rngs=rngs, **options)
+    return ConvNormReLU(conv, upstream_norm(conv.out_features, rngs))

@@ -1,0 +1,95 @@
+"""OpenPCDet's residual backbone for detection."""
+
+import functools
+
+import jax
+from jax.typing import DTypeLike
+
+from sparsejax import nn  # isort: skip  (first, since it explains a missing Flax)
+from flax import nnx
+
+from sparsejax._core import arguments
+from sparsejax._core.arguments import Ints
+from sparsejax._values.tensor import SparseTensor
+from sparsejax.models import _checks
+from sparsejax.models._blocks import BasicBlock, upstream_unit
+from sparsejax.models._recording import saveable
+
+_STAGES = ("conv1", "conv2", "conv3", "conv4", "conv_out")
+
+
+@saveable
+class VoxelResBackbone(nn.SparseModule):
+    """OpenPCDet's `VoxelResBackBone8x`, from voxels at (z, y, x) to 128 channels on a lattice 8 times as coarse.
+
+    Its layers have upstream's names, so `interop.load_state_dict(model, state, source="spconv")` loads upstream's
+    weights. The input's `spatial_shape` sets the extents, and upstream's is `(grid_z + 1, grid_y, grid_x)`. Strided
+    layers can add sites, so under `jit` the model needs `nn.auto_jit` or `nn.fit_capacities`.
+
+    Args:
+        in_features: the input's channels.
+        last_pad: the padding of the last convolution, which halves z once more: an int, or one for each axis.
+        use_bias: whether the residual blocks' convolutions have a bias.
+        dtype: the dtype to compute in. Parameters are float32.
+        rngs: the `nnx.Rngs` that initialise the parameters.
+
+    Example:
+        >>> model = nnx.eval_shape(lambda: models.VoxelResBackbone(4, rngs=nnx.Rngs(0)))
+        >>> list(nn.get_capacities(model))[-1], model.conv_out.layers[0].kernel.shape
+        ('conv_out.layers.0', (3, 1, 1, 128, 128))
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        *,
+        last_pad: Ints = 0,
+        use_bias: bool = True,
+        dtype: DTypeLike | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.in_features = arguments.integer("in_features", in_features, 1)
+        last_pad, use_bias = arguments.per_axis("last_pad", last_pad, 3, 0), _checks.flag("use_bias", use_bias)
+        unit = functools.partial(upstream_unit, dtype=dtype, rngs=rngs)
+
+        def blocks(width: int, key: str) -> list[BasicBlock]:
+            return [
+                BasicBlock(width, width, use_bias=use_bias, indice_key=key, dtype=dtype, rngs=rngs) for _ in range(2)
+            ]
+
+        def stage(inputs: int, width: int, padding: Ints, key: str) -> nn.Sequential:
+            return nn.Sequential(
+                unit(nn.SparseConv3d, inputs, width, 3, stride=2, padding=padding), *blocks(width, key)
+            )
+
+        self.conv_input = unit(nn.SubMConv3d, in_features, 16, 3, indice_key="res1")
+        self.conv1 = nn.Sequential(*blocks(16, "res1"))
+        self.conv2 = stage(16, 32, 1, "res2")
+        self.conv3 = stage(32, 64, 1, "res3")
+        self.conv4 = stage(64, 128, (0, 1, 1), "res4")
+        self.conv_out = unit(nn.SparseConv3d, 128, 128, (3, 1, 1), stride=(2, 1, 1), padding=last_pad)
+
+    def __call__(self, x: SparseTensor) -> SparseTensor:
+        """Features `[rows out, 128]`, with the `plans` of `x`. The extents (41, 1600, 1408) become (2, 200, 176).
+
+        Args:
+            x: has features `[capacity, in_features]`, and coordinates (z, y, x).
+        """
+        return self.stages(x)["conv_out"]
+
+    def stages(self, x: SparseTensor) -> dict[str, SparseTensor]:
+        """The outputs of `"conv1"` to `"conv4"`, with 16, 32, 64 and 128 channels at strides 1 to 8, and `"conv_out"`.
+
+        Args:
+            x: has features `[capacity, in_features]`, and coordinates (z, y, x).
+        """
+        given, outputs = _checks.voxels(x, self.in_features), {}
+        shape, least = x.grid.spatial_shape, 9 if self.conv_out.layers[0].padding[0] else 25
+        if shape and shape[0] < least:
+            raise ValueError(f"x needs at least {least} cells along z, its first axis; its spatial_shape is {shape}")
+        with jax.named_scope(type(self).__name__):
+            x = self.conv_input(SparseTensor(x.features, x.grid))  # the model's own keys stay inside it
+            for name in _STAGES:
+                x = getattr(self, name)(x)
+                outputs[name] = SparseTensor(x.features, x.grid, given.plans)
+        return outputs
