@@ -21,6 +21,7 @@ from sparsejax._ops.neighbor_conv import neighbor_conv, neighbor_kernel_grad
 from sparsejax._ops.pool import avg_pool, max_pool, sum_pool
 from sparsejax._ops.reindex import collapse, reindex
 from sparsejax._ops.samples import broadcast, global_pool
+from sparsejax._ops.space_to_channel import channel_to_space, space_to_channel
 from sparsejax._ops.structure import prune, union_add
 from sparsejax._ops.voxelize import voxelize
 from sparsejax._values.convert import collate, from_dense, stack, uncollate, unstack
@@ -58,6 +59,7 @@ __all__ = [
     "bucket",
     "bucketed",
     "capacity_bound",
+    "channel_to_space",
     "check",
     "coarsen",
     "collapse",
@@ -83,6 +85,7 @@ __all__ = [
     "prune",
     "refine",
     "reindex",
+    "space_to_channel",
     "sparse_tensor",
     "stack",
     "submanifold_plan",

@@ -22,9 +22,8 @@ def check_pairs(kernel_size: Sequence[int], pairs: int) -> None:
         )
 
 
-def check_dense(shape: Sequence[int]) -> None:
+def check_dense(shape: Sequence[int], names: str) -> None:
     if math.prod(max(size, 1) for size in shape) > MOST_DENSE_ENTRIES:
         raise ValueError(
-            f"batch_size, spatial_shape and the channels give a dense result of shape {list(shape)}, but the limit is "
-            "2^34 entries"
+            f"{names} and the channels give a dense result of shape {list(shape)}, but the limit is 2^34 entries"
         )

@@ -8,11 +8,10 @@ from sparsejax._core import arguments, capacities, faults, numbers
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.capacities import Capacity
 from sparsejax._core.dtypes import promoted
-from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.rows import fit_rows, gather_rows
 from sparsejax._core.site_keys import Sites
 from sparsejax._core.tracing import eager_jit, is_concrete, mesh_jit
-from sparsejax._values.grid import Grid, finish_rows
+from sparsejax._values.grid import Grid, finish_rows, source_rows
 from sparsejax._values.make_grid import counted_capacity, generated_grid, kept_index
 from sparsejax._values.merge import merge_sites
 from sparsejax._values.segments import reversed_order
@@ -76,8 +75,7 @@ def _kept_sites(grid: Grid, keep: jax.Array, score: jax.Array | None, most: int 
 
 @mesh_jit()
 def _take(features: jax.Array, rows: jax.Array, grid: Grid, out: Grid) -> jax.Array:
-    # The input is finished with the output's fault, so that rows which did not fit get NaN gradients too.
-    source = fit_rows(Epilogue(out._fault).finish(features, grid.mask), max(grid.capacity, 1))
+    source = source_rows(features, grid, out)
     return finish_rows(gather_rows(source, fit_rows(rows, out.capacity, len(source)), unique=True), out)
 
 

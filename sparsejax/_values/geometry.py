@@ -61,3 +61,13 @@ def describe(window: Window) -> str:
 def site_bound(grid: Grid, window: Window, transposed: bool, out_shape: tuple[int, ...] | None) -> int:
     bound = grid.capacity * math.prod(window.reach(transposed))
     return bound if out_shape is None else min(bound, grid.batch_size * math.prod(out_shape))
+
+
+def refuse_growth(grid: Grid, window: Window, bound: int) -> None:
+    """For traced sites with no capacity, which get their `site_bound` only if that adds no row."""
+    if bound > grid.capacity:
+        raise ValueError(
+            f"capacity= is needed: the coordinates are traced, and with {describe(window)} the "
+            f"{grid.capacity} input rows may generate up to {bound} sites. Pass capacity=, or for a model "
+            "call nn.fit_capacities."
+        )

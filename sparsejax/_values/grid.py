@@ -12,7 +12,7 @@ from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.epilogue import Epilogue, compiled_finish
 from sparsejax._core.faults import GridError, Kind, Record, Recorder
 from sparsejax._core.pytree import PyTree, static
-from sparsejax._core.rows import clipped_rows
+from sparsejax._core.rows import clipped_rows, fit_rows
 from sparsejax._core.sample_rows import SampleRows
 from sparsejax._core.tracing import eager_jit, is_concrete
 
@@ -175,3 +175,8 @@ def sample_rows(grid: Grid) -> SampleRows:
 def finish_rows(features: jax.Array, grid: Grid, activation: str = "identity") -> jax.Array:
     """`features [capacity, C]` with zeros in the grid's padding, and NaN in its active rows if it is faulty."""
     return compiled_finish(Epilogue(grid._fault, activation=activation), features, grid.mask)
+
+
+def source_rows(features: jax.Array, grid: Grid, out: Grid) -> jax.Array:
+    """At least one row to gather those of `out` from. After its fault, the rows not taken get NaN gradients too."""
+    return fit_rows(Epilogue(out._fault).finish(features, grid.mask), max(grid.capacity, 1))

@@ -318,12 +318,17 @@ def window_plan(
             limits.check_pairs(window.kernel_size, window.most_pairs(fine, coarse))
         out_grid = reached_grid(grid, grid._index, window, transposed, shape, capacity, settings)
     else:
-        for attribute in ("ndim", "batch_size"):
-            ours, theirs = getattr(grid, attribute), getattr(single_grid("out_grid", out_grid), attribute)
-            if ours != theirs:
-                raise ValueError(f"out_grid must have the input's {attribute}, {ours}; got {theirs}")
-        out_grid = with_fault(out_grid, grid._fault)
+        out_grid = given_out_grid(out_grid, grid)
     return linked_plan(grid, out_grid, window, transposed, settings)
+
+
+def given_out_grid(out_grid: Grid, grid: Grid) -> Grid:
+    """Checks an `out_grid` argument, and passes the input's fault to it."""
+    for attribute in ("ndim", "batch_size"):
+        ours, theirs = getattr(grid, attribute), getattr(single_grid("out_grid", out_grid), attribute)
+        if ours != theirs:
+            raise ValueError(f"out_grid must have the input's {attribute}, {ours}; got {theirs}")
+    return with_fault(out_grid, grid._fault)
 
 
 def reached_grid(
@@ -331,12 +336,8 @@ def reached_grid(
 ) -> Grid:
     """The sites within `shape` that have an edge to those in `index`, which are the grid's or some of them."""
     bound = geometry.site_bound(grid, window, transposed, shape)
-    if capacity is None and bound > grid.capacity and not is_concrete(index):
-        raise ValueError(
-            f"capacity= is needed: the coordinates are traced, and with {geometry.describe(window)} the "
-            f"{grid.capacity} input rows may generate up to {bound} sites. Pass capacity=, or for a model "
-            "call nn.fit_capacities."
-        )
+    if capacity is None and not is_concrete(index):
+        geometry.refuse_growth(grid, window, bound)
     reach = functools.partial(_reach, index, window, transposed, grid.batch_size, shape, settings)
     # The bound can be far above the need. The count is exact even if the sites do not fit, so a guess does no harm.
     rows = min(bound, _FIRST_GUESS * grid.capacity if capacity is None else capacity)

@@ -3,16 +3,17 @@
 import jax
 import jax.numpy as jnp
 
-from sparsejax._core import arguments, capacities, limits
-from sparsejax._core.arguments import ArrayLike, Ints
+from sparsejax._core import arguments, capacities, faults, limits
+from sparsejax._core.arguments import Array, ArrayLike, Ints
 from sparsejax._core.capacities import Capacity
 from sparsejax._core.tracing import eager_jit, is_concrete
 from sparsejax._core.window import GEOMETRY_LIMIT, Window
 from sparsejax._values import geometry
+from sparsejax._values.children import checked_mask, count_marked, marked_sites
 from sparsejax._values.grid import Grid, Index, single_grid
-from sparsejax._values.make_grid import kept_index
+from sparsejax._values.make_grid import Shape, counted_capacity, generated_grid, kept_index
 from sparsejax._values.plan import reached_grid
-from sparsejax.backends._settings import requested_settings
+from sparsejax.backends._settings import Settings, requested_settings
 
 
 def coarsen(grid: Grid, factor: Ints, *, capacity: Capacity = None, backend: str | None = None) -> Grid:
@@ -36,7 +37,7 @@ def coarsen(grid: Grid, factor: Ints, *, capacity: Capacity = None, backend: str
         CapacityError: there are more sites than `capacity`.
     """
     window = factor_window("factor", factor, single_grid("grid", grid).ndim)
-    shape = grid.spatial_shape and tuple(-(-n // f) for n, f in zip(grid.spatial_shape, window.stride, strict=True))
+    shape = coarse_shape(grid.spatial_shape, window.stride)
     capacity = grid.capacity if capacity is None and not is_concrete(grid._index) else capacity
     return reached_grid(
         grid,
@@ -59,7 +60,8 @@ def refine(
     Args:
         grid: the coarse sites.
         factor: a positive int, or one for each axis.
-        mask: bool `[grid.capacity]`, the rows to split. The others leave nothing in the result. By default, all rows.
+        mask: bool `[grid.capacity]`, the rows to split, or `[grid.capacity, children]`, the children to make. A child's
+            number has the first axis fastest, as in `space_to_channel`. By default all are made.
         capacity: the result's rows, padding included, or as a float a share of `grid.capacity`. By default exactly
             those needed. It must be given if `grid` or `mask` is traced.
         backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
@@ -73,13 +75,29 @@ def refine(
     """
     window = factor_window("factor", factor, single_grid("grid", grid).ndim)
     limits.check_taps("factor", window.kernel_size)
-    index = grid._index
-    if mask is not None:
-        index = _masked_index(grid, arguments.booleans("mask", mask, (grid.capacity,)))
+    mask = None if mask is None else checked_mask(mask, grid, window)
     shape = geometry.output_shape(grid.spatial_shape, window, True, (0,) * grid.ndim)
-    return reached_grid(
-        grid, index, window, True, shape, capacities.in_rows(capacity, grid.capacity), requested_settings(backend)
-    )
+    capacity, settings = capacities.in_rows(capacity, grid.capacity), requested_settings(backend)
+    if mask is not None and mask.ndim == 2:
+        return _marked_grid(grid, mask, window, shape, capacity, settings)
+    index = grid._index if mask is None else _masked_index(grid, mask)
+    return reached_grid(grid, index, window, True, shape, capacity, settings)
+
+
+def _marked_grid(
+    grid: Grid, mask: Array, window: Window, shape: Shape, capacity: int | None, settings: Settings
+) -> Grid:
+    if capacity is None:
+        bound, needed = geometry.site_bound(grid, window, True, shape), count_marked(grid, mask)
+        if not is_concrete(needed):
+            geometry.refuse_growth(grid, window, bound)
+        capacity = counted_capacity(needed, None, bound, grid._fault)
+    sites, too_far = marked_sites(grid, mask, window, capacity, settings)
+    return generated_grid(sites, capacity, grid.batch_size, shape, faults.report(too_far, inherited=grid._fault))
+
+
+def coarse_shape(shape: Shape, factor: tuple[int, ...]) -> Shape:
+    return shape and tuple(-(-n // f) for n, f in zip(shape, factor, strict=True))
 
 
 def factor_window(name: str, factor: Ints, ndim: int) -> Window:

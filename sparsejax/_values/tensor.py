@@ -163,7 +163,7 @@ class SparseTensor(PyTree):
         single_grid("the tensor", self.grid)
         if self.grid.spatial_shape is None:
             raise ValueError("to_dense needs a grid with a spatial_shape; this one is unbounded")
-        limits.check_dense((self.grid.batch_size, *self.grid.spatial_shape, self.features.shape[1]))
+        limits.check_dense((self.grid.batch_size, *self.grid.spatial_shape, self.shape[1]), "batch_size, spatial_shape")
         return _to_dense(self.features, self.grid)
 
     def __add__(self, other: ArrayLike) -> "SparseTensor":

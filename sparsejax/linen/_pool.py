@@ -81,7 +81,8 @@ class UpsamplingNearest(linen.Module):
 
         Args:
             x: has features `[rows in, C]`.
-            mask: bool `[rows in]`. A parent whose entry is false counts as absent.
+            mask: bool `[rows in]`, where a parent whose entry is false counts as absent, or `[rows in, children]`,
+                where it does so for that child. A child's number has the first axis fastest.
             plan: a transposed plan from the sites of `x`, whose size and stride are `scale_factor`.
             out_grid: the output's sites and rows, in place of the children. Not with `plan`.
         """

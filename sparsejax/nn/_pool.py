@@ -14,7 +14,8 @@ from sparsejax._core.capacities import Capacity
 from sparsejax._ops.pool import avg_pool, max_pool, sum_pool
 from sparsejax._ops.samples import global_pool
 from sparsejax._values import geometry
-from sparsejax._values.grid import Grid
+from sparsejax._values.children import checked_mask, parent_rows
+from sparsejax._values.grid import Grid, finish_rows
 from sparsejax._values.plan import Plan, window_plan
 from sparsejax._values.resample import factor_window, refine
 from sparsejax._values.segments import REDUCTIONS
@@ -157,16 +158,16 @@ class UpsamplingNearest(SparseModule, GeneratingModule):
 
         Args:
             x: has features `[rows in, C]`.
-            mask: bool `[rows in]`. A parent whose entry is false counts as absent.
+            mask: bool `[rows in]`, where a parent whose entry is false counts as absent, or `[rows in, children]`,
+                where it does so for that child. A child's number has the first axis fastest.
             plan: a transposed plan from the sites of `x`, whose size and stride are `scale_factor`.
             out_grid: the output's sites and rows, in place of the children. Not with `plan`.
         """
         grid = tensor_argument(x).grid
         window = factor_window("scale_factor", self.scale_factor, grid.ndim)
-        features = x.features
-        if mask is not None:
-            mask = arguments.booleans("mask", mask, (grid.capacity,))
-            features = jnp.where(mask[:, None], features, 0)
+        mask = None if mask is None else checked_mask(mask, grid, window)
+        features = x.features if mask is None or mask.ndim == 2 else jnp.where(mask[:, None], x.features, 0)
+        sites_are_given = plan is not None or out_grid is not None
 
         def children(capacity: Capacity) -> Grid:
             return refine(grid, window.stride, mask=mask, capacity=capacity)
@@ -178,7 +179,11 @@ class UpsamplingNearest(SparseModule, GeneratingModule):
 
         plan, x = find_plan(x, build, window, indice_key=None, plan=plan, out_grid=out_grid, transposed=True)
         plan_ready(self, plan)
-        return on_output(sum_pool(features, plan), plan, x)
+        copies = sum_pool(features, plan)
+        if sites_are_given and mask is not None and mask.ndim == 2:
+            rows, _ = parent_rows(plan.out_grid, grid, window.stride, mask)
+            copies = finish_rows(jnp.where(rows[:, None] >= 0, copies, 0), plan.out_grid)
+        return on_output(copies, plan, x)
 
 
 class GlobalPool(SparseModule):

@@ -138,6 +138,8 @@ BUILDERS = {
     "coarsen": lambda x, **backend: sj.coarsen(x.grid, 2, **backend),
     "refine": lambda x, **backend: sj.refine(x.grid, 2, capacity=4, **backend),
     "reindex": lambda x, **backend: sj.reindex(x, x.coords, **backend),
+    "space_to_channel": lambda x, **backend: sj.space_to_channel(x, 2, **backend),
+    "channel_to_space": lambda x, **backend: sj.channel_to_space(x, 1, mask=x.coords > 0, **backend),
     "union_add": lambda x, **backend: sj.union_add(x, x, **backend),
     "neighbor_plan": lambda x, **backend: sj.neighbor_plan(
         x.grid.batch, x.grid.batch, [0, 2], num_inputs=1, kernel_volume=1, **backend

@@ -60,6 +60,13 @@ def collapsed(x, rows):
     return sj.collapse(folded, 1, capacity=rows)
 
 
+def shuffled(x, rows):
+    coarse = sj.space_to_channel(x, 2)
+    return sj.channel_to_space(
+        coarse, 2, mask=jnp.concatenate([coarse.coords != 1, coarse.coords != 0], 1), capacity=rows
+    )
+
+
 def collated(x):
     spare = 99 + np.arange(x.grid.capacity, dtype=np.int32)[:, None]
     coords = jnp.where(x.grid.mask[:, None], x.grid.coords + 20 * x.grid.batch[:, None], spare)
@@ -91,6 +98,7 @@ GENERATING = {
     "voxelize:mean": functools.partial(voxelized, reduce="mean"),
     "voxelize:max": functools.partial(voxelized, reduce="max"),
     "reindex collapse": collapsed,
+    "space_to_channel channel_to_space": shuffled,
     "from_dense to_dense": lambda x, rows: sj.from_dense(x.to_dense(), capacity=rows),
 }
 OPERATIONS = {name: functools.partial(operation, rows=16) for name, operation in GENERATING.items()} | {
