@@ -10,16 +10,21 @@ from jax.typing import DTypeLike
 from sparsejax._core import arguments
 from sparsejax._core.arguments import ArrayLike, Ints
 from sparsejax._core.tracing import is_concrete
+from sparsejax._values.geometry import submanifold_window
 from sparsejax._values.make_grid import MOST_AXES
+from sparsejax.interop._flat_taps import FLAT_SOURCES, HASHMAP, ON_THE_FLY, check_unshifted, unflattened
 
 Weight = jax.Array | np.ndarray
 
-# A weight's axes, for a convolution and for a transposed one: `k` is the window, and `r` the window in reverse order.
+# A weight's axes, for a convolution and for a transposed one: `k` is the window, `r` the window in reverse order, and
+# `t` the window flattened. A source's first layout is its default.
 LAYOUTS: dict[str, dict[str | None, tuple[str, str]]] = {
     "spconv": {"KRSC": ("OkI", "OkI"), "RSKC": ("kOI", "kOI"), "RSCK": ("kIO", "kIO")},
     "fvdb": {"0.3": ("OIr", "IOr"), "0.4": ("OIk", "OIk"), "0.6": ("OIk", "OIk")},
     "open3d": {None: ("rIO", "rIO")},
     "megengine": {None: ("OIk", "IOk")},
+    "minkowski": {None: ("tIO", "tIO")},
+    "torchsparse": {ON_THE_FLY: ("tIO", "tIO"), HASHMAP: ("tIO", "tIO")},
 }
 MIXED = "2.1"  # that version of spconv chooses each layer's layout by its number of taps
 _MOST_KRSC_TAPS = 32
@@ -35,21 +40,29 @@ def import_kernel(
     stride: Ints = 1,
     submanifold: bool = False,
     flip: bool = False,
+    kernel_size: Ints | None = None,
 ) -> jax.Array:
     """Another library's weight as a kernel `[*window, I // groups, O]` of the same dtype.
 
     Args:
-        weight: an array or a torch tensor, such as spconv's `[O, *window, I]` or MegEngine's `[O, I, h, w]`.
-        source: `"spconv"`, `"fvdb"`, `"open3d"` or `"megengine"`. A five-axis MegEngine weight is grouped.
-        layout: for spconv `"KRSC"` (the default), `"RSKC"` or `"RSCK"`; for fVDB `"0.3"`, `"0.4"` or `"0.6"`.
+        weight: an array or a torch tensor, such as spconv's `[O, *window, I]` or MinkowskiEngine's `[taps, I, O]`.
+        source: `"spconv"`, `"fvdb"`, `"open3d"`, `"megengine"`, `"minkowski"` or `"torchsparse"`. A five-axis MegEngine
+            weight is grouped.
+        layout: for spconv `"KRSC"` (the default), `"RSKC"` or `"RSCK"`; for fVDB `"0.3"`, `"0.4"` or `"0.6"`; for
+            TorchSparse its `kmap_mode`, `"hashmap_on_the_fly"` (the default) or `"hashmap"`.
         transposed: whether the layer is a transposed convolution.
         stride, submanifold: the layer's. spconv reshapes a one-tap weight to `[I, O]` whatever its layout,
-            if the stride is 1 or the layer is submanifold.
+            if the stride is 1 or the layer is submanifold. A MinkowskiEngine or TorchSparse window that a submanifold
+            layer would shift is refused.
         flip: reverses each window axis, as for MegEngine's `conv_mode="convolution"`.
+        kernel_size: the window, which MinkowskiEngine and TorchSparse do not store: a size for each axis, or an int for
+            three axes. By default, the cube that has the weight's taps. For other sources it is only checked.
 
     Example:
         >>> interop.import_kernel(np.ones((8, 3, 3, 3, 2), np.float32), "spconv").shape
         (3, 3, 3, 2, 8)
+        >>> interop.import_kernel(np.ones((15, 2, 8), np.float32), "minkowski", kernel_size=(3, 1, 5)).shape
+        (3, 1, 5, 2, 8)
     """
     layout = checked_layout(source, layout)
     if layout == MIXED:
@@ -57,7 +70,12 @@ def import_kernel(
             f"layout={MIXED!r} depends on the layer, so it is for load_state_dict; here pass 'RSKC' for a window of "
             f"more than {_MOST_KRSC_TAPS} taps, and otherwise 'KRSC'"
         )
-    kernel = to_kernel(host_array("weight", weight), source, layout, transposed, stride, submanifold, flip)
+    kernel = to_kernel(host_array("weight", weight), source, layout, transposed, stride, submanifold, kernel_size, flip)
+    window = kernel.shape[:-2]
+    if kernel_size is not None and arguments.per_axis("kernel_size", kernel_size, len(window), 1) != window:
+        raise ValueError(f"kernel_size is {kernel_size!r}, but weight from {source} has the window {window}")
+    if submanifold and source in FLAT_SOURCES:
+        check_unshifted("weight", source, layout, submanifold_window(len(window), window, 1), True)
     return copy_as("weight", kernel, kernel.dtype)
 
 
@@ -85,7 +103,7 @@ def layout_of_2_1(taps: int) -> str:
 def checked_layout(source: str, layout: str | None) -> str | None:
     known = LAYOUTS[arguments.choice("source", source, list(LAYOUTS))]
     if None not in known:
-        default = "KRSC" if source == "spconv" else None  # fVDB's shapes agree, so a guess would be silently wrong
+        default = None if source == "fvdb" else next(iter(known))  # fVDB's shapes agree, so a guess could be wrong
         options = [*map(str, known), *[MIXED] * (source == "spconv")]
         return arguments.choice(f"layout for source={source!r}", default if layout is None else layout, options)
     if layout is not None:
@@ -109,12 +127,15 @@ def to_kernel(
     transposed: bool,
     stride: Ints,
     submanifold: bool,
+    kernel_size: Ints | None,
     flip: bool = False,
 ) -> Weight:
     axes = LAYOUTS[source][layout][bool(transposed)]
     if source == "fvdb" and weight.ndim == 2:  # its one-tap weight is a linear layer's
         return weight.T[None, None, None]
-    if source == "megengine" and weight.ndim == 5:
+    if "t" in axes:
+        kernel = unflattened(weight, source, kernel_size)
+    elif source == "megengine" and weight.ndim == 5:
         kernels = [_arranged(group, axes) for group in weight]
         kernel = (jnp if isinstance(weight, jax.Array) else np).concatenate(kernels, -1)
     else:

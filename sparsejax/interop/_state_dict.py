@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ from flax import nnx
 from sparsejax._core import arguments
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.publish import publish
+from sparsejax._core.window import Window
+from sparsejax.interop._flat_taps import FLAT_SOURCES, check_unshifted
 from sparsejax.interop._layouts import (
     LAYOUTS,
     MIXED,
@@ -26,7 +29,7 @@ from sparsejax.interop._layouts import (
     to_kernel,
 )
 from sparsejax.nn._base import Model
-from sparsejax.nn._conv import _Conv, _SparseConvTranspose, _SparseInverseConv, _SubMConv
+from sparsejax.nn._conv import _Conv, _SparseConv, _SparseConvTranspose, _SparseInverseConv, _SubMConv
 from sparsejax.nn._points import _PointConv
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
@@ -51,14 +54,18 @@ def load_state_dict(
     Args:
         model: its attributes give the dotted names, and a `Sequential`'s layers count from 0.
         state: NumPy arrays or torch tensors. `weight`, `running_mean` and `running_var` load into `kernel` or `scale`,
-            `mean` and `var`, and `num_batches_tracked` is ignored.
-        source: the library that wrote it: `"spconv"`, `"fvdb"`, `"open3d"` or `"megengine"`.
+            `mean` and `var`, and `num_batches_tracked` is ignored. MinkowskiEngine's names may keep the `bn.` of
+            a norm and the `linear.` of a linear layer.
+        source: the library that wrote it: `"spconv"`, `"fvdb"`, `"open3d"`, `"megengine"`, `"minkowski"` or
+            `"torchsparse"`.
         layout: for spconv `"KRSC"` (the default), `"RSKC"`, `"RSCK"`, or `"2.1"` for that version's mixture of the
-            first two; for fVDB `"0.3"`, `"0.4"` or `"0.6"`.
+            first two; for fVDB `"0.3"`, `"0.4"` or `"0.6"`; for TorchSparse its `kmap_mode`, `"hashmap_on_the_fly"`
+            (the default) or `"hashmap"`.
         rename: a mapping or a function from a name in `state` to the model's, or to `None` to skip it.
 
     Raises:
-        ValueError: an entry is missing, unused, misshapen or beyond the model's dtype. The model is then unchanged.
+        ValueError: an entry is missing, unused, misshapen or beyond the model's dtype, or a layer's window would be
+            shifted from MinkowskiEngine's or TorchSparse's. The model is then unchanged.
 
     Example:
         >>> model = nn.Sequential(nn.SubMConv1d(1, 8, use_bias=False, rngs=nnx.Rngs(0)))
@@ -68,7 +75,7 @@ def load_state_dict(
     """
     layout = checked_layout(source, layout)
     entries = _renamed(state, rename)
-    slots = dict(_slots(arguments.instance("model", model, nnx.Module), ""))
+    slots = dict(_slots(arguments.instance("model", model, nnx.Module), source, ""))
     loaded: dict[int, tuple[nnx.Variable, str, jax.Array]] = {}
     unused = []
     for name, (label, value) in entries.items():
@@ -116,14 +123,14 @@ def _renamed(state: Mapping[str, ArrayLike], rename: Rename) -> dict[str, tuple[
     return entries
 
 
-def _slots(node: object, prefix: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, _Slot]]:
+def _slots(node: object, source: str, prefix: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, _Slot]]:
     """Every name that a state may use. As in torch, a shared module has several."""
     for key, child in _children(node):
         if not isinstance(child, nnx.Variable):
             if id(child) not in above:
-                yield from _slots(child, f"{prefix}{key}.", (*above, id(node)))
+                yield from _slots(child, source, f"{prefix}{key}.", (*above, id(node)))
         elif not isinstance(child, nnx.RngState | nnx.Intermediate):
-            for name in _state_names(node, str(key)):
+            for name in _state_names(node, str(key), source):
                 yield prefix + name, _Slot(node, str(key), child)
 
 
@@ -137,14 +144,18 @@ def _children(node: object) -> Iterator[tuple[object, object]]:
         yield from node.items() if isinstance(node, dict) else enumerate(node)
 
 
-def _state_names(module: object, attribute: str) -> tuple[str, ...]:
+def _state_names(module: object, attribute: str, source: str) -> tuple[str, ...]:
     if attribute == "kernel" and isinstance(module, _Conv | _PointConv):
-        return "weight", "kernel"  # the second is Open3D's
+        return ("kernel", "weight") if source in FLAT_SOURCES else ("weight", "kernel")  # Open3D's is `kernel` too
+    name = _NORM_NAMES.get(attribute, attribute) if isinstance(module, _NORMS) else attribute
     if attribute in ("kernel", "embedding") and isinstance(
         module, nnx.Linear | nnx.Conv | nnx.ConvTranspose | nnx.Embed
     ):
-        return ("weight",)
-    return (_NORM_NAMES.get(attribute, attribute) if isinstance(module, _NORMS) else attribute,)
+        name = "weight"
+    # MinkowskiEngine's layers wrap torch's, which its models also use bare.
+    if source == "minkowski" and isinstance(module, nn.BatchNorm | nnx.BatchNorm | nnx.Linear):
+        return f"{'linear' if isinstance(module, nnx.Linear) else 'bn'}.{name}", name
+    return (name,)
 
 
 def _converted(label: str, value: Weight, slot: _Slot, source: str, layout: str | None) -> jax.Array:
@@ -154,6 +165,8 @@ def _converted(label: str, value: Weight, slot: _Slot, source: str, layout: str 
     new: Weight | None = value
     hint = ""
     if slot.attribute == "kernel" and isinstance(module, _Conv | _PointConv):
+        if source in FLAT_SOURCES:
+            _check_twin(label, module, source, layout)
         fitting = _fitting_kernels(value, module)
         new = fitting.get((source, layout))
         others = [each for each in fitting if each[0] == source] or list(fitting)
@@ -165,7 +178,7 @@ def _converted(label: str, value: Weight, slot: _Slot, source: str, layout: str 
         new = value.transpose(*range(2, value.ndim), 1, 0)
         if not module.transpose_kernel:
             new = new.swapaxes(-1, -2)[(slice(None, None, -1),) * (value.ndim - 2)]
-    elif source == "megengine" and old.ndim == 1 and value.shape[:2] == (1, value.size):
+    elif source in ("megengine", "minkowski") and old.ndim == 1 and value.shape[:2] == (1, value.size):
         new = value.ravel()
     if new is None or new.shape != old.shape:
         origin = f"source={source!r}" + f", layout={layout!r}" * bool(layout)
@@ -186,15 +199,30 @@ def _converts(given: np.dtype, wanted: np.dtype) -> bool:
 
 def _fitting_kernels(weight: Weight, layer: _Conv | _PointConv) -> dict[tuple[str, str | None], Weight]:
     transposed = isinstance(layer, _SparseConvTranspose | _SparseInverseConv | nn.PointConvTranspose)
-    geometry = transposed, getattr(layer, "stride", 1), isinstance(layer, _SubMConv)
+    geometry = transposed, getattr(layer, "stride", 1), isinstance(layer, _SubMConv), layer.kernel_size
     kernels = {}
     for source, layouts in LAYOUTS.items():
         for layout in layouts:
-            with contextlib.suppress(ValueError):  # the wrong number of axes
+            with contextlib.suppress(ValueError):  # the wrong number of axes or taps
                 kernels[source, layout] = to_kernel(weight, source, layout, *geometry)
     if (origin := ("spconv", layout_of_2_1(math.prod(layer.kernel_size)))) in kernels:
         kernels["spconv", MIXED] = kernels[origin]
     return {origin: kernel for origin, kernel in kernels.items() if kernel.shape == layer.kernel.shape}
+
+
+def _check_twin(label: str, layer: _Conv | _PointConv, source: str, layout: str | None) -> None:
+    """An inverse layer has no geometry of its own: it is checked as the layer that it undoes."""
+    if isinstance(layer, _PointConv):
+        raise ValueError(f"{label} would load into a point layer, but source={source!r} has only layers on voxels")
+    if isinstance(layer, _SubMConv | _SparseConv):
+        window = Window(layer.kernel_size, layer.stride, layer.padding, layer.dilation)
+        check_unshifted(label, source, layout, window, isinstance(layer, _SubMConv))
+        if source == "torchsparse" and any(size > 1 and dilation > 1 for size, _, _, dilation in window.axes()):
+            warnings.warn(
+                f"{label} loads into a layer with dilation={layer.dilation}, but TorchSparse 2.1 accepts a dilation "
+                "and does not apply it; for weights from that version, build the layer with dilation=1",
+                stacklevel=4,
+            )
 
 
 def _check_offset(label: str, offset: Weight, layer: _PointConv) -> None:
