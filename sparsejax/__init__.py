@@ -23,7 +23,7 @@ from sparsejax._ops.reindex import collapse, reindex
 from sparsejax._ops.samples import broadcast, global_pool
 from sparsejax._ops.space_to_channel import channel_to_space, space_to_channel
 from sparsejax._ops.structure import prune, union_add
-from sparsejax._ops.voxelize import voxelize
+from sparsejax._ops.voxelize import group_points, voxelize
 from sparsejax._values.convert import collate, from_dense, stack, uncollate, unstack
 from sparsejax._values.grid import Grid
 from sparsejax._values.make_grid import make_grid
@@ -75,6 +75,7 @@ __all__ = [
     "global_pool",
     "gpu_tiles",
     "group_norm",
+    "group_points",
     "interpolate",
     "make_grid",
     "max_pool",

@@ -18,6 +18,8 @@ def check(tree: object, *, model: "nnx.Module | None" = None) -> None:
     jitted function, and call this outside it: it waits for the device. With several processes, each sees the faults of
     its own devices.
 
+    A grid that is built anew from another's `coords` starts with no fault. `reindex` and `collapse` pass it on.
+
     Args:
         tree: any pytree. Its grids, plans and tensors are checked, also those that `vmap` has stacked. Other leaves are
             ignored, and a tree that holds nothing else gets a warning.
@@ -48,6 +50,6 @@ def check(tree: object, *, model: "nnx.Module | None" = None) -> None:
     if not raise_first(tree, find_layers):
         warnings.warn(
             "check found no grid, plan or tensor in tree, so it has checked nothing. Arrays record no fault: return "
-            "the grid beside them.",
+            "the grid beside them, and move a tensor's sites with reindex or collapse, which keep its fault.",
             stacklevel=2,
         )

@@ -57,7 +57,8 @@ _OVERFLOWS = (Kind.CAPACITY, Kind.EDGES)
 _REMEDY = "raise capacity=, or for a layer use nn.auto_jit or nn.fit_capacities"
 _MESSAGES = {
     Kind.CAPACITY: "{value} rows are needed, but capacity is {limit}; " + _REMEDY,
-    Kind.DUPLICATE: "coords has a duplicate site: row {value} repeats row {limit}; voxelize merges duplicates",
+    Kind.DUPLICATE: "coords has a duplicate site: row {value} repeats row {limit}; to merge them, use "
+    "sparse_tensor(..., duplicates=), or reindex for the rows of a tensor",
     Kind.COORDINATE: "row {value} has coords beyond ±2^30",
     Kind.BORDER: "row {value} has coords outside spatial_shape",
     Kind.SAMPLE: "row {value} of batch is negative or not below batch_size={limit}",

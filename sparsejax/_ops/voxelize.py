@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import jax
 
-from sparsejax._core import arguments, capacities, faults
+from sparsejax._core import arguments, capacities, faults, limits
 from sparsejax._core.arguments import Array, ArrayLike
 from sparsejax._core.capacities import Capacity
 from sparsejax._core.positions import lattice_cells
 from sparsejax._core.tracing import numpy_for
-from sparsejax._values.grid import outside
+from sparsejax._values.grid import Grid, outside
 from sparsejax._values.make_grid import checked_range, site_arguments
 from sparsejax._values.merge import Merge, merge_sites, reducible
 from sparsejax._values.segments import REDUCTIONS
@@ -75,6 +75,62 @@ def voxelize(
     features = reducible("features", features, len(points), reduce)
     merge = _merge_points(points, voxel_size, origin, batch, batch_size, mask, spatial_shape, capacity, backend)
     return SparseTensor(merge.reduced(features, reduce), merge.grid), merge.rows()
+
+
+def group_points(
+    points: ArrayLike,
+    features: ArrayLike,
+    voxel_size: ArrayLike,
+    *,
+    max_points: int,
+    origin: ArrayLike = 0,
+    batch: ArrayLike | None = None,
+    batch_size: int = 1,
+    mask: ArrayLike | None = None,
+    spatial_shape: Sequence[int] | None = None,
+    capacity: Capacity = None,
+    backend: str | None = None,
+) -> tuple[Grid, jax.Array, jax.Array]:
+    """Lists the points of each voxel where `voxelize` merges them, as the encoders of pillars and voxels need.
+
+    Errors that depend on traced values cannot be raised. They are recorded on the grid as a fault, for `check`.
+
+    Args:
+        points: `[N, D]` with `D` from 1 to 4, the positions. Those that are not finite are left out.
+        features: `[N, C]` of any dtype, a row for each point.
+        voxel_size: a voxel's side, in the points' units: a positive number, or one for each axis.
+        max_points: the most points that a voxel keeps. They are its first, and the later ones are left out.
+        origin: the position of voxel 0's low corner: a number, or one for each axis. By default 0.
+        batch: integers `[N]` below `batch_size`, each point's sample. By default all are in sample 0.
+        batch_size: the number of samples, by default 1.
+        mask: bool `[N]`. Points where it is false are left out. By default none is.
+        spatial_shape: the lattice's extent in voxels along each axis. Points outside it are left out. By default the
+            lattice has no border.
+        capacity: the grid's rows, padding included, or as a float a share of `N`. By default the number of voxels, or
+            `N` if that number is traced.
+        backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
+            Every backend builds the same grids and plans.
+
+    Returns:
+        The grid that `voxelize` gives; features `[capacity, max_points, C]`, with each voxel's points in their order
+        and then zeros; and int32 `counts [capacity]`, the points that each voxel kept, from 0 to `max_points`.
+
+    Raises:
+        GridError: a sample is out of range, or a voxel's coordinates are beyond ±2^30.
+        CapacityError: there are more voxels than `capacity`.
+
+    Example:
+        >>> points = np.float32([[3.7], [1.0], [1.4], [1.2]])
+        >>> grid, features, counts = sj.group_points(points, [[1], [2], [3], [4]], 0.5, max_points=2)
+        >>> grid.coords.tolist(), features[..., 0].tolist(), counts.tolist()
+        ([[2], [7]], [[2, 3], [1, 0]], [2, 1])
+    """
+    points = arguments.reals("points", points, ("N", "D"))
+    features = arguments.features("features", features, (len(points), "C"))
+    max_points = arguments.integer("max_points", max_points, 1, limits.MOST_ROWS)
+    merge = _merge_points(points, voxel_size, origin, batch, batch_size, mask, spatial_shape, capacity, backend)
+    limits.check_dense((merge.grid.capacity, max_points, features.shape[1]), "capacity, max_points")
+    return merge.grid, *merge.grouped(features, max_points)
 
 
 def _merge_points(

@@ -36,8 +36,8 @@ def make_grid(
     Errors that depend on traced values cannot be raised. They are recorded on the result as a fault, for `check`.
 
     Args:
-        coords: integers `[N, D]` within ±2^30, with `D` from 1 to 4. No site may appear twice; `voxelize` merges those
-            that do.
+        coords: integers `[N, D]` within ±2^30, with `D` from 1 to 4. No site may appear twice; `sparse_tensor` can
+            merge those that do.
         batch: integers `[N]` below `batch_size`, each row's sample, in any order. By default every row is in sample 0.
         batch_size: the number of samples, by default 1.
         spatial_shape: the lattice's extent along each of the `D` axes, so that coordinates run from 0 to below it. By

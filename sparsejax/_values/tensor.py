@@ -9,18 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from sparsejax._core import arguments, limits
+from sparsejax._core import arguments, capacities, limits
 from sparsejax._core.arguments import ArrayLike
+from sparsejax._core.capacities import Capacity
 from sparsejax._core.epilogue import Epilogue, activation_name, one_or_nan
 from sparsejax._core.pytree import PyTree
 from sparsejax._core.rows import fit_rows, gather_rows
 from sparsejax._core.tracing import is_concrete, mesh_jit
 from sparsejax._values.grid import Grid, finish_rows, same_sites, single_grid, with_fault
-from sparsejax._values.make_grid import make_grid
+from sparsejax._values.make_grid import checked_range, make_grid, site_arguments
+from sparsejax._values.merge import merge_sites, reducible
 from sparsejax._values.plan import Plan
 from sparsejax._values.recipe import Recipe
 from sparsejax._values.row_functions import Operator, combined, with_harmless_padding
-from sparsejax._values.segments import take_rows
+from sparsejax._values.segments import REDUCTIONS, take_rows
+from sparsejax.backends._settings import requested_settings
 
 Key = str | int
 
@@ -219,23 +222,27 @@ def sparse_tensor(
     batch_size: int = 1,
     spatial_shape: Sequence[int] | None = None,
     mask: ArrayLike | None = None,
-    capacity: int | None = None,
+    capacity: Capacity = None,
+    duplicates: str = "error",
     backend: str | None = None,
 ) -> SparseTensor:
-    """Makes a tensor from features and the coordinates of their sites. The rows keep their order.
+    """Makes a tensor from features and the coordinates of their sites. The rows keep their order, unless merged.
 
     Errors that depend on traced values cannot be raised. They are recorded on the result as a fault, for `check`.
 
     Args:
         features: `[N, C]`, a row for each row of `coords`. Convolutions need floats.
-        coords: integers `[N, D]` within ±2^30, with `D` from 1 to 4. No site may appear twice; `voxelize` merges those
-            that do.
+        coords: integers `[N, D]` within ±2^30, with `D` from 1 to 4. No site may appear twice, unless `duplicates`
+            allows it.
         batch: integers `[N]` below `batch_size`, each row's sample, in any order. By default every row is in sample 0.
         batch_size: the number of samples, by default 1.
         spatial_shape: the lattice's extent along each of the `D` axes, so that coordinates run from 0 to below it. By
             default the lattice has no border, and coordinates may be negative.
         mask: bool `[N]`. Rows where it is false are padding, and may hold anything. By default all are active.
-        capacity: the number of rows, by default `N`. Padding is added or dropped at the end to reach it.
+        capacity: the number of rows, by default `N`. Padding is added or dropped at the end to reach it. When rows
+            merge, it is by default the number of sites, or `N` if that is traced, and a float is a share of `N`.
+        duplicates: `"error"` (the default), or how the rows of one site merge: `"mean"` or `"sum"`, for floats, or
+            `"max"`, `"min"` or `"first"`, which is the lowest row. The result is then sorted by sample and coordinates.
         backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
             Every backend builds the same grids and plans.
 
@@ -244,7 +251,7 @@ def sparse_tensor(
 
     Raises:
         GridError: a site is a duplicate or out of range.
-        CapacityError: an active row lies past `capacity`.
+        CapacityError: an active row lies past `capacity`, or the merged sites outnumber it.
 
     Example:
         >>> x = sj.sparse_tensor(np.float32([[1], [2], [3]]), [[7], [2], [3]], capacity=4)
@@ -252,9 +259,20 @@ def sparse_tensor(
         ([1.0, 2.0, 3.0, 0.0], [True, True, True, False])
     """
     coords = arguments.array("coords", coords, ("N", "D"))
+    if arguments.choice("duplicates", duplicates, ("error", *REDUCTIONS)) != "error":
+        features, coords = (
+            reducible("features", features, len(coords), duplicates),
+            arguments.integers("coords", coords),
+        )
+        batch, mask, batch_size, shape = site_arguments("coords", coords, batch, mask, batch_size, spatial_shape)
+        capacity = capacities.in_rows(capacity, len(coords))
+        fault = checked_range(coords, batch, mask, batch_size, shape)
+        merge = merge_sites(coords, batch, mask, batch_size, shape, capacity, fault, requested_settings(backend))
+        return SparseTensor(merge.reduced(features, duplicates), merge.grid)
     features = arguments.features("features", features, (len(coords), "C"))
+    rows = None if capacity is None else arguments.integer("capacity", capacity, 0, limits.MOST_ROWS)
     grid = make_grid(
-        coords, batch, batch_size=batch_size, spatial_shape=spatial_shape, mask=mask, capacity=capacity, backend=backend
+        coords, batch, batch_size=batch_size, spatial_shape=spatial_shape, mask=mask, capacity=rows, backend=backend
     )
     return SparseTensor(finish_rows(fit_rows(features, grid.capacity), grid), grid)
 

@@ -89,6 +89,23 @@ def test_a_new_site_out_of_range_is_a_fault():
         sj.check(y)
 
 
+def test_merged_duplicates():
+    def merged(coords, **options):
+        return sj.sparse_tensor(channel([1, 2, 4, np.nan]), coords, mask=np.arange(4) < 3, **options)
+
+    sites = column([7, 2, 7, 2])
+    x = merged(sites, duplicates="mean")
+    assert (x.coords.tolist(), x.features.tolist()) == ([[2], [7]], [[2], [2.5]])
+    assert jax.eval_shape(lambda sites: merged(sites, duplicates="sum"), sites).grid.capacity == 4
+    assert jax.eval_shape(lambda sites: merged(sites, duplicates="sum", capacity=0.5), sites).grid.capacity == 2
+    with pytest.raises(sj.GridError, match="duplicates="):
+        merged(sites)
+    with pytest.raises(sj.GridError, match=r"\[7\] is not within"):
+        merged(sites, duplicates="sum", spatial_shape=(7,))
+    with pytest.raises(sj.CapacityError, match="2 rows are needed"):
+        merged(sites, duplicates="sum", capacity=1)
+
+
 def test_the_least_of_integers_and_of_nan():
     def least(*parts):
         return [sj.voxelize(np.zeros((3, 1), "f"), part, 1, reduce="min")[0].features[0, 0] for part in parts]
@@ -108,6 +125,9 @@ def test_the_least_of_integers_and_of_nan():
         ("spatial_shape", lambda x: sj.reindex(x, x.coords, spatial_shape=(2, 2, 2))),
         ("reduce", lambda x: sj.reindex(x, x.coords, reduce="last")),
         ("features of x", lambda x: sj.reindex(x.with_features([[1]]), x.coords)),
+        ("duplicates", lambda x: sj.sparse_tensor(x.features, x.coords, duplicates=True)),
+        ("max_points", lambda x: sj.group_points(x.features, x.features, 1, max_points=0)),
+        ("max_points", lambda x: sj.group_points(x.features, np.ones((1, 17)), 1, max_points=2**30)),
         ("axis", lambda x: sj.collapse(x, 2)),
         ("axis", lambda x: sj.collapse(x, -3)),
         ("reduce", lambda x: sj.collapse(x, 0, reduce=None)),

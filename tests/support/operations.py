@@ -55,6 +55,17 @@ def voxelized(x, rows, reduce):
     return sj.voxelize(x.grid.coords.astype("f"), x.features, size, mask=x.grid.mask, capacity=rows, reduce=reduce)[0]
 
 
+def grouped(x):
+    size = jnp.where(x.grid.ok, 4.0, -1.0)
+    grid, groups, _ = sj.group_points(x.coords.astype("f"), x.features, size, max_points=2, mask=x.grid.mask)
+    return sj.SparseTensor(groups.reshape(grid.capacity, 4), grid)
+
+
+def merged(x):
+    x = sj.sparse_tensor(rows_of(x), x.coords // 2, mask=x.grid.mask, duplicates="first")
+    return jnp.concatenate([sj.global_pool(x, "first"), sj.global_pool(x, "min")])
+
+
 def collapsed(x, rows):
     folded, _ = sj.reindex(x, jnp.concatenate([x.coords // 4, x.coords // 2], 1), reduce="min")
     return sj.collapse(folded, 1, capacity=rows)
@@ -109,6 +120,8 @@ OPERATIONS = {name: functools.partial(operation, rows=16) for name, operation in
     "sparse_tensor": lambda x: sj.sparse_tensor(
         x.features, x.grid.coords, x.grid.batch, batch_size=3, mask=x.grid.mask
     ),
+    "sparse_tensor global_pool:first and min": merged,
+    "group_points": grouped,
     "collate": collated,
     "gather lookup": lambda x: x.gather(x.grid.lookup(column([5, 5, 7, 0]))),
     "concat __add__ astype with_features with_plans": lambda x: sj.concat(

@@ -15,6 +15,7 @@ from support.oracle import assert_equal, column, normal
 MAKERS = {
     "make_grid": lambda features, sites, **size: sj.make_grid(sites, **size),
     "sparse_tensor": lambda features, sites, **size: sj.sparse_tensor(features, sites, spatial_shape=(200,), **size),
+    "merged": lambda features, sites, **size: sj.sparse_tensor(features, sites, duplicates="mean", **size),
     "collate": lambda features, sites, **size: sj.collate([(features[:9], sites[:9]), (features, sites)], **size),
     "voxelize": lambda features, sites, **size: sj.voxelize(sites.astype("f"), features, 1, **size),
 }

@@ -43,6 +43,33 @@ def test_voxelize(rng, reduce, traced):
     assert_close(d_features, d_expected)
 
 
+def test_group_points(rng):
+    points, features, batch = rng.uniform(-1, 3, (40, 2)).astype("f"), normal(rng, 40, 2), rng.integers(0, 2, 40)
+    mask, cotangent = rng.random(40) < 0.9, normal(rng, 10, 3, 2)
+    features[~mask] = np.nan
+
+    @jax.jit
+    def run(points, features):
+        def grouped(features):
+            options = {"batch": batch, "batch_size": 2, "mask": mask, "spatial_shape": (2, 2), "capacity": 10}
+            grid, groups, counts = sj.group_points(points, features, 1.5, max_points=3, **options)
+            return groups, (grid, counts)
+
+        groups, pullback, rest = jax.vjp(grouped, features, has_aux=True)
+        return groups, pullback(cotangent)[0], *rest
+
+    groups, gradient, grid, counts = run(points, features)
+    members = collections.defaultdict(list)
+    for i in np.flatnonzero(mask & (points >= 0).all(1)):
+        members[(batch[i], *(points[i] // 1.5))].append(i)
+    assert list(site_rows(grid)) == sorted(members) and {1, 4} <= set(map(len, members.values()))
+    expected, expected_counts, d_expected = np.zeros((10, 3, 2)), np.zeros(10), np.zeros((40, 2))
+    for row, site in enumerate(sorted(members)):
+        for lane, i in enumerate(members[site][:3]):
+            expected[row, lane], expected_counts[row], d_expected[i] = features[i], lane + 1, cotangent[row, lane]
+    jax.tree.map(assert_equal, (groups, counts, gradient), (expected, expected_counts, d_expected))
+
+
 def test_voxel_borders_use_true_division():
     points = column(np.arange(5000) * 0.3, np.float32)
     for size in (0.3, np.float32(0.3)):
