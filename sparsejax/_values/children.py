@@ -1,12 +1,13 @@
 """A site's children on a finer lattice. Their numbers have the first axis fastest, unlike a window's taps."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from sparsejax._core import arguments, faults
-from sparsejax._core.arguments import INT32_MAX, Array, ArrayLike
+from sparsejax._core.arguments import INT32_MAX, ArrayLike
 from sparsejax._core.faults import Kind, Record
 from sparsejax._core.rows import compact, fit_rows, gather_rows
 from sparsejax._core.site_keys import COORDINATE_LIMIT, Sites
@@ -17,7 +18,7 @@ from sparsejax._values.make_grid import sort_sites
 from sparsejax.backends._settings import Settings
 
 
-def checked_mask(mask: ArrayLike, grid: Grid, window: Window) -> Array:
+def checked_mask(mask: ArrayLike, grid: Grid, window: Window) -> Any:
     """A `mask` argument, which has an entry for each row or for each child."""
     mask = arguments.array("mask", mask)
     if mask.shape not in ((grid.capacity,), (grid.capacity, window.taps)):

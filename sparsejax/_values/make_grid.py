@@ -127,7 +127,7 @@ def _overflow(mask: Array, capacity: int) -> Record:
 
 @eager_jit("batch_size", "settings")
 def sort_sites(
-    coords: jax.Array, batch: jax.Array, mask: jax.Array, batch_size: int, settings: Settings
+    coords: Array, batch: Array, mask: Array, batch_size: int, settings: Settings
 ) -> tuple[Sites, jax.Array, jax.Array]:
     """The distinct sites, the rows in sorted order, and the site of each of those (`N` for padding)."""
     return _kernels.sort_sites(coords, batch, mask, settings=settings, batch_size=batch_size)

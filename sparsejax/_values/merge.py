@@ -1,6 +1,6 @@
 """The one sort-and-merge: from rows that may share a site to a sorted grid, and from their features to its."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -44,7 +44,7 @@ class Merge(NamedTuple):
         slots, counts = _first_slots(self.numbers, self.grid.capacity, most)
         return _grouped(self._padded(features), self.order, self.numbers, slots, self.grid), counts
 
-    def _padded(self, features: Array) -> Array:
+    def _padded(self, features: Array) -> Any:
         return features if len(features) == len(self.order) else fit_rows(features, len(self.order))
 
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from sparsejax._core import arguments, capacities, faults, limits
-from sparsejax._core.arguments import Array, ArrayLike, Ints
+from sparsejax._core.arguments import ArrayLike, Ints
 from sparsejax._core.capacities import Capacity
 from sparsejax._core.tracing import eager_jit, is_concrete
 from sparsejax._core.window import GEOMETRY_LIMIT, Window
@@ -85,7 +85,7 @@ def refine(
 
 
 def _marked_grid(
-    grid: Grid, mask: Array, window: Window, shape: Shape, capacity: int | None, settings: Settings
+    grid: Grid, mask: jax.Array, window: Window, shape: Shape, capacity: int | None, settings: Settings
 ) -> Grid:
     if capacity is None:
         bound, needed = geometry.site_bound(grid, window, True, shape), count_marked(grid, mask)

@@ -10,10 +10,10 @@ from sparsejax._values.tensor import SparseTensor, single_tensor
 
 def integers(name: str, values: object, least: int) -> tuple[int, ...]:
     """One for each stage."""
-    is_vector = isinstance(values, np.ndarray) and values.ndim == 1
-    if not (is_vector or isinstance(values, Sequence)) or isinstance(values, str):
+    values = values.tolist() if isinstance(values, np.ndarray) else values
+    if not isinstance(values, Sequence) or isinstance(values, str):
         raise TypeError(f"{name} must be a sequence of integers; got {values!r}")
-    return tuple(arguments.integer(f"{name}[{i}]", value, least) for i, value in enumerate(values))  # type: ignore[arg-type]
+    return tuple(arguments.integer(f"{name}[{i}]", value, least) for i, value in enumerate(values))
 
 
 def flag(name: str, value: object) -> bool:

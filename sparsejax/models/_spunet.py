@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -80,7 +81,7 @@ class SpUNet(nn.SparseModule):
         down = (arguments.integer("base_channels", base_channels, 1), *channels[:stages])
         up = channels[stages - 1 :][::-1]
         self.conv_input = unit(nn.SubMConv3d, in_features, down[0], 5)
-        self.down, self.enc, self.up, self.dec = (nnx.List[nnx.Module]() for _ in range(4))
+        self.down, self.enc, self.up, self.dec = (nnx.List[Any]() for _ in range(4))
         for s in range(stages):
             self.down.append(unit(nn.SparseConv3d, down[s], down[s + 1], 2, stride=2, indice_key=f"down{s}"))
             self.enc.append(stage(s + 1, down[s + 1], down[s + 1], layers[s]))

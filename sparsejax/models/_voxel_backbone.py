@@ -1,6 +1,7 @@
 """OpenPCDet's residual backbone for detection."""
 
 import functools
+from typing import cast
 
 import jax
 from jax.typing import DTypeLike
@@ -84,7 +85,8 @@ class VoxelResBackbone(nn.SparseModule):
             x: has features `[capacity, in_features]`, and coordinates (z, y, x).
         """
         given, outputs = _checks.voxels(x, self.in_features), {}
-        shape, least = x.grid.spatial_shape, 9 if self.conv_out.layers[0].padding[0] else 25
+        last = cast(nn.SparseConv3d, self.conv_out.layers[0])
+        shape, least = x.grid.spatial_shape, 9 if last.padding[0] else 25
         if shape and shape[0] < least:
             raise ValueError(f"x needs at least {least} cells along z, its first axis; its spatial_shape is {shape}")
         with jax.named_scope(type(self).__name__):
