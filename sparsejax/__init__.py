@@ -13,6 +13,7 @@ from sparsejax._check import check
 from sparsejax._core.capacities import bucket, bucketed
 from sparsejax._core.faults import CapacityError, GridError
 from sparsejax._core.publish import publish as _publish
+from sparsejax._ops.attention import attention
 from sparsejax._ops.batch_norm import batch_norm
 from sparsejax._ops.conv import conv, conv_kernel_grad
 from sparsejax._ops.group_norm import group_norm
@@ -26,6 +27,7 @@ from sparsejax._ops.structure import prune, union_add
 from sparsejax._ops.voxelize import group_points, voxelize
 from sparsejax._values.convert import collate, from_dense, stack, uncollate, unstack
 from sparsejax._values.grid import Grid
+from sparsejax._values.groups import Groups, patch_groups, sample_groups, serialize, window_groups
 from sparsejax._values.make_grid import make_grid
 from sparsejax._values.neighbor_plan import NeighborPlan, neighbor_plan
 from sparsejax._values.plan import Plan, capacity_bound, conv_plan, conv_transpose_plan, submanifold_plan
@@ -48,9 +50,11 @@ __all__ = [
     "CapacityError",
     "Grid",
     "GridError",
+    "Groups",
     "NeighborPlan",
     "Plan",
     "SparseTensor",
+    "attention",
     "available_backends",
     "avg_pool",
     "backend_status",
@@ -82,10 +86,13 @@ __all__ = [
     "neighbor_conv",
     "neighbor_kernel_grad",
     "neighbor_plan",
+    "patch_groups",
     "point_plan",
     "prune",
     "refine",
     "reindex",
+    "sample_groups",
+    "serialize",
     "space_to_channel",
     "sparse_tensor",
     "stack",
@@ -95,6 +102,7 @@ __all__ = [
     "union_add",
     "unstack",
     "voxelize",
+    "window_groups",
 ]
 
 

@@ -51,6 +51,10 @@ class Kind(enum.IntEnum):
     NEIGHBOR = enum.auto()
     TAP = enum.auto()
     SPLITS = enum.auto()
+    NEGATIVE = enum.auto()
+    OFF_CURVE = enum.auto()
+    DEPTH = enum.auto()
+    TOP = enum.auto()
 
 
 _OVERFLOWS = (Kind.CAPACITY, Kind.EDGES)
@@ -71,6 +75,10 @@ _MESSAGES = {
     Kind.NEIGHBOR: "entry {value} of index is negative or not below num_inputs={limit}",
     Kind.TAP: "entry {value} of kernel_index is negative or not below kernel_volume={limit}",
     Kind.SPLITS: "entry {value} of row_splits is wrong: they must start at 0, and not fall or pass the {limit} edges",
+    Kind.NEGATIVE: "row {value} has negative coords, which no curve covers; subtract the least coords first",
+    Kind.OFF_CURVE: "row {value} has coords that are not below 2^{limit}, so depth={limit} is too small for the grid",
+    Kind.DEPTH: "depth must be from 0 to {limit}; got {value}",
+    Kind.TOP: "top is negative for sample {value}",
 }
 
 Record = jax.Array | np.ndarray  # NumPy's while the values that decide it are concrete
@@ -110,7 +118,7 @@ def record(kind: Kind, happened: ArrayLike, value: ArrayLike = 0, limit: ArrayLi
         return xp.where(xp.asarray(happened), fields, NONE)
 
 
-def record_row(kind: Kind, bad: jax.Array | np.ndarray, limit: int = 0) -> Record:
+def record_row(kind: Kind, bad: jax.Array | np.ndarray, limit: ArrayLike = 0) -> Record:
     """A record of the first true row of `bad`, if there is one."""
     return record(kind, bad.any(), bad.argmax(), limit) if len(bad) else NONE
 

@@ -1,5 +1,6 @@
 """What each kernel is: its shapes, its empty case and its derivatives. `backends` has the ways to run it."""
 
+from sparsejax._kernels.attention import attend, attention_change, attention_slopes
 from sparsejax._kernels.convolution import (
     conv,
     convolve,
@@ -27,6 +28,9 @@ __all__ = [
     "Kernel",
     "affine_change",
     "affine_slopes",
+    "attend",
+    "attention_change",
+    "attention_slopes",
     "best_rows",
     "conv",
     "convolve",

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sparsejax._core.band import Band
 from sparsejax._core.edges import Edges, Side
 
 _SOURCES, _TARGETS = (23, 20), (19, 17)  # rows, and active rows
@@ -40,6 +41,14 @@ def listed_edges() -> Edges:
     taps = np.repeat(np.arange(len(_TAP_PAIRS)), _TAP_PAIRS)
     by_source = np.concatenate([np.lexsort((sources, taps)), len(taps) + np.arange(_SPARE_PAIRS)])
     return _edges(rng, sources, targets, _int32(by_source))
+
+
+def band() -> Band:
+    """Shuffled rows with padding, and runs that are short, long and overlapping."""
+    runs = [(0, 1, 1), (1, 71, 70), (40, 110, 39), (110, 133, 23), (133, 133, 9)]  # first, end, and how many see it
+    first, end, sizes = np.transpose(runs)
+    rows = np.random.default_rng(0).permutation(sizes.sum())
+    return Band(_int32(rows), _int32(first.repeat(sizes)), _int32(end.repeat(sizes)), 70)
 
 
 def scattered_rows() -> tuple[jax.Array, jax.Array, jax.Array]:

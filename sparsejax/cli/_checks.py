@@ -115,6 +115,11 @@ def _neighbour_list(plan: sj.Plan) -> Any:
     return _with_gradients(lambda x, k, weights: sj.neighbor_conv(x, k, listed, edge_importance=weights), *arrays)
 
 
+def _attention(plan: sj.Plan) -> Any:
+    attend = functools.partial(sj.attention, groups=sj.window_groups(plan.in_grid, 9))
+    return _with_gradients(attend, *_normal(3, _ROWS, 2, 16))
+
+
 CHECKS = {
     "plans": Check(_plans, 0, _MANY_ROWS),
     "float32": Check(functools.partial(_layer, 20, 48, np.float32), 1e-4),
@@ -124,4 +129,5 @@ CHECKS = {
     "depthwise": Check(functools.partial(_layer, 24, 24, np.float32, groups=24), 1e-4),
     "int8": Check(_int8, 0),
     "list": Check(_neighbour_list, 1e-4),
+    "attention": Check(_attention, 1e-4),
 }

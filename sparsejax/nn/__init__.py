@@ -10,6 +10,7 @@ if importlib.util.find_spec("flax") is None:
     raise ModuleNotFoundError("sparsejax.nn needs Flax: install sparsejax with its extra `flax`", name="flax")
 
 from sparsejax._core.publish import publish as _publish
+from sparsejax.nn._attention import Attention
 from sparsejax.nn._auto_jit import auto_jit
 from sparsejax.nn._base import SparseModule
 from sparsejax.nn._capacities import fit_capacities, get_capacities, set_capacities
@@ -39,6 +40,7 @@ from sparsejax.nn._sequential import Sequential
 from sparsejax.nn._structure import Prune, UnionAdd
 
 __all__ = [
+    "Attention",
     "AvgPool",
     "BatchNorm",
     "GlobalPool",

@@ -140,6 +140,13 @@ BUILDERS = {
     "reindex": lambda x, **backend: sj.reindex(x, x.coords, **backend),
     "space_to_channel": lambda x, **backend: sj.space_to_channel(x, 2, **backend),
     "channel_to_space": lambda x, **backend: sj.channel_to_space(x, 1, mask=x.coords > 0, **backend),
+    "serialize": lambda x, **backend: sj.serialize(x.grid, **backend),
+    "patch_groups": lambda x, **backend: sj.patch_groups(x.grid, 2, **backend),
+    "window_groups": lambda x, **backend: sj.window_groups(x.grid, 2, **backend),
+    "sample_groups": lambda x, **backend: sj.sample_groups(x.grid, **backend),
+    "attention": lambda x, **backend: sj.attention(
+        *[x.features[:, None]] * 3, sj.sample_groups(x.grid, backend="xla"), **backend
+    ),
     "union_add": lambda x, **backend: sj.union_add(x, x, **backend),
     "neighbor_plan": lambda x, **backend: sj.neighbor_plan(
         x.grid.batch, x.grid.batch, [0, 2], num_inputs=1, kernel_volume=1, **backend

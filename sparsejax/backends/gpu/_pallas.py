@@ -16,7 +16,7 @@ from sparsejax._core.edges import Edges
 from sparsejax._core.epilogue import Epilogue
 from sparsejax.backends import reference
 from sparsejax.backends._backend import Call, Table
-from sparsejax.backends.gpu import _launch, _norms, _plans, _schedule, _tiled
+from sparsejax.backends.gpu import _attention, _launch, _norms, _plans, _schedule, _tiled
 from sparsejax.backends.reference._quantised import by_way_of
 
 Result = TypeVar("Result")
@@ -39,6 +39,8 @@ def table(interpret: bool) -> Table:
         reference.normalise: _norms.normalise,
         reference.affine_slopes: _norms.affine_slopes,
         reference.row_slopes: _norms.row_slopes,
+        reference.attend: _attention.attend,
+        reference.attention_slopes: _attention.attention_slopes,
     }
     bound = {definition: functools.partial(function, interpret) for definition, function in functions.items()}
     return bound | {reference.quantised_conv: functools.partial(by_way_of, bound[reference.integer_conv])}

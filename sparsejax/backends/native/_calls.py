@@ -8,6 +8,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from sparsejax._core.affine import Affine, Pair, Statistics
+from sparsejax._core.attention_passes import scale_or_nan
+from sparsejax._core.band import Attended, Band, Heads, mean_slopes
 from sparsejax._core.edges import Edges
 from sparsejax._core.epilogue import ACTIVATIONS, Epilogue
 from sparsejax._core.sample_rows import SampleRows
@@ -35,6 +37,8 @@ def table(isa: str) -> Table:
         reference.normalise: normalise,
         reference.affine_slopes: affine_slopes,
         reference.row_slopes: row_slopes,
+        reference.attend: attend,
+        reference.attention_slopes: attention_slopes,
     }
     return {
         **{definition: functools.partial(function, isa) for definition, function in vectorised.items()},
@@ -181,6 +185,28 @@ def row_slopes(
     return for_features, for_residual if with_residual else None
 
 
+def attend(isa: str, call: Call, heads: Heads, fault: jax.Array, band: Band, *, scale: float) -> Attended:
+    return _run("attend", call.results, *_along(band, heads, fault, scale), isa=isa)
+
+
+def attention_slopes(
+    isa: str,
+    call: Call,
+    cotangent: jax.Array,
+    heads: Heads,
+    attended: Attended,
+    fault: jax.Array,
+    band: Band,
+    *,
+    scale: float,
+) -> Heads:
+    slope = cotangent, attended.log_total, mean_slopes(cotangent, attended)
+    return Heads(
+        _run("query_slopes", call.results.query, *_along(band, heads, fault, scale), *slope, isa=isa),
+        *_run("key_slopes", call.results[1:], *_along(band.transpose(), heads, fault, scale), *slope, isa=isa),
+    )
+
+
 def sort_sites(
     call: Call, coords: jax.Array, batch: jax.Array, mask: jax.Array, *, batch_size: int
 ) -> tuple[Sites, jax.Array, jax.Array]:
@@ -238,6 +264,12 @@ def _mixes_dtypes(call: Call, features: jax.Array, epilogue: Epilogue) -> bool:
 def _edges(edges: Edges) -> list[jax.Array]:
     source, target = edges.source, edges.target
     return [source.slots, source.rows, source.active, target.slots, target.rows, target.active, edges.tap_starts]
+
+
+def _along(band: Band, heads: Heads, fault: jax.Array, scale: float) -> list[jax.Array]:
+    if heads.query.dtype == np.float64:
+        raise Declined
+    return [scale_or_nan(scale, fault, heads), band.rows, band.first, band.end, *heads]
 
 
 def _epilogue(epilogue: Epilogue) -> list[ArrayLike | None]:

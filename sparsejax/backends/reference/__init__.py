@@ -1,6 +1,7 @@
 """The definition of every kernel, in plain JAX. Whatever another backend lacks runs here."""
 
 from sparsejax.backends._backend import Backend, always_available
+from sparsejax.backends.reference._attention import attend, attention_change, attention_slopes
 from sparsejax.backends.reference._conv import conv, edge_dots, feature_grad, integer_conv, kernel_grad
 from sparsejax.backends.reference._link import link
 from sparsejax.backends.reference._neighbors import find_neighbors
@@ -21,6 +22,9 @@ from sparsejax.backends.reference._sites import reach_sites, sort_sites
 __all__ = [
     "affine_change",
     "affine_slopes",
+    "attend",
+    "attention_change",
+    "attention_slopes",
     "best_rows",
     "conv",
     "edge_dots",

@@ -6,7 +6,7 @@ from sparsejax.backends import reference
 from sparsejax.backends._backend import Backend, Table, always_available
 from sparsejax.backends.reference._conv import transposed
 from sparsejax.backends.reference._quantised import by_way_of
-from sparsejax.backends.xla import _conv, _pool
+from sparsejax.backends.xla import _attention, _conv, _pool
 
 _KERNELS: Table = {
     reference.conv: _conv.conv,
@@ -17,6 +17,8 @@ _KERNELS: Table = {
     reference.edge_dots: _conv.edge_dots,
     reference.max_pool: _pool.max_pool,
     reference.unpool: _pool.unpool,
+    reference.attend: _attention.attend,
+    reference.attention_slopes: _attention.attention_slopes,
 }
 
 BACKEND = Backend("xla", always_available, lambda: _KERNELS, fallback=reference.BACKEND, automatic=True)

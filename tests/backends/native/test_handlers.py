@@ -70,6 +70,12 @@ SOUND = {
         dict(features=floats(3, 2), fault=ints(3), **EDGES),
         {"isa": "portable"},
     ),
+    "attend": (
+        {"out": floats(3, 2, 4), "log_total": floats(3, 2)},
+        {"scale": floats(), "rows": SLOTS, "first": SLOTS, "end": SLOTS + 1}
+        | {name: floats(3, 2, 4) for name in ("query", "key", "value")},
+        {"isa": "portable"},
+    ),
     "sort_sites": (
         dict(**GRID, count=ints(), order=ints(3), numbers=ints(3)),
         {"coords": ints(3, 1), "batch": ints(3), "mask": np.ones(3, bool)},
@@ -108,6 +114,8 @@ def test_the_sound_calls_run(handler):
 @pytest.mark.parametrize(
     ("handler", "changes", "message"),
     [
+        ("attend", {"key": floats(3, 2, 3)}, "do not fit"),
+        ("attend", {"end": ints(2)}, "do not fit"),
         ("conv", {"groups": 0}, "groups must divide"),
         ("conv", {"groups": 3}, "groups must divide"),
         ("conv", {"activation": 3}, "activation is unknown"),

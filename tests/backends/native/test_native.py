@@ -17,6 +17,7 @@ import sparsejax as sj
 from sparsejax.backends import native
 from sparsejax.backends._registry import registered
 from sparsejax.backends.native import _calls, _library
+from support.attention import check_attention
 from support.checks import UNIT, check_against_oracle, check_integers, check_lists, check_pools
 from support.norms import check_norm, padded_grid
 from support.oracle import assert_equal, column, integer_conv, normal, random_sites
@@ -46,6 +47,8 @@ def test_each_instruction_set(instruction_set, rng):
             check_against_oracle(rng, plan, 19, 21, dtype=dtype)
             check_pools(rng, plan, 19, dtype, ["max"])
     check_lists(rng, None, 19, 21)
+    check_attention(rng, 200, 70, 2, 19)
+    check_attention(rng, 30, 9, 1, 4, np.float16)
     check_norm(rng, padded_grid(rng), 35, 5, True, "relu", jnp.bfloat16)
     for channels in [(7, 83, 1, "h_swish"), (70, 16, 1, None), (6, 51, 3, "identity"), (19, 19, 19, "relu")]:
         check_integers(rng, plan, *channels)
@@ -108,7 +111,8 @@ x, k = (rng.standard_normal(shape, np.float32) for shape in [(len(coords), 24), 
 plan = sj.submanifold_plan(sj.make_grid(coords), 3)
 def layer(x, k):
     y = sj.SparseTensor(sj.conv(x, k, plan, backend="native"), plan.out_grid)
-    return sj.group_norm(sj.batch_norm(y, residual=x, activation="relu")[0], 3).features
+    y = sj.group_norm(sj.batch_norm(y, residual=x, activation="relu")[0], 3).features.reshape(-1, 2, 12)
+    return sj.attention(y, y, y, sj.window_groups(plan.out_grid, 6))
 out, pullback = jax.vjp(layer, x, k)
 print(hashlib.sha256(b"".join(np.asarray(a).tobytes() for a in jax.tree.leaves((plan, out, pullback(out))))).digest())
 """

@@ -16,6 +16,7 @@ import sparsejax as sj
 from benchmarks import launches, offline
 from benchmarks.offline import GPUS
 from sparsejax import models, nn, quant
+from support.attention import both_passes
 from support.operations import OPERATIONS, apply
 
 PTXAS = next(file.locate() for file in importlib.metadata.files("nvidia-cuda-nvcc") if file.name == "ptxas")
@@ -167,6 +168,24 @@ def test_neighbour_lists_with_every_gradient(compile_for, capability, dtype, bac
     _, modules = compile_for(capability, jax.grad(loss), arrays, plan)
     for kernel in (*KERNELS, "sparsejax_pair_dots"):
         assert any("mma" in body for body in entries(modules, kernel)) == (backend is None)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "depth"),
+    [
+        (80, "bfloat16", 16),
+        (86, "float16", 128),
+        (90, "bfloat16", 64),
+        (90, "float32", 16),
+        (100, "bfloat16", 32),
+        (120, "float32", 64),
+    ],
+)
+def test_attention(compile_for, capability, dtype, depth):
+    groups = jax.eval_shape(lambda c: sj.patch_groups(sj.make_grid(c), 1024), np.zeros((100_000, 3), np.int32))
+    rows = jax.ShapeDtypeStruct((100_000, 4, depth), dtype)
+    _, modules = compile_for(capability, both_passes, [rows] * 3, rows, groups)
+    assert ["mma" in body for body in entries(modules, "sparsejax_fold_band")] == [True] * 3
 
 
 def test_a_point_layer_with_its_search(compile_for):

@@ -23,6 +23,7 @@ from sparsejax.backends._registry import registered
 from sparsejax.backends._settings import requested_settings
 from sparsejax.backends.gpu import PALLAS_INTERPRET, _launch
 from support import ptx
+from support.attention import check_attention
 from support.checks import check_against_oracle, check_integers, check_lists, check_pools
 from support.gpu_cases import AWKWARD_PLANS, check_plans
 from support.oracle import assert_close, normal, random_sites
@@ -156,6 +157,8 @@ CASES = {
     "group norm": norm(functools.partial(sj.group_norm, num_groups=4), np.float32),
     "running statistics": examples_of(_kernels.follow_statistics),
     "a residual": examples_of(_kernels.conv, lambda *operands: operands[3].residual is not None),
+    "attention": lambda rng: check_attention(rng, 150, 50, 2, 5),
+    "attention in bfloat16": lambda rng: check_attention(rng, 100, 70, 1, 32, jnp.bfloat16),
     "scrambled plan": scrambled,
 }
 
@@ -178,7 +181,7 @@ def test_the_cases_launch_every_kernel(monkeypatch, rng):
     monkeypatch.setattr(blocks, "call", call)
     jax.clear_caches()
     with sj.default_backend("pallas-interpret"):
-        for name in ("plans out of range", "max pool", "list", "batch norm", "running statistics"):
+        for name in ("plans out of range", "max pool", "list", "batch norm", "running statistics", "attention"):
             CASES[name](rng)
     nodes = [(path.name, node) for path in folder.glob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
     calls = {

@@ -46,6 +46,7 @@ struct Grid {
 
 struct Kernels;
 
+void run_attention_cases(const Kernels&);
 void run_norm_cases(const Kernels&);
 void run_plan_cases();
 void replay_fuzz_inputs();

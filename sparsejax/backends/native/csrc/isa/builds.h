@@ -5,6 +5,7 @@
 // on. Inline functions that the linker merges across files are then always the baseline version.
 #include <algorithm>
 #include <atomic>
+#include <cfloat>
 #include <cstdint>
 #include <cstring>
 #include <mutex>

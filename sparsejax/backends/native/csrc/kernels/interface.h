@@ -97,6 +97,26 @@ struct Affine {
   double epsilon;
 };
 
+// The slots that each slot attends to, as in _core/band.py. No index in it is trusted.
+struct BandProblem {
+  Side order;                  // it has no `slots`
+  const int32_t *first, *end;  // [capacity]
+  int64_t heads, depth;
+  Dtype dtype;  // of at most 32 bits
+  float scale;
+};
+
+// Each is [capacity, heads, depth].
+struct Heads {
+  const void *query, *key, *value;
+};
+
+// What the backward passes know of each query.
+struct AttentionSlope {
+  const void* cotangent;          // [capacity, heads, depth]
+  const float *log_total, *mean;  // [capacity, heads]
+};
+
 // It takes int8 codes, or floats of at most 32 bits with the `gains [inputs]` that make codes of them. Those get a
 // float's epilogue, and cannot be depthwise.
 using IntegerKernel = void (*)(const Problem&, const void* features, const float* gains, const int8_t* kernel,
@@ -121,6 +141,12 @@ struct Kernels {
   // It may be given no `for_residual`.
   void (*row_slopes)(const RowProblem&, const Affine&, const void* cotangent, const void* of_mean,
                      const void* of_spread, void* for_features, void* for_residual, const Workers&);
+
+  void (*attend)(const BandProblem&, const Heads&, void* out, float* log_total, const Workers&);
+  void (*query_slopes)(const BandProblem&, const Heads&, const AttentionSlope&, void* for_query, const Workers&);
+  // It takes the transposed band.
+  void (*key_slopes)(const BandProblem&, const Heads&, const AttentionSlope&, void* for_key, void* for_value,
+                     const Workers&);
 };
 
 }  // namespace sparsejax

@@ -1,0 +1,86 @@
+"""Walks along a band in Pallas: each block of slots folds the blocks of those that it sees, one head at a time."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from pallas_kernels.pallas import blocks
+
+Blocks = Sequence[jax.Array]
+DEEPEST = 128  # the sums of a deeper head do not fit in registers
+_OWN_SLOTS = 64
+
+
+def fold_band(
+    rows: jax.Array,
+    first: jax.Array,
+    end: jax.Array,
+    scale: jax.Array,
+    own: Blocks,
+    other: Blocks,
+    *,
+    start: Callable[[jax.Array], Blocks],
+    step: Callable[[jax.Array, Blocks, Blocks, Blocks, jax.Array], Blocks],
+    finish: Callable[[jax.Array, Blocks], Blocks],
+    out: Sequence[jax.ShapeDtypeStruct],
+    interpret: bool = False,
+) -> Blocks:
+    """Slot `i` holds `rows[i]`, and sees the slots from `first[i]` to before `end[i]`. If there are none it gets zeros.
+
+    The arrays of `own`, `other` and `out` are `[rows, heads, depth]` or `[rows, heads]`. The functions see blocks
+    `[slots, depth]` or `[slots]`: `start(zeros)`, `step(scale, sums, own, other, seen)` and `finish(scale, sums)`.
+    """
+    size, heads, depth = own[0].shape
+    width = max(pl.next_power_of_2(depth), 16)
+    row_bytes = width * own[0].dtype.itemsize
+    other_slots, warps = 64 if row_bytes <= 64 else 32 if row_bytes <= 128 else 16, 4 if row_bytes <= 256 else 8
+
+    def program(
+        rows_ref: Any, first_ref: Any, end_ref: Any, scale_ref: Any, ours: Any, theirs: Any, *outs: Any
+    ) -> None:
+        slots, head = blocks.span(pl.program_id(0), _OWN_SLOTS, size), pl.program_id(1)
+        columns, scale = blocks.span(0, width, depth, head * depth), scale_ref[0]
+
+        def rows_in(slots: blocks.Span) -> blocks.Span:
+            return blocks.row_span(blocks.load_vector(rows_ref, slots, -1), size)
+
+        def entries(rows: blocks.Span) -> blocks.Span:
+            return rows._replace(indices=rows.indices * heads + head)
+
+        def load(refs: Any, rows: blocks.Span) -> Blocks:
+            return [
+                blocks.load(ref, rows, columns) if len(ref.shape) == 2 else blocks.load_vector(ref, entries(rows), 0)
+                for ref in refs
+            ]
+
+        firsts, ends = (blocks.load_vector(ref, slots, 0) for ref in (first_ref, end_ref))
+        active, own_rows = firsts < ends, rows_in(slots)
+        begin = jnp.clip(first_ref[pl.program_id(0) * _OWN_SLOTS], 0, size)
+        count = jnp.clip(ends.max(), begin, size) - begin
+        own_blocks = load(ours, own_rows.only(active))
+
+        def add(number: jax.Array, sums: Blocks) -> Blocks:
+            others = blocks.span(number, other_slots, count, begin)
+            seen = (others.indices[None] >= firsts[:, None]) & (others.indices[None] < ends[:, None])
+            return step(scale, sums, own_blocks, load(theirs, rows_in(others)), seen)
+
+        steps = blocks.divide(count + other_slots - 1, other_slots)[0]
+        sums = blocks.repeat(steps, add, start(jnp.zeros((_OWN_SLOTS, width), scale.dtype)))
+        for ref, block in zip(outs, finish(scale, sums), strict=True):
+            if block.ndim == 2:
+                blocks.store(ref, own_rows, columns, jnp.where(active[:, None], block, jnp.zeros_like(block)))
+            else:
+                blocks.store_vector(ref, entries(own_rows), jnp.where(active, block, jnp.zeros_like(block)))
+
+    shapes = [jax.eval_shape(_flat, each) for each in out]
+    run = blocks.call(program, "fold_band", shapes, (pl.cdiv(size, _OWN_SLOTS), heads), interpret, warps, 2)
+    results = run(rows, first, end, scale[None], list(map(_flat, own)), list(map(_flat, other)))
+    return [each.reshape(like.shape) for each, like in zip(results, out, strict=True)]
+
+
+def _flat(array: jax.Array) -> jax.Array:
+    """Without an axis of heads."""
+    return array.reshape(len(array), -1) if array.ndim == 3 else array.ravel()

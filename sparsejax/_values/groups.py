@@ -1,0 +1,209 @@
+"""Groups of rows that attend to each other: patches along a curve, windows and whole samples."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from sparsejax._core import arguments, curves, faults
+from sparsejax._core.arguments import ArrayLike, Ints
+from sparsejax._core.band import Band
+from sparsejax._core.faults import Kind, Record
+from sparsejax._core.pytree import PyTree
+from sparsejax._core.rows import clipped_rows
+from sparsejax._core.site_keys import COORDINATE_LIMIT
+from sparsejax._core.tracing import eager_jit, is_concrete
+from sparsejax._values.grid import Grid, single_grid, with_fault
+from sparsejax._values.make_grid import sort_sites
+from sparsejax.backends._settings import Settings, requested_settings
+
+
+class Groups(PyTree):
+    """Which rows of a grid each row attends to. Build one with `patch_groups`, `window_groups` or `sample_groups`.
+
+    It is an immutable pytree of a few numbers for each row, and serves any number of layers on its grid. A group never
+    holds rows of two samples.
+
+    Attributes:
+        grid: the sites, with any fault that was recorded while grouping them.
+    """
+
+    grid: Grid
+    _band: Band
+
+    @property
+    def ok(self) -> jax.Array:
+        """bool `[]`: false if the grid has a fault, which `check` raises."""
+        return self.grid.ok
+
+    def __repr__(self) -> str:
+        return f"Groups(grid={self.grid})"
+
+
+def serialize(grid: Grid, order: str = "z", *, depth: ArrayLike | None = None, backend: str | None = None) -> jax.Array:
+    """Puts the rows in order: by sample, and within each along a space-filling curve.
+
+    Args:
+        grid: sites with no negative coordinate.
+        order: `"z"` or `"hilbert"`, or `"z-trans"` or `"hilbert-trans"` to exchange the first two axes.
+        depth: the curve fills `2**depth` cells on each axis. It is an integer, which may be traced, of at most 30, and
+            `batch_size` such cubes may hold 2^60 cells. By default it is the bit length of one more than the batch's
+            greatest coordinate. Hilbert's curve turns with the depth, so give one to make samples independent.
+        backend: a key of `backend_status()`. Every backend gives the same order.
+
+    Returns:
+        int32 `[capacity]`, every row once, with the padding last. An array cannot record a fault, so after one every
+        entry is `capacity`, which is no row and for which `SparseTensor.gather` gives NaN. `patch_groups` records it.
+
+    Raises:
+        GridError: a coordinate is negative, or not below `2**depth`.
+
+    Example:
+        >>> grid = sj.make_grid([[0, 0], [0, 1], [1, 0], [1, 1]])
+        >>> sj.serialize(grid, "z").tolist(), sj.serialize(grid, "hilbert", depth=1).tolist()
+        ([0, 1, 2, 3], [0, 1, 3, 2])
+    """
+    return _rows_unless_faulty(*_along_curve(grid, order, depth, requested_settings(backend)))
+
+
+def patch_groups(
+    grid: Grid, size: int, *, order: str = "z", depth: ArrayLike | None = None, backend: str | None = None
+) -> Groups:
+    """Cuts each sample into runs of `size` rows along a curve, as Point Transformer V3 does.
+
+    A sample with fewer rows is one patch. If some rows are left over, they attend to the sample's last `size` rows.
+
+    Args:
+        grid: sites with no negative coordinate.
+        size: the rows in a patch.
+        order, depth: the curve, as for `serialize`.
+        backend: a key of `backend_status()`. Every backend builds the same groups.
+
+    Raises:
+        GridError: a coordinate is negative, or not below `2**depth`. If that is traced, the groups record it instead.
+
+    Example:
+        >>> groups = sj.patch_groups(sj.make_grid([[0], [1], [2]]), 2)
+        >>> values = np.float32([2, 4, 8]).reshape(3, 1, 1)
+        >>> sj.attention(0 * values, values, values, groups).ravel().tolist()  # with equal scores, a mean
+        [3.0, 3.0, 6.0]
+    """
+    size = arguments.integer("size", size, 1)
+    rows, grid = _along_curve(grid, order, depth, requested_settings(backend))
+    return Groups(grid, _patches(rows, grid, min(size, grid.capacity)))
+
+
+def window_groups(grid: Grid, window: Ints, *, shift: Ints = 0, backend: str | None = None) -> Groups:
+    """Groups the sites of a sample that have the same `(coords + shift) // window`, however many they are.
+
+    Args:
+        grid: the sites.
+        window: the cells on each side of a window: an int, or one for each axis.
+        shift: an int, or one for each axis. Half a window gives the shifted windows of a Swin transformer.
+        backend: a key of `backend_status()`. Every backend builds the same groups.
+
+    Example:
+        >>> groups = sj.window_groups(sj.make_grid([[0], [1], [2]]), 2, shift=1)
+        >>> values = np.float32([2, 4, 8]).reshape(3, 1, 1)
+        >>> sj.attention(0 * values, values, values, groups).ravel().tolist()
+        [2.0, 6.0, 6.0]
+    """
+    ndim = single_grid("grid", grid).ndim
+    sides = arguments.per_axis("window", window, ndim, 1, COORDINATE_LIMIT)
+    shifts = arguments.per_axis("shift", shift, ndim, -arguments.INT32_MAX)
+    offsets = tuple(each % side for each, side in zip(shifts, sides, strict=True))  # which cannot overflow
+    return Groups(grid, _windows(grid, sides, offsets, requested_settings(backend)))
+
+
+def sample_groups(grid: Grid, *, backend: str | None = None) -> Groups:
+    """Makes each whole sample one group. Attention's time then grows with the square of a sample's rows.
+
+    Args:
+        grid: the sites.
+        backend: a key of `backend_status()`. Every backend builds the same groups.
+    """
+    return Groups(grid, _samples(single_grid("grid", grid), requested_settings(backend)))
+
+
+def single_groups(name: str, groups: object) -> Groups:
+    checked = arguments.instance(name, groups, Groups)
+    single_grid(name, checked.grid)
+    arguments.own_dtypes(name, {np.int32: checked._band})
+    return checked
+
+
+def default_depth(grid: Grid) -> jax.Array:
+    return jnp.minimum(32 - lax.clz(grid.coords.max(initial=0) + 1), curves.deepest(grid.ndim, grid.batch_size))
+
+
+def one_of(choices: Sequence[Groups], number: jax.Array) -> Groups:
+    """Chooses by a traced number among patches that differ only in their order, and so not in any fault."""
+    bands = (each._band for each in choices)
+    return Groups(choices[0].grid, jax.tree.map(lambda *arrays: lax.select_n(number, *arrays), *bands))
+
+
+def _along_curve(grid: Grid, order: str, depth: ArrayLike | None, settings: Settings) -> tuple[jax.Array, Grid]:
+    """The rows in order, and the grid with any fault of the curve's."""
+    single_grid("grid", grid)
+    order = arguments.choice("order", order, curves.ORDERS)
+    if depth is not None and is_concrete(depth):
+        depth = np.int32(arguments.integer("depth", depth, 0, curves.deepest(grid.ndim, grid.batch_size)))
+    elif depth is not None:
+        depth = arguments.integers("depth", depth, ())
+    rows, fault = _sorted_by_place(grid, depth, order, settings)
+    return rows, with_fault(grid, faults.report(fault, inherited=grid._fault))
+
+
+@eager_jit("order", "settings")
+def _sorted_by_place(grid: Grid, depth: ArrayLike | None, order: str, settings: Settings) -> tuple[jax.Array, Record]:
+    levels = curves.deepest(grid.ndim, grid.batch_size)
+    depth = default_depth(grid) if depth is None else jnp.asarray(depth)
+    used = jnp.clip(depth, 0, levels)
+    fault = faults.first(
+        faults.record(Kind.DEPTH, used != depth, depth, levels),
+        faults.record_row(Kind.NEGATIVE, grid.mask & (grid.coords < 0).any(1)),
+        faults.record_row(Kind.OFF_CURVE, grid.mask & (grid.coords >> used > 0).any(1), used),
+    )
+    places = curves.places(grid.coords & ((1 << used) - 1), used, order, levels)
+    return sort_sites(places, grid.batch, grid.mask, grid.batch_size, settings)[1], jnp.asarray(fault)
+
+
+@eager_jit()
+def _rows_unless_faulty(rows: jax.Array, grid: Grid) -> jax.Array:
+    return jnp.where(grid._fault[0] == 0, rows, len(rows))
+
+
+@eager_jit("size")
+def _patches(rows: jax.Array, grid: Grid, size: int) -> Band:
+    if not size:
+        return Band(rows, rows + 0, rows + 0, 0)
+    samples = _runs(rows, clipped_rows(grid.batch, rows), grid.count, size)
+    place = jnp.arange(len(rows), dtype=jnp.int32) - samples.first
+    spare = jnp.maximum(samples.end - samples.first - size, 0)
+    first = samples.first + jnp.minimum(place - place % size, spare)
+    return Band(rows, first, first + jnp.minimum(samples.end - first, size), size)
+
+
+@eager_jit("sides", "offsets", "settings")
+def _windows(grid: Grid, sides: tuple[int, ...], offsets: tuple[int, ...], settings: Settings) -> Band:
+    cells = (grid.coords + np.array([offsets], np.int32)) // np.array([sides], np.int32)
+    _, rows, numbers = sort_sites(cells, grid.batch, grid.mask, grid.batch_size, settings)
+    return _runs(rows, numbers, grid.count, math.prod(sides))
+
+
+@eager_jit("settings")
+def _samples(grid: Grid, settings: Settings) -> Band:
+    _, rows, numbers = sort_sites(jnp.zeros_like(grid.coords[:, :1]), grid.batch, grid.mask, grid.batch_size, settings)
+    return _runs(rows, numbers, grid.count, grid.capacity)
+
+
+def _runs(rows: jax.Array, labels: jax.Array, count: jax.Array, widest: int) -> Band:
+    """The band in which each of the first `count` slots sees the run of slots that have its label."""
+    slots = jnp.arange(len(rows), dtype=jnp.int32)
+    starts = (slots == 0) | (labels != jnp.roll(labels, 1)) | (slots >= count)
+    first = lax.cummax(jnp.where(starts, slots, 0))
+    end = lax.cummin(jnp.where(jnp.roll(starts, -1), slots + 1, len(rows)), reverse=True)
+    return Band(rows, jnp.minimum(first, count), jnp.minimum(end, count), min(widest, len(rows)))

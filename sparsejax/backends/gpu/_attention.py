@@ -1,0 +1,57 @@
+"""Attention's passes, walked by a Pallas program."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+
+from pallas_kernels.pallas.band import DEEPEST, fold_band
+from sparsejax._core.attention_passes import Blocks, Pass, Scoring, attend_by, slopes_by
+from sparsejax._core.band import Attended, Band, Heads
+from sparsejax.backends._backend import Call, Declined
+from sparsejax.backends.gpu._launch import launch
+
+_MOST_HEADS = 2**16 - 1  # a launch's second axis
+
+
+def attend(interpret: bool, call: Call, heads: Heads, fault: jax.Array, band: Band, *, scale: float) -> Attended:
+    return attend_by(functools.partial(_walk, interpret, call), call.results, heads, fault, band, scale)
+
+
+def attention_slopes(
+    interpret: bool,
+    call: Call,
+    cotangent: jax.Array,
+    heads: Heads,
+    attended: Attended,
+    fault: jax.Array,
+    band: Band,
+    *,
+    scale: float,
+) -> Heads:
+    walk = functools.partial(_walk, interpret, call)
+    return slopes_by(walk, call.results, cotangent, heads, attended, fault, band, scale)
+
+
+def _walk(
+    interpret: bool,
+    call: Call,
+    steps: Pass,
+    band: Band,
+    scale: jax.Array,
+    own: Blocks,
+    other: Blocks,
+    out: Sequence[jax.ShapeDtypeStruct],
+) -> Blocks:
+    _, heads, depth = own[0].shape
+    if depth > DEEPEST or heads > _MOST_HEADS:
+        raise Declined
+    return launch(
+        fold_band,
+        *(band.rows, band.first, band.end, scale, own, other),
+        start=steps.start,
+        step=lambda scale, *blocks: steps.step(Scoring(scale, call.precision), *blocks),
+        finish=lambda scale, sums: steps.finish(Scoring(scale, call.precision), sums),
+        out=out,
+        interpret=interpret,
+    )

@@ -1,0 +1,78 @@
+// XLA's entry points to attention. native/_calls.py lists their operands.
+#include "ffi/binding.h"
+#include "isa/builds.h"
+
+namespace sparsejax {
+namespace {
+
+// One sample of a call, with checked views of its buffers. The operands start with a scale, a band and the heads.
+class BandCall {
+ public:
+  BandCall(const Sample& sample, Operands operands, const Buffer& result)
+      : sample_(sample), stored_(result.element_type()) {
+    require(!is_absent(result), "a size is zero");
+    auto part = [&](size_t i) { return operand(operands, i); };
+    const int64_t capacity = last(part(1)), heads = result.dimensions()[sample.leading + 1];
+    problem = {{nullptr, sample.of<int32_t>(part(1), {capacity}), capacity},
+               sample.of<int32_t>(part(2), {capacity}),
+               sample.of<int32_t>(part(3), {capacity}),
+               heads,
+               last(result),
+               dtype_of(result),
+               *static_cast<float*>(sample.of(part(0), ffi::F32, {}))};
+    inputs = {rows(part(4)), rows(part(5)), rows(part(6))};
+  }
+
+  BandProblem problem;
+  Heads inputs;
+
+  void* rows(const Buffer& buffer) const {
+    return sample_.of(buffer, stored_, {problem.order.capacity, problem.heads, problem.depth});
+  }
+  float* numbers(const Buffer& buffer) const {
+    return static_cast<float*>(sample_.of(buffer, ffi::F32, {problem.order.capacity, problem.heads}));
+  }
+  AttentionSlope slope(Operands operands) const {
+    return {rows(operand(operands, 7)), numbers(operand(operands, 8)), numbers(operand(operands, 9))};
+  }
+
+ private:
+  const Sample& sample_;
+  const ffi::DataType stored_;
+};
+
+ffi::Error attend_handler(ffi::ThreadPool pool, Operands operands, Output out, Output log_total, std::string_view isa) {
+  return for_each_sample(pool, {*out, *log_total}, 3, [&](const Sample& sample, const Workers& workers) {
+    const BandCall call(sample, operands, *out);
+    kernels_for(isa).attend(call.problem, call.inputs, call.rows(*out), call.numbers(*log_total), workers);
+  });
+}
+
+ffi::Error query_slopes_handler(ffi::ThreadPool pool, Operands operands, Output for_query, std::string_view isa) {
+  return for_each_sample(pool, {*for_query}, 3, [&](const Sample& sample, const Workers& workers) {
+    const BandCall call(sample, operands, *for_query);
+    kernels_for(isa).query_slopes(call.problem, call.inputs, call.slope(operands), call.rows(*for_query), workers);
+  });
+}
+
+ffi::Error key_slopes_handler(ffi::ThreadPool pool, Operands operands, Output for_key, Output for_value,
+                              std::string_view isa) {
+  return for_each_sample(pool, {*for_key, *for_value}, 3, [&](const Sample& sample, const Workers& workers) {
+    const BandCall call(sample, operands, *for_key);
+    kernels_for(isa).key_slopes(call.problem, call.inputs, call.slope(operands), call.rows(*for_key),
+                                call.rows(*for_value), workers);
+  });
+}
+
+}  // namespace
+}  // namespace sparsejax
+
+#pragma GCC visibility push(default)
+
+using sparsejax::with_isa;
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_attend, sparsejax::attend_handler, (with_isa<0, 2>()));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_query_slopes, sparsejax::query_slopes_handler, (with_isa<0, 1>()));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_key_slopes, sparsejax::key_slopes_handler, (with_isa<0, 2>()));
+
+#pragma GCC visibility pop

@@ -1,0 +1,125 @@
+"""The attention layer."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
+
+from sparsejax._core import arguments
+from sparsejax._core.dtypes import accumulator_dtype
+from sparsejax._core.rows import clipped_rows
+from sparsejax._ops.attention import attention
+from sparsejax._values.grid import Grid, finish_rows, same_sites, with_fault
+from sparsejax._values.groups import Groups, sample_groups, single_groups
+from sparsejax._values.tensor import SparseTensor
+from sparsejax.nn._base import SparseModule, scoped, tensor_argument
+
+
+class Attention(SparseModule):
+    """Self-attention with several heads, within groups of rows.
+
+    It has two `nnx.Linear`s. `qkv` gives the queries, keys and values, in columns laid out `[3, heads, depth]`, and
+    `proj` mixes the heads' results.
+
+    Args:
+        features: the channels of the input and the output.
+        num_heads: it must divide `features`. A head's depth is the quotient.
+        qkv_bias: whether `qkv` has a bias.
+        scale: multiplies the scores, by default `1 / sqrt(depth)`.
+        rotary: whether to turn queries and keys by their coordinates, so that scores depend on the offset between two
+            sites. Each axis in turn gets `n = depth // (2 * ndim)` pairs of neighbouring channels, of which pair `i`
+            turns by `coordinate / rotary_base ** (i / n)`. Any other channels stay as they are.
+        rotary_base: see `rotary`.
+        dtype: the dtype to compute in. By default, the promoted dtype of the input and the parameters.
+        param_dtype: the dtype of the parameters.
+        precision: of the matrix products, as in `jax.lax.dot`.
+        rngs: the `nnx.Rngs` that initialise the parameters.
+
+    Example:
+        >>> x = sj.sparse_tensor(np.ones((3, 8), "f"), [[0], [1], [4]])
+        >>> layer = nn.Attention(8, 2, rngs=nnx.Rngs(0))
+        >>> nnx.eval_shape(lambda layer: layer(x, sj.window_groups(x.grid, 4)).features, layer).shape
+        (3, 8)
+    """
+
+    def __init__(
+        self,
+        features: int,
+        num_heads: int,
+        *,
+        qkv_bias: bool = True,
+        scale: float | None = None,
+        rotary: bool = False,
+        rotary_base: float = 10_000.0,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: lax.PrecisionLike = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.features = arguments.integer("features", features, 1)
+        self.num_heads = arguments.integer("num_heads", num_heads, 1)
+        if features % num_heads:
+            raise ValueError(f"num_heads={num_heads} must divide features={features}")
+        self.scale = None if scale is None else arguments.number("scale", scale, -math.inf)
+        self.rotary, self.rotary_base = bool(rotary), arguments.number("rotary_base", rotary_base, 1)
+        self.precision = precision
+
+        def linear(outputs: int, use_bias: bool) -> nnx.Linear:
+            return nnx.Linear(
+                self.features,
+                outputs,
+                use_bias=use_bias,
+                dtype=None if dtype is None else arguments.float_dtype("dtype", dtype),
+                param_dtype=arguments.float_dtype("param_dtype", param_dtype),
+                precision=precision,  # type: ignore[arg-type]
+                rngs=rngs,
+            )
+
+        self.qkv, self.proj = linear(3 * self.features, qkv_bias), linear(self.features, True)
+
+    @scoped
+    def __call__(self, x: SparseTensor, groups: Groups | None = None) -> SparseTensor:
+        """Features `[capacity, features]` on the grid of `x`, with its kept plans.
+
+        Args:
+            x: has features `[capacity, features]`.
+            groups: of the sites of `x`, in the same rows. By default each whole sample is a group.
+
+        Raises:
+            GridError: the groups are of another grid. If only traced values show that, the result records it instead.
+        """
+        x = tensor_argument(x, self.features, "features")
+        groups = sample_groups(x.grid) if groups is None else single_groups("groups", groups)
+        grid = with_fault(x.grid, same_sites(x.grid, groups.grid, "x and groups"))
+        x = x if grid is x.grid else SparseTensor(x.features, grid, x.plans)
+        shape = grid.capacity, self.num_heads, self.features // self.num_heads
+        columns = self.qkv(finish_rows(x.features, grid))  # zeros in the padding suit a linear layer
+        query, key, value = (each.reshape(shape) for each in jnp.split(columns, 3, axis=1))
+        if self.rotary:
+            query, key = (_rotated(each, grid, self.rotary_base) for each in (query, key))
+        mixed = attention(query, key, value, groups, scale=self.scale, precision=self.precision)
+        return x.with_features(finish_rows(self.proj(mixed.reshape(x.shape)), grid))
+
+
+def _rotated(heads: jax.Array, grid: Grid, base: float) -> jax.Array:
+    """`[capacity, heads, depth]`, with pairs of channels turned by the coordinates."""
+    rows, count, depth = heads.shape
+    pairs, dtype = depth // (2 * grid.ndim), accumulator_dtype(heads.dtype)
+    if not pairs:
+        raise ValueError(
+            f"rotary needs two channels for each of {grid.ndim} axes, but features // num_heads is {depth}"
+        )
+    # Only offsets matter, and far from the origin a float would lose them.
+    corners = jax.ops.segment_min(grid.coords, jnp.where(grid.mask, grid.batch, grid.batch_size), grid.batch_size)
+    positions = jnp.where(grid.mask[:, None], grid.coords - clipped_rows(corners, grid.batch), 0).astype(dtype)
+    frequencies = (base ** -(np.arange(pairs) / pairs)).astype(dtype)
+    angles = (positions[:, :, None] * frequencies[None, None]).reshape(rows, 1, grid.ndim * pairs)
+    turning = 2 * grid.ndim * pairs
+    even, odd = jnp.unstack(heads[..., :turning].astype(dtype).reshape(rows, count, turning // 2, 2), axis=3)
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    turned = jnp.stack([even * cos - odd * sin, even * sin + odd * cos], 3).reshape(rows, count, turning)
+    return jnp.concatenate([turned.astype(heads.dtype), heads[..., turning:]], 2)

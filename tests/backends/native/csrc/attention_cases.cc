@@ -1,0 +1,106 @@
+// Attention's kernels against sums taken a number at a time.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "numbers.h"
+
+namespace sparsejax {
+namespace {
+
+// Shuffled rows in groups of `size`, and then padding. Such a band is its own transpose.
+struct Groups {
+  Integers rows, first, end;
+
+  Groups(int used, int padding, int size) : rows(used + padding), first(rows.size(), used), end(first) {
+    std::iota(rows.begin(), rows.end(), 0);
+    std::shuffle(rows.begin(), rows.end(), generator);
+    for (int slot = 0; slot < used; ++slot)
+      first[slot] = slot / size * size, end[slot] = std::min(first[slot] + size, used);
+  }
+
+  void scramble() {
+    const int size = static_cast<int>(rows.size());
+    for (Integers* indices : {&rows, &first, &end}) {
+      for (int32_t& index : *indices) index = draw(0, 9) ? draw(-2, size + 2) : draw(0, 1) ? INT32_MAX : INT32_MIN;
+    }
+  }
+};
+
+bool is_near(const Numbers& found, const std::vector<double>& expected) {
+  for (size_t i = 0; i < expected.size(); ++i) {
+    const bool is_wide = found.dtype == Dtype::kFloat32;
+    uint32_t bits = 0;
+    std::memcpy(&bits, &found.bytes[i * (is_wide ? 4 : 2)], is_wide ? 4 : 2);
+    if (!is_wide) bits <<= 16;
+    float value;
+    std::memcpy(&value, &bits, 4);
+    if (!(std::abs(value - expected[i]) < (is_wide ? 1e-5 : 1e-2) * (1 + std::abs(expected[i])))) return false;
+  }
+  return true;
+}
+
+void attend_and_back(const Kernels& kernels, Groups groups, int64_t heads, int64_t depth, Dtype dtype) {
+  ++cases;
+  constexpr double kScale = 0.5;
+  const int64_t capacity = groups.rows.size(), size = capacity * heads * depth;
+  const Numbers q(dtype, size, true), k(dtype, size, true), v(dtype, size, true), g(dtype, size, true);
+  std::vector<double> out(size), for_q(size), for_k(size), for_v(size);
+  std::vector<float> mean(capacity * heads), log_total(mean.size());
+  auto dot = [&](const std::vector<double>& a, int64_t i, const std::vector<double>& b, int64_t j) {
+    return std::inner_product(&a[i], &a[i] + depth, &b[j], 0.0);
+  };
+  for (int64_t task = 0; task < capacity * heads; ++task) {
+    const int64_t slot = task / heads, own = (groups.rows[slot] * heads + task % heads) * depth;
+    auto for_each_seen = [&](auto visit) {
+      for (int64_t seen = groups.first[slot]; seen < groups.end[slot]; ++seen) {
+        const int64_t other = (groups.rows[seen] * heads + task % heads) * depth;
+        visit(other, std::exp(kScale * dot(q.values, own, k.values, other)));
+      }
+    };
+    double total = 0;
+    for_each_seen([&](int64_t, double weight) { total += weight; });
+    for_each_seen([&](int64_t other, double weight) {
+      for (int64_t d = 0; d < depth; ++d) out[own + d] += weight / total * v.values[other + d];
+    });
+    mean[own / depth] = static_cast<float>(dot(g.values, own, out, own));
+    for_each_seen([&](int64_t other, double weight) {
+      const double slope = kScale * weight / total * (dot(g.values, own, v.values, other) - mean[own / depth]);
+      for (int64_t d = 0; d < depth; ++d) {
+        for_q[own + d] += slope * k.values[other + d];
+        for_k[other + d] += slope * q.values[own + d];
+        for_v[other + d] += weight / total * g.values[own + d];
+      }
+    });
+  }
+
+  const BandProblem p{
+      {nullptr, groups.rows.data(), capacity}, groups.first.data(), groups.end.data(), heads, depth, dtype, kScale};
+  const Heads in{q.bytes.data(), k.bytes.data(), v.bytes.data()};
+  const AttentionSlope slope{g.bytes.data(), log_total.data(), mean.data()};
+  std::vector<Numbers> found(4, g);
+  auto run = [&] {
+    Threads threads(1 + cases % 4);
+    kernels.attend(p, in, found[0].bytes.data(), log_total.data(), threads.workers);
+    kernels.query_slopes(p, in, slope, found[1].bytes.data(), threads.workers);
+    kernels.key_slopes(p, in, slope, found[2].bytes.data(), found[3].bytes.data(), threads.workers);
+  };
+  run();
+  expect(is_near(found[0], out), "attention");
+  expect(is_near(found[1], for_q) && is_near(found[2], for_k) && is_near(found[3], for_v), "attention's slopes");
+  groups.scramble();  // the numbers then mean nothing, but the sanitizers see every access
+  run();
+}
+
+}  // namespace
+
+void run_attention_cases(const Kernels& kernels) {
+  for (Dtype dtype : {Dtype::kFloat32, Dtype::kBfloat16}) {
+    attend_and_back(kernels, Groups(0, 1, 1), 1, 1, dtype);
+    attend_and_back(kernels, Groups(1, 0, 1), 1, 16, dtype);
+    attend_and_back(kernels, Groups(37, 40, 5), 2, 19, dtype);
+    attend_and_back(kernels, Groups(100, 3, 70), 1, 3, dtype);
+  }
+}
+
+}  // namespace sparsejax
