@@ -1,17 +1,21 @@
 """Tensors whose sites depend on data."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from sparsejax._core import arguments, capacities, faults, numbers
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.capacities import Capacity
 from sparsejax._core.dtypes import promoted
-from sparsejax._core.rows import fit_rows, gather_rows
+from sparsejax._core.faults import Kind
+from sparsejax._core.rows import clipped_rows, fit_rows, gather_rows
 from sparsejax._core.site_keys import Sites
-from sparsejax._core.tracing import eager_jit, is_concrete, mesh_jit
-from sparsejax._values.grid import Grid, finish_rows, source_rows
+from sparsejax._core.tracing import eager_jit, is_concrete, mesh_jit, numpy_for
+from sparsejax._values.grid import Grid, finish_rows, source_rows, with_fault
 from sparsejax._values.make_grid import counted_capacity, generated_grid, kept_index
 from sparsejax._values.merge import merge_sites
 from sparsejax._values.segments import reversed_order
@@ -20,7 +24,12 @@ from sparsejax.backends._settings import requested_settings
 
 
 def prune(
-    x: SparseTensor, keep: ArrayLike, *, score: ArrayLike | None = None, capacity: Capacity = None
+    x: SparseTensor,
+    keep: ArrayLike,
+    *,
+    score: ArrayLike | None = None,
+    top: ArrayLike | None = None,
+    capacity: Capacity = None,
 ) -> SparseTensor:
     """Keeps some of a tensor's sites, with their features, and drops the others.
 
@@ -29,24 +38,28 @@ def prune(
     Args:
         x: a tensor with features `[rows, C]`.
         keep: bool `[rows]`, true for the rows to keep. Padding is never kept.
-        score: numbers `[rows]`, which choose the rows if more are kept than `capacity`. The highest scores of the whole
-            batch stay, so nothing overflows. Ties go to the lower row, and NaN ranks last. Scores get no gradient. By
-            default too many rows are an error.
+        score: numbers `[rows]`, which rank the kept rows. Without `top`, the `capacity` highest of the whole batch
+            stay, so nothing overflows. Ties go to the lower row, and NaN ranks last. Scores get no gradient.
+        top: an integer, or integers `[batch_size]`, which may be traced. Of each sample's kept rows, only that many
+            with the highest `score` stay.
         capacity: the result's rows, padding included, or as a float a share of `rows`. By default the number of kept
-            rows, or `rows` if that number is traced.
+            rows. If that is traced, it is the most that there can be: `rows`, or fewer with a concrete `top`.
 
     Returns:
         A tensor with features `[capacity, C]`, sorted by sample and coordinates. It has no `plans`, since its sites are
         new.
 
     Raises:
-        CapacityError: more rows are kept than `capacity`, and there is no `score`.
+        CapacityError: more rows stay than `capacity`.
+        GridError: `top` is negative.
 
     Example:
         >>> x = sj.sparse_tensor(np.float32([[1], [2], [3]]), [[7], [2], [3]])
         >>> y = sj.prune(x, [True, False, True])
         >>> y.grid.coords.tolist(), y.features.tolist()
         ([[3], [7]], [[3.0], [1.0]])
+        >>> sj.prune(x, x.grid.mask, score=x.features[:, 0], top=1).features.tolist()
+        [[3.0]]
     """
     grid = single_tensor("x", x).grid
     keep = arguments.booleans("keep", keep, (grid.capacity,))
@@ -54,23 +67,50 @@ def prune(
     if score is not None:
         score = numbers.as_scores(arguments.reals("score", score, (grid.capacity,)))
         score = score if is_concrete(score) else lax.stop_gradient(score)
-    ranked = score is not None and capacity is not None and capacity < grid.capacity
-    sites, rows = _kept_sites(grid, keep, *((score, capacity) if ranked else (None, None)))
-    rows_out = counted_capacity(sites.needed, capacity, grid.capacity, grid._fault)
+    quota, most = None, grid.capacity
+    if top is not None:
+        quota = _quotas(top, score, grid.batch_size)
+        grid = with_fault(grid, faults.report(faults.record_row(Kind.TOP, quota < 0), inherited=grid._fault))
+        if is_concrete(quota):
+            most = min(most, max(int(np.asarray(quota).sum(dtype=np.int64)), 1))
+    elif score is not None and capacity is not None and capacity < grid.capacity:
+        quota = np.array([capacity], np.int32)
+    sites, rows = _kept_sites(grid, keep, None if quota is None else score, quota)
+    rows_out = counted_capacity(sites.needed, capacity, most, grid._fault)
     out = generated_grid(sites, rows_out, grid.batch_size, grid.spatial_shape, grid._fault)
     return SparseTensor(_take(x.features, rows, grid, out), out)
 
 
-@eager_jit("most")
-def _kept_sites(grid: Grid, keep: jax.Array, score: jax.Array | None, most: int | None) -> tuple[Sites, jax.Array]:
+def _quotas(top: ArrayLike, score: ArrayLike | None, batch_size: int) -> Any:
+    if score is None:
+        raise ValueError("top needs a score to rank the rows by")
+    quota = arguments.integers("top", top)
+    if quota.shape not in ((), (batch_size,)):
+        raise ValueError(f"top must be an integer or [batch_size], [{batch_size}]; got shape {list(quota.shape)}")
+    quota = np.asarray(quota) if is_concrete(quota) else quota
+    return numpy_for(quota).broadcast_to(quota, (batch_size,))
+
+
+@eager_jit()
+def _kept_sites(
+    grid: Grid, keep: jax.Array, score: jax.Array | None, quota: jax.Array | None
+) -> tuple[Sites, jax.Array]:
     # A faulty grid keeps its rows, so that their NaN reaches the loss.
-    kept = grid.mask & (keep | (grid._fault[0] != 0))
-    if score is not None:
-        falling = reversed_order(score)
-        order = lax.sort((~kept, falling, jnp.arange(len(kept), dtype=jnp.int32)), num_keys=2, is_stable=True)[2]
-        kept = kept.at[order[most:]].set(False, unique_indices=True)
+    faulty = grid._fault[0] != 0
+    kept = grid.mask & (keep | faulty)
+    if score is not None and quota is not None:
+        kept &= _best(kept, score, grid.batch, jnp.maximum(quota, faulty.astype(jnp.int32)))
     index = kept_index(grid._index, kept)
     return Sites(index.keys, index.box, (index.rows < len(kept)).sum(dtype=jnp.int32)), index.rows
+
+
+def _best(kept: jax.Array, score: jax.Array, batch: jax.Array, quota: jax.Array) -> jax.Array:
+    """bool `[rows]`: whether a kept row is within its sample's quota, or the whole batch's if there is just one."""
+    places = jnp.arange(len(kept), dtype=jnp.int32)
+    groups = jnp.where(kept, jnp.minimum(batch, len(quota) - 1), len(quota))
+    groups, _, order = lax.sort((groups, reversed_order(score), places), num_keys=2, is_stable=True)
+    ranks = places - lax.cummax(jnp.where(groups != jnp.roll(groups, 1), places, 0))
+    return jnp.zeros_like(kept).at[order].set(ranks < clipped_rows(quota, groups), unique_indices=True)
 
 
 @mesh_jit()

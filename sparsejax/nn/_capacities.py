@@ -17,8 +17,8 @@ def fit_capacities(model: Model, samples: Iterable[object], *, headroom: float =
 
     The model runs eagerly, and its norms pool over no axis. Layers that it calls inside `jit`, `remat`, `vmap` or
     `scan` are fitted too. Parameters, statistics and RNGs stay as they were. So does the capacity of a layer that these
-    samples do not reach, or of a `Prune` called with `score`. No capacity is set to 0. A subclass whose `__call__`
-    passes `self.capacity` to a function such as `conv_plan` is fitted in rows, if its sites are concrete.
+    samples do not reach, or of a `Prune` called with `score` and no `top`. No capacity is set to 0. A subclass whose
+    `__call__` passes `self.capacity` to a function such as `conv_plan` is fitted in rows, if its sites are concrete.
 
     Args:
         model: changed in place, and returned.

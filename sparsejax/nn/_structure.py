@@ -10,7 +10,7 @@ from sparsejax.nn._observer import generate, source_of
 
 
 class Prune(SparseModule, GeneratingModule):
-    """Drops rows: `sparsejax.prune`, with a capacity that `fit_capacities` sets unless it is called with `score`.
+    """Drops rows: `sparsejax.prune`, with a capacity that `fit_capacities` sets, unless it chooses how many stay.
 
     Args:
         capacity: the output's rows, padding included, or as a float a share of the input's. By default the number of
@@ -26,18 +26,21 @@ class Prune(SparseModule, GeneratingModule):
         self.capacity = capacities.checked(capacity)
 
     @scoped
-    def __call__(self, x: SparseTensor, keep: ArrayLike, score: ArrayLike | None = None) -> SparseTensor:
+    def __call__(
+        self, x: SparseTensor, keep: ArrayLike, score: ArrayLike | None = None, *, top: ArrayLike | None = None
+    ) -> SparseTensor:
         """Features `[capacity, C]` on the kept sites, sorted by sample and coordinates, without `plans`.
 
         Args:
             x: has features `[rows, C]`.
             keep: bool `[rows]`.
-            score: `[rows]`. With it, only the `capacity` highest of the kept rows stay, so nothing overflows.
+            score: `[rows]`. Without `top`, only the `capacity` highest of the kept rows stay, so nothing overflows.
+            top: an integer or `[batch_size]`. That many of each sample's kept rows stay, by their `score`.
         """
-        if score is not None:  # the capacity then chooses how many rows stay, so there is no need to measure
+        if score is not None and top is None:  # the capacity then chooses how many rows stay
             return prune(x, keep, score=score, capacity=self.capacity)
         source = source_of(single_tensor("x", x).grid, reach=1)
-        return generate(self, lambda capacity: prune(x, keep, capacity=capacity), source)
+        return generate(self, lambda capacity: prune(x, keep, score=score, top=top, capacity=capacity), source)
 
 
 class UnionAdd(SparseModule, GeneratingModule):

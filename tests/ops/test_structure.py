@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import sparsejax as sj
+from sparsejax import nn
 from support.oracle import assert_close, assert_equal, channel, column, normal, random_sites
 from support.tensors import contents, line
 
@@ -19,6 +20,46 @@ def test_prune_sorts_and_drops_plans():
     assert_equal(traced.features, channel([1, 3, 5, 0, 0]))
     assert_equal(traced.grid.lookup(column([5, 9])), [2, -1])
     assert not traced.plans
+
+
+@pytest.mark.parametrize("top", [2, [3, 0, 9, 40], 0, 2**40])
+@pytest.mark.parametrize("traced", [False, True])
+def test_prune_keeps_the_best_of_each_sample(rng, top, traced):
+    (coords, batch), keep = random_sites(rng, 30, (6, 6), 3), rng.random(32) < 0.8  # sample 3 is empty
+    x = sj.sparse_tensor(np.arange(30.0)[:, None], coords, batch, batch_size=4, capacity=32)
+    score = rng.choice(np.float32([-np.inf, -1, 0, 2, np.inf, np.nan]), 32)
+    run = jax.jit(sj.prune) if traced else sj.prune
+    out = run(x, keep, score=score, top=np.minimum(top, 99).astype(np.int32) if traced else top)
+    expected = {}
+    for sample, count in enumerate(np.broadcast_to(top, 4)):
+        rows = np.flatnonzero(keep[:30] & (batch == sample))
+        for row in sorted(rows, key=lambda row: (np.isnan(score[row]), -np.nan_to_num(score[row]), row))[:count]:
+            expected[(sample, *coords[row])] = [row]
+    assert list(contents(out).items()) == sorted(expected.items())
+    assert out.grid.ok and out.grid.capacity == (32 if traced else len(expected))
+
+
+def test_top_bounds_the_capacity_and_is_never_cut_by_it():
+    x = sj.sparse_tensor(channel([1, 5, 3, 4, 2]), column([0, 1, 2, 0, 1]), [0, 0, 0, 1, 1], batch_size=2)
+
+    def best(x, top=2, **options):
+        return sj.prune(x, x.grid.mask, score=x.features[:, 0], top=top, **options)
+
+    assert_equal(jax.jit(best)(x).features, channel([5, 3, 4, 2]))
+    assert nn.fit_capacities(nn.Sequential(BestTwo()), [x], headroom=1).layers[0].capacity == 4
+    with pytest.raises(sj.CapacityError, match="4 rows are needed"):
+        best(x, capacity=3)
+    with pytest.raises(sj.GridError, match="top is negative for sample 1"):
+        best(x, [0, -1])
+    out = jax.jit(best)(x, np.int32([0, -1]))
+    assert np.isnan(out.features.sum())
+    with pytest.raises(sj.GridError, match="top is negative for sample 1"):
+        sj.check(out)
+
+
+class BestTwo(nn.Prune):
+    def __call__(self, x):
+        return super().__call__(x, x.grid.mask, x.features[:, 0], top=2)
 
 
 def test_union_add(rng):
@@ -68,6 +109,9 @@ def test_interpolate_at_survey_coordinates_and_bad_points():
     [
         ("keep", lambda x: sj.prune(x, [1])),
         ("score", lambda x: sj.prune(x, [True], score=[1, 2])),
+        ("top needs a score", lambda x: sj.prune(x, [True], top=1)),
+        ("top", lambda x: sj.prune(x, [True], score=[1], top=[1, 2])),
+        ("top", lambda x: sj.prune(x, [True], score=[1], top=0.5)),
         ("batch_size", lambda x: sj.union_add(x, line([0], batch_size=2))),
         ("channels", lambda x: sj.union_add(x, sj.concat([x, x]))),
         ("points", lambda x: sj.interpolate(x, np.zeros((1, 2)), 1)),

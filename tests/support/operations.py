@@ -92,6 +92,11 @@ def in_int8(x, function, kernel):
     return x + x.with_features(codes.astype(x.features.dtype))
 
 
+def attended(x, groups):
+    heads = x.features[:, None]
+    return sj.SparseTensor(sj.attention(heads, heads[..., ::-1], heads, groups, scale=0.1)[:, 0], groups.grid)
+
+
 def divided(x):
     return x / (9 - x) + 1 / (9 + x)
 
@@ -133,6 +138,12 @@ OPERATIONS = {name: functools.partial(operation, rows=16) for name, operation in
     "broadcast": lambda x: x.with_features(sj.broadcast(sj.global_pool(x), x.grid)),
     "stack unstack": lambda x: sj.unstack(sj.stack([x, 2 * x]))[1],
     "prune:by score": lambda x: sj.prune(x, x.grid.mask, score=x.features[:, 0], capacity=4),
+    "prune:top": lambda x: sj.prune(x, x.grid.mask, score=x.features[:, 0], top=[2, 1, 0], capacity=4),
+    "serialize": lambda x: x.gather(sj.serialize(x.grid, "hilbert")[:3]),
+    "attention patch_groups": lambda x: attended(x, sj.patch_groups(x.grid, 3, order="hilbert")),
+    "window_groups sample_groups": lambda x: attended(
+        attended(x, sj.window_groups(x.grid, 4)), sj.sample_groups(x.grid)
+    ),
     "batch_norm": lambda x: sj.batch_norm(x, scale=jnp.array([2.0, 3.0]), bias=jnp.ones(2))[0],
     "group_norm": lambda x: sj.group_norm(x, 1, scale=jnp.array([2.0, 3.0]), bias=jnp.ones(2)),
     "batch_norm:ended": lambda x: sj.batch_norm(x, residual=x, activation="h_swish")[0],
