@@ -52,7 +52,8 @@ def load_state_dict(
     """Fills the model's parameters and statistics from another library's state, in place, and returns the model.
 
     Args:
-        model: its attributes give the dotted names, and a `Sequential`'s layers count from 0.
+        model: its attributes give the dotted names, and a `Sequential`'s layers count from 0. It may come from
+            `nnx.eval_shape`, and its random streams then get fixed seeds.
         state: NumPy arrays or torch tensors. `weight`, `running_mean` and `running_var` load into `kernel` or `scale`,
             `mean` and `var`, and `num_batches_tracked` is ignored. MinkowskiEngine's names may keep the `bn.` of
             a norm and the `linear.` of a linear layer.
@@ -100,7 +101,17 @@ def load_state_dict(
         )
     for variable, _, new in loaded.values():
         variable.set_value(new)
+    _seed_abstract_streams(model)
     return model
+
+
+def _seed_abstract_streams(model: nnx.Module) -> None:
+    """No state has the random streams, which `nnx.eval_shape` leaves without values."""
+    variables = (node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.RngState))
+    for seed, variable in enumerate(variables):
+        if isinstance(like := variable.get_value(), jax.ShapeDtypeStruct):
+            is_key = isinstance(variable, nnx.RngKey)
+            variable.set_value(jax.random.split(jax.random.key(seed), like.shape) if is_key else jnp.zeros_like(like))
 
 
 def _renamed(state: Mapping[str, ArrayLike], rename: Rename) -> dict[str, tuple[str, ArrayLike]]:
