@@ -6,16 +6,20 @@ The examples assume `import numpy as np`, `import sparsejax as sj`, `from flax i
 
 from sparsejax._core.publish import publish as _publish
 from sparsejax.models._blocks import BasicBlock, ConvNorm, ConvNormReLU, ResidualBlock
+from sparsejax.models._point_transformer import PointTransformerV3
 from sparsejax.models._residual_unet import UNet
 from sparsejax.models._spunet import SpUNet
+from sparsejax.models._transformer_block import TransformerBlock
 from sparsejax.models._voxel_backbone import VoxelResBackbone
 
 __all__ = [
     "BasicBlock",
     "ConvNorm",
     "ConvNormReLU",
+    "PointTransformerV3",
     "ResidualBlock",
     "SpUNet",
+    "TransformerBlock",
     "UNet",
     "VoxelResBackbone",
 ]

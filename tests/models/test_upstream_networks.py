@@ -4,7 +4,6 @@ import copy
 import itertools
 import json
 import pickle
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,21 +12,22 @@ import pytest
 from flax import nnx
 
 import sparsejax as sj
-from sparsejax import interop, models, nn
-from support.oracle import assert_close, assert_equal, normal, random_sites, site_rows
+from sparsejax import models, nn
+from support.oracle import assert_close, assert_equal, normal, random_sites
+from support.upstream import (
+    assert_rows,
+    assert_sites,
+    blank,
+    by_site,
+    filled,
+    loaded,
+    recorded_state,
+    recording,
+    run_padded,
+)
 
-RECORDINGS = Path(__file__).parents[1] / "support/peers/models"
 PARTS = ("down", "enc", "up", "dec")
 SMALL = {"base_channels": 4, "channels": (4, 4), "layers": (0, 1)}
-
-
-def recording(name):
-    arrays = dict(np.load(RECORDINGS / f"{name}.npz"))
-    return arrays, json.loads(str(arrays["spec"]))
-
-
-def spunet_state(arrays):
-    return {name.removeprefix("state/"): array for name, array in arrays.items() if name.startswith("state/")}
 
 
 def drawn_state(entries, seed):
@@ -40,48 +40,6 @@ def drawn_state(entries, seed):
         else:
             state[name] = np.float32(1 + noise / 2 if name.endswith(("weight", "running_var")) else 0.2 * noise)
     return state
-
-
-def blank(kind, *sizes, **options):
-    return nnx.eval_shape(lambda: kind(*sizes, **options, rngs=nnx.Rngs(0)))
-
-
-def loaded(state, kind, *sizes, **options):
-    model = interop.load_state_dict(blank(kind, *sizes, **options), state, source="spconv")
-    model.eval()
-    return model
-
-
-def run_padded(function, model, features, coords, batch, **grid):
-    """Under `jit`, with seven rows of rubbish after the input's."""
-
-    @nnx.jit
-    def run(model, features, coords, batch, mask):
-        return function(model, sj.sparse_tensor(features, coords, batch, mask=mask, **grid))
-
-    padded = [
-        np.concatenate([each, np.full((7, *each.shape[1:]), rubbish, each.dtype)])
-        for each, rubbish in [(features, np.nan), (coords, -9), (batch, 5)]
-    ]
-    result = run(model, *padded, np.arange(len(coords) + 7) < len(coords))
-    sj.check(result)
-    return result
-
-
-def assert_rows(x, expected):
-    assert_close(x.features[: len(expected)], expected)
-    assert not np.asarray(x.features)[len(expected) :].any() and not x.plans
-
-
-def assert_sites(x, expected):
-    """`expected` has the features of each `(sample, *coords)`."""
-    rows = site_rows(x.grid)
-    assert rows.keys() == expected.keys()
-    assert_close(np.asarray(x.features)[[rows[site] for site in expected]], list(expected.values()))
-
-
-def by_site(features, coords, batch):
-    return dict(zip(map(tuple, np.column_stack([batch, coords]).tolist()), features, strict=True))
 
 
 class Upstream:
@@ -154,7 +112,7 @@ class Upstream:
 
 def test_spunet_gives_pointcepts_output():
     arrays, spec = recording("spunet")
-    given, state = spec["args"], spunet_state(arrays)
+    given, state = spec["args"], recorded_state(arrays)
     model = loaded(state, models.SpUNet, given.pop("in_channels"), given.pop("num_classes"), **given)
     inputs = arrays["feat"], arrays["coords"], arrays["batch"]
 
@@ -190,7 +148,9 @@ def test_the_backbone_gives_openpcdets_output():
 
 def part_of_spunet(*dropped):
     """The recorded state without the entries that start with these."""
-    return {name: array for name, array in spunet_state(recording("spunet")[0]).items() if not name.startswith(dropped)}
+    return {
+        name: array for name, array in recorded_state(recording("spunet")[0]).items() if not name.startswith(dropped)
+    }
 
 
 def test_spunet_with_two_stages_and_no_head_drops_no_site_at_an_odd_border(rng):
@@ -233,14 +193,6 @@ def test_spunets_defaults_are_pointcepts():
         **{"in_features": 6, "num_classes": 20, "base_channels": 32, "enc_mode": False, "dtype": None},
         **{"channels": [32, 64, 128, 256, 256, 128, 96, 96], "layers": [2, 3, 4, 6, 2, 2, 2, 2]},
     }
-
-
-def filled(model, rng):
-    """Without a compilation for each shape, as the initialisers need."""
-    for path, variable in nnx.to_flat_state(nnx.state(model)):
-        noise = normal(rng, *variable.shape) / np.float32(np.sqrt(np.prod(variable.shape[:-1])))
-        variable.set_value(jax.device_put(noise if path[-1] == "kernel" else 1 + 0 * noise))
-    return model
 
 
 NETWORKS = {

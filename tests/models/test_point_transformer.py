@@ -1,0 +1,262 @@
+"""`PointTransformerV3`, against a recording of Pointcept's code and against NumPy."""
+
+import json
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from scipy.special import erf
+
+import sparsejax as sj
+from sparsejax import models, nn
+from support import attention as oracle
+from support.oracle import assert_close, assert_equal, normal, random_sites
+from support.upstream import assert_rows, assert_sites, blank, filled, loaded, recorded_state, recording, run_padded
+
+Model = models.PointTransformerV3
+SMALL = {"stride": (2,), "enc_depths": (1, 0), "enc_channels": (4, 6), "enc_num_head": (2, 1), "enc_patch_size": (5, 5)}
+SMALL |= {"dec_depths": (0,), "dec_channels": (4,), "dec_num_head": (1,), "dec_patch_size": (5,)}
+
+# Flax's layers promote ranks and dtypes.
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+
+@pytest.mark.slow
+def test_it_gives_pointcepts_output():
+    arrays, spec = recording("ptv3")
+    given = {name: value for name, value in spec["args"].items() if not name.startswith("enable_")}
+    model = loaded(recorded_state(arrays), Model, given.pop("in_channels"), **given)
+    last_blocks = {"enc.enc0.block0": (0, 0), "enc.enc0": (0, 1), "enc.enc1": (1, 4), "enc.enc2": (2, 1)}
+
+    def with_inner_outputs(model, x):
+        seen, call = {}, models.TransformerBlock.__call__
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(
+                models.TransformerBlock,
+                "__call__",
+                lambda self, *a, **k: seen.setdefault(id(self), call(self, *a, **k)),
+            )
+            out = model(x)
+        return out, {name: seen[id(model.enc[f"enc{s}"][f"block{i}"])] for name, (s, i) in last_blocks.items()}
+
+    out, inner = run_padded(with_inner_outputs, model, arrays["feat"], arrays["coords"], arrays["batch"], batch_size=2)
+    for name, (s, _) in last_blocks.items():
+        sites = np.column_stack([arrays[f"stage{s}/" * bool(s) + part] for part in ("batch", "coords")])
+        assert_sites(inner[name], dict(zip(map(tuple, sites.tolist()), arrays[f"mid/{name}"], strict=True)))
+    assert_rows(out, arrays["out"])
+    assert_equal(out.coords[:-7], arrays["coords"])
+
+
+class Upstream:
+    """The network in float64, with a state that is drawn as it is used. Sites are rows of `(sample, *coords)`."""
+
+    def __init__(self, rng, options):
+        self.rng, self.state, self.options = rng, {}, {"qk_scale": None, "pre_norm": True, "qkv_bias": True} | options
+
+    def draw(self, name, *shape, offset=0):
+        self.state[name] = np.float32(offset + self.rng.uniform(-1, 1, shape) / np.sqrt(np.prod(shape[1:]) + 1))
+        return self.state[name]
+
+    def linear(self, name, x, width, bias=True):
+        return x @ self.draw(f"{name}.weight", width, x.shape[1]).T + (self.draw(f"{name}.bias", width) if bias else 0)
+
+    def conv(self, name, x, sites, width, size):
+        weight, offsets = self.draw(f"{name}.weight", width, size, size, size, x.shape[1]), sites[None] - sites[:, None]
+        out = np.zeros((len(x), width))
+        for to, source in np.argwhere((offsets[..., 0] == 0) & (abs(offsets) <= size // 2).all(2)):
+            out[to] += weight[:, *(offsets[to, source, 1:] + size // 2)] @ x[source]
+        return out
+
+    def affine(self, name, x):
+        return x * self.draw(f"{name}.weight", x.shape[1], offset=1) + self.draw(f"{name}.bias", x.shape[1])
+
+    def layer_norm(self, name, x):
+        return self.affine(name, (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5))
+
+    def norm_gelu(self, name, x):
+        mean, var = (
+            self.draw(f"{name}.running_mean", x.shape[1]),
+            self.draw(f"{name}.running_var", x.shape[1], offset=1),
+        )
+        return gelu(self.affine(name, (x - mean) / np.sqrt(var + 1e-3)))
+
+    def blocks(self, way, s, x, read, sites, depth):
+        count, heads, size = (self.options[f"{way}_{name}"][s] for name in ("depths", "num_head", "patch_size"))
+        orders, width = np.atleast_1d(self.options["order"]), x.shape[1]
+
+        def attend(name, x, order):
+            qkv = self.linear(f"{name}.attn.qkv", x, 3 * width, self.options["qkv_bias"]).reshape(len(x), 3, heads, -1)
+            seen = oracle.in_patches(dict(enumerate(sites)), size, order, depth)
+            scale = self.options["qk_scale"] or (width / heads) ** -0.5
+            mixed, _ = oracle.attention(*qkv.swapaxes(0, 1), qkv[:, 0], seen, scale)
+            return self.linear(f"{name}.attn.proj", mixed.reshape(x.shape), width)
+
+        def mlp(name, x, order):
+            hidden = self.linear(f"{name}.mlp.0.fc1", x, int(width * self.options["mlp_ratio"]))
+            return self.linear(f"{name}.mlp.0.fc2", gelu(hidden), width)
+
+        for i in range(count):
+            name, order = f"{way}.{way}{s}.block{i}", orders[i % len(orders)]
+            position = self.conv(f"{name}.cpe.0", x if i else read, sites, width, 3) + self.draw(
+                f"{name}.cpe.0.bias", width
+            )
+            x = x + self.layer_norm(f"{name}.cpe.2", self.linear(f"{name}.cpe.1", position, width))
+            for norm, branch in [(f"{name}.norm1.0", attend), (f"{name}.norm2.0", mlp)]:
+                if self.options["pre_norm"]:
+                    x = x + branch(name, self.layer_norm(norm, x), order)
+                else:
+                    x = self.layer_norm(norm, x + branch(name, x, order))
+        return x
+
+    def stage(self, s, x, sites, depth):
+        x = self.blocks("enc", s, x, x, sites, depth)
+        if s == len(self.options["stride"]):
+            return x, sites
+        bits, down = int(np.log2(self.options["stride"][s])), f"enc.enc{s + 1}.down"
+        bits = 0 if bits > depth else bits
+        parents, cluster = np.unique(sites >> np.array([0, bits, bits, bits]), axis=0, return_inverse=True)
+        y = self.linear(f"{down}.proj", x, self.options["enc_channels"][s + 1])
+        y = self.norm_gelu(f"{down}.norm.0", np.array([y[cluster == row].max(0) for row in range(len(parents))]))
+        y, last = self.stage(s + 1, y, parents, depth - bits)
+        if self.options.get("enc_mode"):
+            return y, last
+        coarse, skip = (
+            self.norm_gelu(f"{name}.1", self.linear(f"{name}.0", each, self.options["dec_channels"][s]))
+            for name, each in [(f"dec.dec{s}.up.proj", y), (f"dec.dec{s}.up.proj_skip", x)]
+        )
+        return self.blocks("dec", s, skip + coarse[cluster], skip, sites, depth), sites
+
+    def __call__(self, x, sites):
+        x = self.conv("embedding.stem.conv", x, sites, self.options["enc_channels"][0], 5)
+        x, sites = self.stage(
+            0, self.norm_gelu("embedding.stem.norm", x), sites, int(sites[:, 1:].max() + 1).bit_length()
+        )
+        return dict(zip(map(tuple, sites.tolist()), x, strict=True))
+
+
+def gelu(x):
+    return x * (1 + erf(x / np.sqrt(2))) / 2
+
+
+OTHERS = {
+    "odd extents, and other patches on the way up": SMALL
+    | {"order": "hilbert", "mlp_ratio": 1.5, "dec_depths": (1,), "dec_patch_size": (9,), "qkv_bias": False},
+    "an encoder whose second stride is too large": {"order": ("hilbert-trans", "z"), "mlp_ratio": 1, "stride": (4, 8)}
+    | {"enc_depths": (0, 0, 2), "enc_channels": (4, 4, 4), "enc_num_head": (1, 1, 2), "enc_patch_size": (1, 1, 4)}
+    | {"enc_mode": True, "pre_norm": False, "qk_scale": 0.9},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_configurations(rng, name):
+    (coords, batch), features, upstream = (
+        random_sites(rng, 50, (13, 5, 7), 2),
+        normal(rng, 50, 3),
+        Upstream(rng, OTHERS[name]),
+    )
+    batch[:47] = 0  # sample 1 is shorter than a patch
+    sites, rows = np.unique(np.column_stack([batch, coords]), axis=0, return_index=True)
+    expected = upstream(features[rows], sites)
+    model = loaded(upstream.state, Model, 3, **OTHERS[name])
+    inputs = features[rows], coords[rows], batch[rows]
+    assert_sites(run_padded(Model.__call__, model, *inputs, batch_size=2, spatial_shape=(13, 5, 7)), expected)
+
+
+def test_the_defaults_are_pointcepts():
+    model = blank(Model, 6)
+    assert json.loads(model._arguments) == {
+        **{"in_features": 6, "order": ["z", "z-trans"], "stride": [2] * 4, "enc_depths": [2, 2, 2, 6, 2]},
+        **{"enc_channels": [32, 64, 128, 256, 512], "enc_num_head": [2, 4, 8, 16, 32], "enc_patch_size": [48] * 5},
+        **{"dec_depths": [2] * 4, "dec_channels": [64, 64, 128, 256], "dec_num_head": [4, 4, 8, 16]},
+        **{"dec_patch_size": [48] * 4, "mlp_ratio": 4, "qkv_bias": True, "qk_scale": None, "pre_norm": True},
+        **{"drop_path": 0.3, "shuffle_orders": True, "enc_mode": False, "dtype": None},
+    }
+    down = [model.enc[f"enc{s}"][f"block{i}"] for s, depth in enumerate([2, 2, 2, 6, 2]) for i in range(depth)]
+    up = [model.dec[f"dec{s}"][f"block{i}"] for s in (3, 2, 1, 0) for i in range(2)]
+    assert_close([block.drop_path.rate for block in down + up], [*np.linspace(0, 0.3, 14), *np.linspace(0.3, 0, 8)])
+
+
+def small_input(rng, least=0):
+    coords, batch = random_sites(rng, 24, (9, 9, 9))
+    return sj.sparse_tensor(normal(rng, 24, 2), coords + least, batch, capacity=32)
+
+
+def small_model(rng, **options):
+    return filled(blank(Model, 2, **SMALL | options), rng)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_it_trains_under_auto_jit(dtype, rng):
+    model, x = small_model(rng, dtype=dtype, enc_depths=(0, 2) if dtype == jnp.float32 else (1, 0)), small_input(rng)
+
+    @nn.auto_jit
+    def step(model, x):
+        def loss(model):
+            out = model(x)
+            return jnp.square(out.features.astype(jnp.float32)).sum() / 24, out
+
+        result, slopes = nnx.value_and_grad(loss, has_aux=True)(model)
+        nnx.update(model, jax.tree.map(lambda old, slope: old - 0.02 * slope, nnx.state(model, nnx.Param), slopes))
+        return *result, slopes
+
+    steps = [step(model, x) for _ in range(12)]
+    _, out, slopes = steps[0]
+    assert out.dtype == dtype and steps[-1][0] < 0.8 * steps[0][0]
+    kernels = [np.asarray(slope.get_value()) for path, slope in nnx.to_flat_state(slopes) if path[-1] == "kernel"]
+    assert all(slope.dtype == np.float32 and slope.any() for slope in kernels)
+    assert None not in nn.get_capacities(model).values()
+
+
+@pytest.mark.slow
+def test_orders_are_shuffled_in_training_only(rng):
+    options = {"stride": (), "enc_depths": (1,), "enc_channels": (4,), "enc_num_head": (1,), "enc_patch_size": (5,)}
+    model, x = small_model(rng, **options, enc_mode=True), small_input(rng)
+    run = nnx.jit(lambda model: model(x).features)
+    shuffled = [np.asarray(run(nnx.view(model, use_running_average=True))) for _ in range(8)]
+    fixed = [np.asarray(run(nnx.view(model, use_running_average=True, deterministic=True))) for _ in range(3)]
+    assert_equal(fixed, fixed[:1] * 3)
+    assert {bool(abs(each - fixed[0]).max() < 1e-5) for each in shuffled} == {True, False}
+    assert len({each.tobytes() for each in shuffled}) == 2
+
+
+@pytest.mark.slow
+def test_faults_reach_the_output(rng):
+    model = small_model(rng)
+    model.eval()
+    model.enc["enc1"]["down"]["pool"].capacity = 2
+    run = nnx.jit(Model.__call__)
+    for x, message in [(small_input(rng), r"enc\.enc1\.down\.pool"), (small_input(rng, -4), "negative coords")]:
+        out = run(model, x)
+        assert np.isnan(out.features[:24]).all() and not out.features[24:].any()
+        with pytest.raises(ValueError, match=message):
+            sj.check(out, model=model)
+
+
+def test_it_pickles(rng):
+    model = small_model(rng)
+    stored = pickle.dumps(model)
+    assert b"sparsejax.models._" not in stored and nnx.graphdef(pickle.loads(stored)) == nnx.graphdef(model)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"order": ("z", "peano")}, "order must be one of .*got 'peano'"),
+        ({"order": ()}, "order must be one of"),
+        ({"stride": (3,)}, "stride must hold powers of two"),
+        ({"enc_depths": (1, 1, 1)}, "enc_depths must have 2 entries"),
+        ({"dec_patch_size": ()}, "dec_patch_size must have 1 entries"),
+        ({"enc_num_head": (2, 4)}, r"enc_num_head\[1\]=4 must divide enc_channels\[1\]=6"),
+        ({"enc_patch_size": (0, 1)}, r"enc_patch_size\[0\] must be at least 1"),
+        ({"drop_path": 2}, "drop_path must be from 0 to 1"),
+        ({"mlp_ratio": 0}, "mlp_ratio must be"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises(ValueError, match=message):
+        blank(Model, 2, **SMALL | options)
