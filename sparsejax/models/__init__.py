@@ -8,6 +8,7 @@ from sparsejax._core.publish import publish as _publish
 from sparsejax.models._blocks import BasicBlock, ConvNorm, ConvNormReLU, ResidualBlock
 from sparsejax.models._point_transformer import PointTransformerV3
 from sparsejax.models._residual_unet import UNet
+from sparsejax.models._saving import load, save
 from sparsejax.models._spunet import SpUNet
 from sparsejax.models._transformer_block import TransformerBlock
 from sparsejax.models._voxel_backbone import VoxelResBackbone
@@ -22,6 +23,8 @@ __all__ = [
     "TransformerBlock",
     "UNet",
     "VoxelResBackbone",
+    "load",
+    "save",
 ]
 
 _publish(__name__, *(globals()[name] for name in __all__))

@@ -19,7 +19,7 @@ def saveable(kind: Kind) -> Kind:
     """Lets `save` and `load` take a model's class.
 
     Besides `rngs`, its arguments must be numbers, bools, strings, `None`, dtypes or sequences of those. Any function
-    that it holds must be defined in a module, or be a `functools.partial` of one, so that two models compare equal.
+    that it holds must be a module's plain function, or a `functools.partial` of one: `save` compares two models.
     """
     construct = kind.__init__
     signature = inspect.signature(construct)
@@ -31,7 +31,7 @@ def saveable(kind: Kind) -> Kind:
         bound.apply_defaults()  # so that a saved model outlives a change of default
         given = {name: value for name, value in bound.arguments.items() if name not in ("self", "rngs")}
         # A string is static: it follows the model through `jit` and `clone`, and is no part of its state.
-        self._arguments = json.dumps({name: _encoded(name, value) for name, value in given.items()})
+        self._arguments = json.dumps({name: encoded(name, value) for name, value in given.items()})
 
     kind.__init__ = construct_and_record  # type: ignore[method-assign]
     KINDS[kind.__name__] = kind
@@ -44,19 +44,20 @@ def recorded_arguments(model: nn.SparseModule) -> dict[str, Any] | None:
 
 
 def decoded(value: Any) -> Any:
-    """One of `recorded_arguments`, as the constructor takes it."""
+    """What `encoded` was given, with tuples for sequences."""
     if isinstance(value, dict):
         return np.dtype(value["dtype"])
     return tuple(map(decoded, value)) if isinstance(value, list) else value
 
 
-def _encoded(name: str, value: Any) -> object:
+def encoded(name: str, value: Any) -> object:
+    """An argument or a layer's setting, as JSON holds it."""
     if isinstance(value, np.generic | np.ndarray | jax.Array):
         return value.tolist()
     if value is None or isinstance(value, int | float | str):
         return value
     if isinstance(value, Sequence):
-        return [_encoded(name, item) for item in value]
+        return [encoded(name, item) for item in value]
     return {"dtype": np.dtype(value).name} if name.endswith("dtype") else _number(name, value)
 
 
