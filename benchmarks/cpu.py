@@ -17,11 +17,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import sparsejax as sj
+from benchmarks.attention import attention
 from benchmarks.clouds import load_clouds
 from benchmarks.host import host
 from benchmarks.instruction_sets import instruction_sets
 from benchmarks.int8 import int8
 from benchmarks.measure import in_fresh_process, peak_memory, take_turns
+from benchmarks.models import models
 from benchmarks.networks import INPUTS, NETWORKS, fitted
 from benchmarks.points import points
 from benchmarks.pools import pools, second
@@ -179,7 +181,7 @@ SUITES = {
 # Only these run on the shuffled clouds too.
 ROW_ORDER_SUITES = ("layers", "plans")
 # These take the folder of scans, and not each cloud's voxels.
-SCAN_SUITES = {suite.__name__: suite for suite in (second, points, host)}
+SCAN_SUITES = {suite.__name__: suite for suite in (second, models, attention, points, host)}
 
 
 def draw_chart(speedups: dict[str, float], path: Path) -> None:

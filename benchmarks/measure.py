@@ -60,6 +60,10 @@ def peak_memory(run: Callable[[], Any]) -> tuple[int, int]:
     return _status("VmHWM") - before, sum(leaf.nbytes for leaf in jax.tree.leaves(result))
 
 
+def process_peak() -> int:
+    return _status("VmHWM")
+
+
 def resident_memory() -> int:
     return _status("VmRSS")
 
