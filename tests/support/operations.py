@@ -57,7 +57,9 @@ def voxelized(x, rows, reduce):
 
 def grouped(x):
     size = jnp.where(x.grid.ok, 4.0, -1.0)
-    grid, groups, _ = sj.group_points(x.coords.astype("f"), x.features, size, max_points=2, mask=x.grid.mask)
+    grid, groups, _ = sj.group_points(
+        x.coords.astype("f"), x.features, size, max_points=2, mask=x.grid.mask, capacity=8
+    )
     return sj.SparseTensor(groups.reshape(grid.capacity, 4), grid)
 
 

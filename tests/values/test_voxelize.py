@@ -62,7 +62,8 @@ def test_group_points(rng):
     members = collections.defaultdict(list)
     for i in np.flatnonzero(mask & (points >= 0).all(1)):
         members[(batch[i], *(points[i] // 1.5))].append(i)
-    assert list(site_rows(grid)) == sorted(members) and {1, 4} <= set(map(len, members.values()))
+    assert list(site_rows(grid)) == sorted(members)
+    assert min(map(len, members.values())) < 3 < max(map(len, members.values()))
     expected, expected_counts, d_expected = np.zeros((10, 3, 2)), np.zeros(10), np.zeros((40, 2))
     for row, site in enumerate(sorted(members)):
         for lane, i in enumerate(members[site][:3]):
