@@ -1,7 +1,7 @@
 """Attention a block at a time, as three passes along a band. The `xla` and `pallas` backends each walk them.
 
 A pass takes one head of a block of slots, its *own*, and adds up what the blocks of *other* slots in their runs give
-them. No score outlives its step. `backends/native/csrc/kernels/attention.h` does the same in C++.
+them. No score outlives its step.
 """
 
 from collections.abc import Callable, Sequence

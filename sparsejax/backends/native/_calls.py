@@ -201,10 +201,11 @@ def attention_slopes(
     scale: float,
 ) -> Heads:
     slope = cotangent, attended.log_total, mean_slopes(cotangent, attended)
-    return Heads(
-        _run("query_slopes", call.results.query, *_along(band, heads, fault, scale), *slope, isa=isa),
-        *_run("key_slopes", call.results[1:], *_along(band.transpose(), heads, fault, scale), *slope, isa=isa),
+    sums = jax.ShapeDtypeStruct(cotangent.shape, np.float32)
+    slopes = _run(
+        "attention_slopes", [call.results.query, sums, sums], *_along(band, heads, fault, scale), *slope, isa=isa
     )
+    return Heads._make(each.astype(cotangent.dtype) for each in slopes)
 
 
 def sort_sites(

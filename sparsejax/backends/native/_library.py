@@ -10,7 +10,7 @@ import jax
 
 _HANDLERS = ["conv", "kernel_grad", "edge_dots", "max_pool", "unpool", "integer_conv"]
 _HANDLERS += ["moments", "follow_statistics", "normalise", "affine_slopes", "row_slopes"]
-_HANDLERS += ["attend", "query_slopes", "key_slopes"]
+_HANDLERS += ["attend", "attention_slopes"]
 _HANDLERS += ["sort_sites", "reach_sites", "link", "find_neighbors"]
 
 

@@ -47,8 +47,8 @@ def test_each_instruction_set(instruction_set, rng):
             check_against_oracle(rng, plan, 19, 21, dtype=dtype)
             check_pools(rng, plan, 19, dtype, ["max"])
     check_lists(rng, None, 19, 21)
-    check_attention(rng, 200, 70, 2, 19)
-    check_attention(rng, 30, 9, 1, 4, np.float16)
+    check_attention(rng, 700, 170, 2, 19)
+    check_attention(rng, 30, 9, 1, 100, np.float16)
     check_norm(rng, padded_grid(rng), 35, 5, True, "relu", jnp.bfloat16)
     for channels in [(7, 83, 1, "h_swish"), (70, 16, 1, None), (6, 51, 3, "identity"), (19, 19, 19, "relu")]:
         check_integers(rng, plan, *channels)

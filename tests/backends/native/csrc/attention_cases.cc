@@ -8,7 +8,7 @@
 namespace sparsejax {
 namespace {
 
-// Shuffled rows in groups of `size`, and then padding. Such a band is its own transpose.
+// Shuffled rows in groups of `size`, and then padding.
 struct Groups {
   Integers rows, first, end;
 
@@ -78,12 +78,13 @@ void attend_and_back(const Kernels& kernels, Groups groups, int64_t heads, int64
       {nullptr, groups.rows.data(), capacity}, groups.first.data(), groups.end.data(), heads, depth, dtype, kScale};
   const Heads in{q.bytes.data(), k.bytes.data(), v.bytes.data()};
   const AttentionSlope slope{g.bytes.data(), log_total.data(), mean.data()};
-  std::vector<Numbers> found(4, g);
+  std::vector<Numbers> found{g, g, {Dtype::kFloat32, size, true}, {Dtype::kFloat32, size, true}};
+  const HeadSlopes slopes{found[1].bytes.data(), reinterpret_cast<float*>(found[2].bytes.data()),
+                          reinterpret_cast<float*>(found[3].bytes.data())};
   auto run = [&] {
     Threads threads(1 + cases % 4);
     kernels.attend(p, in, found[0].bytes.data(), log_total.data(), threads.workers);
-    kernels.query_slopes(p, in, slope, found[1].bytes.data(), threads.workers);
-    kernels.key_slopes(p, in, slope, found[2].bytes.data(), found[3].bytes.data(), threads.workers);
+    kernels.attention_slopes(p, in, slope, slopes, threads.workers);
   };
   run();
   expect(is_near(found[0], out), "attention");
@@ -99,7 +100,7 @@ void run_attention_cases(const Kernels& kernels) {
     attend_and_back(kernels, Groups(0, 1, 1), 1, 1, dtype);
     attend_and_back(kernels, Groups(1, 0, 1), 1, 16, dtype);
     attend_and_back(kernels, Groups(37, 40, 5), 2, 19, dtype);
-    attend_and_back(kernels, Groups(100, 3, 70), 1, 3, dtype);
+    attend_and_back(kernels, Groups(600, 3, 70), 1, 3, dtype);
   }
 }
 

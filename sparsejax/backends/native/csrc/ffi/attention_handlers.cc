@@ -29,6 +29,9 @@ class BandCall {
   void* rows(const Buffer& buffer) const {
     return sample_.of(buffer, stored_, {problem.order.capacity, problem.heads, problem.depth});
   }
+  float* sums(const Buffer& buffer) const {
+    return static_cast<float*>(sample_.of(buffer, ffi::F32, {problem.order.capacity, problem.heads, problem.depth}));
+  }
   float* numbers(const Buffer& buffer) const {
     return static_cast<float*>(sample_.of(buffer, ffi::F32, {problem.order.capacity, problem.heads}));
   }
@@ -48,20 +51,14 @@ ffi::Error attend_handler(ffi::ThreadPool pool, Operands operands, Output out, O
   });
 }
 
-ffi::Error query_slopes_handler(ffi::ThreadPool pool, Operands operands, Output for_query, std::string_view isa) {
-  return for_each_sample(pool, {*for_query}, 3, [&](const Sample& sample, const Workers& workers) {
-    const BandCall call(sample, operands, *for_query);
-    kernels_for(isa).query_slopes(call.problem, call.inputs, call.slope(operands), call.rows(*for_query), workers);
-  });
-}
-
-ffi::Error key_slopes_handler(ffi::ThreadPool pool, Operands operands, Output for_key, Output for_value,
-                              std::string_view isa) {
-  return for_each_sample(pool, {*for_key, *for_value}, 3, [&](const Sample& sample, const Workers& workers) {
-    const BandCall call(sample, operands, *for_key);
-    kernels_for(isa).key_slopes(call.problem, call.inputs, call.slope(operands), call.rows(*for_key),
-                                call.rows(*for_value), workers);
-  });
+ffi::Error attention_slopes_handler(ffi::ThreadPool pool, Operands operands, Output for_query, Output for_key,
+                                    Output for_value, std::string_view isa) {
+  return for_each_sample(
+      pool, {*for_query, *for_key, *for_value}, 3, [&](const Sample& sample, const Workers& workers) {
+        const BandCall call(sample, operands, *for_query);
+        const HeadSlopes out{call.rows(*for_query), call.sums(*for_key), call.sums(*for_value)};
+        kernels_for(isa).attention_slopes(call.problem, call.inputs, call.slope(operands), out, workers);
+      });
 }
 
 }  // namespace
@@ -72,7 +69,6 @@ ffi::Error key_slopes_handler(ffi::ThreadPool pool, Operands operands, Output fo
 using sparsejax::with_isa;
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_attend, sparsejax::attend_handler, (with_isa<0, 2>()));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_query_slopes, sparsejax::query_slopes_handler, (with_isa<0, 1>()));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_key_slopes, sparsejax::key_slopes_handler, (with_isa<0, 2>()));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sparsejax_attention_slopes, sparsejax::attention_slopes_handler, (with_isa<0, 3>()));
 
 #pragma GCC visibility pop

@@ -1,278 +1,248 @@
-// Attention and its slopes, by the three passes of _core/attention_passes.py.
+// Attention and its slopes, a block of scores at a time.
+//
+// A task has one head of a chunk of queries. It gathers each block of keys once, for all its blocks of queries. Scores
+// are in base 2. A row that is not finite becomes zeros, and a NaN in its scores, so it spoils only those who see it.
 #pragma once
 
-#include "kernels/attention_blocks.h"
+#include "kernels/attention_slots.h"
 #include "kernels/distinct_rows.h"
 
 namespace sparsejax {
 namespace {
 
-// One task: a head of a block of slots, and its way through the slots that they see.
-template <class Stored>
-class HeadBlock {
- public:
-  HeadBlock(const BandProblem& p, int64_t first_slot, int64_t head, float* scratch)
-      : p_(p), head_(head), stride_(round_up(p.depth, kFloatLanes)), free_(scratch) {
-    for (int64_t i = 0; i < kOwnSlots; ++i) {
-      const int64_t slot = first_slot + i;
-      rows_[i] = p.order.row(slot);
-      first_[i] = rows_[i] < 0 ? 0 : std::max(p.first[slot], 0);
-      end_[i] = rows_[i] < 0 ? 0 : std::min<int64_t>(p.end[slot], p.order.capacity);
-      if (!is_active(i)) continue;
-      seen_ = {std::min<int64_t>(seen_.first, first_[i]), std::max<int64_t>(seen_.second, end_[i])};
-      shared_ = {std::max<int64_t>(shared_.first, first_[i]), std::min<int64_t>(shared_.second, end_[i])};
-    }
-    line_ = take(stride_);
-  }
+constexpr int64_t kChunk = 512, kChunkBlocks = kChunk / kQueries;
+constexpr int64_t kKeysAhead = kKeys / kChunkBlocks;  // the next keys that each block of queries prefetches
+constexpr int64_t kQueriesAhead = 8;
+constexpr float kLog2OfE = 1.44269504f;
 
-  // Enough for the pass that takes most.
-  static int64_t scratch_size(const BandProblem& p) {
-    const int64_t stride = round_up(p.depth, kFloatLanes);
-    return stride + (4 * stride + 2 * kOtherSlots + 2) * kOwnSlots + 2 * kOtherSlots * stride;
-  }
+// Gives each row to at most one slot, in `distinct` if the band does not. Only then may a row have none.
+bool has_every_row(BandProblem& p, std::vector<int32_t>& distinct) {
+  if (has_each_row_once(p.order)) return true;
+  distinct = distinct_rows(p.order);
+  p.order.rows = distinct.data();
+  return false;
+}
 
-  // These give zeros.
-  Columns for_channels() { return {take(stride_ * kOwnSlots)}; }
-  Columns for_scores() { return {take(kOtherSlots * kOwnSlots)}; }
-  Columns for_numbers() { return {take(kOwnSlots)}; }
-  Rows for_others() { return {take(kOtherSlots * stride_), stride_}; }
+template <class Visit>
+void for_each_key_block(const BandProblem& p, int64_t chunk, Visit visit) {
+  const SlotRange seen = seen_by(p, chunk * kChunk, kChunk);
+  for (int64_t first = seen.first; first < seen.end; first += kKeys) visit(seen.within({first, first + kKeys}));
+}
 
-  Columns own_channels(const void* array, float factor = 1) {
-    const Columns to = for_channels();
-    for (int64_t i = 0; i < kOwnSlots; ++i) {
-      if (!is_active(i)) continue;
-      widen(static_cast<const Stored*>(array) + place(rows_[i]) * p_.depth, line_, p_.depth);
-      for (int64_t d = 0; d < p_.depth; ++d) to.row(d)[i] = line_[d] * factor;
-    }
-    return to;
-  }
+// A block of queries, with its running softmax.
+struct Softmax : QueryBlock {
+  Columns query, sums, peak, total;
 
-  Columns own_numbers(const float* array) {
-    const Columns to = for_numbers();
-    for (int64_t i = 0; i < kOwnSlots; ++i) to.data[i] = is_active(i) ? array[place(rows_[i])] : 0;
-    return to;
-  }
-
-  // `factor(i)` scales own slot `i`.
-  template <class Factor>
-  void write_channels(Columns from, Factor factor, void* array) const {
-    for (int64_t i = 0; i < kOwnSlots; ++i) {
-      if (rows_[i] < 0) continue;
-      const float scale = factor(i);
-      for (int64_t d = 0; d < p_.depth; ++d) line_[d] = is_active(i) ? from.row(d)[i] * scale : 0;
-      narrow(line_, static_cast<Stored*>(array) + place(rows_[i]) * p_.depth, p_.depth);
-    }
-  }
-
-  template <class Number>
-  void write_numbers(Number number, float* array) const {
-    for (int64_t i = 0; i < kOwnSlots; ++i) {
-      if (rows_[i] >= 0) array[place(rows_[i])] = is_active(i) ? number(i) : 0;
-    }
-  }
-
-  // Moves on to the next block of other slots, if there is one.
-  bool advance() {
-    begin_ = std::max(begin_ + others_, seen_.first);
-    others_ = std::min(kOtherSlots, seen_.second - begin_);
-    return others_ > 0;
-  }
-
-  int64_t others() const { return others_; }
-
-  void read_others(const void* array, Rows to, float factor = 1) const {
-    for (int64_t j = 0; j < others_; ++j) {
-      const int64_t row = p_.order.row(begin_ + j);
-      for (int64_t d = 0; d < p_.depth; d += kFloatLanes) {
-        const Stored* from = static_cast<const Stored*>(array) + place(std::max<int64_t>(row, 0)) * p_.depth + d;
-        store(to.row(j) + d, load_some(from, p_.depth - d) * factor);
+  // Turns scores into weights below the new peak, and shrinks the earlier sums to match.
+  void grow(Columns scores, int64_t count, int64_t depth) const {
+    for (int64_t at = 0; at < kQueryVectors; at += kTileVectors) {
+      Floats top[kTileVectors], added[kTileVectors] = {};
+      for (int v = 0; v < kTileVectors; ++v) top[v] = peak.get(0, at + v);
+      for (int64_t j = 0; j < count; ++j) {
+#pragma GCC unroll 4
+        for (int v = 0; v < kTileVectors; ++v) top[v] = top[v] > scores.get(j, at + v) ? top[v] : scores.get(j, at + v);
+      }
+      for (int64_t j = 0; j < count; ++j) {
+#pragma GCC unroll 4
+        for (int v = 0; v < kTileVectors; ++v) {
+          const Floats weight = power_of_two(scores.get(j, at + v) - top[v]);
+          scores.set(j, at + v, weight);
+          added[v] += weight;
+        }
+      }
+      for (int v = 0; v < kTileVectors; ++v) {
+        const Floats shrink = power_of_two(peak.get(0, at + v) - top[v]);
+        peak.set(0, at + v, top[v]);
+        total.set(0, at + v, total.get(0, at + v) * shrink + added[v]);
+        for (int64_t d = 0; d < depth; ++d) sums.set(d, at + v, sums.get(d, at + v) * shrink);
       }
     }
   }
-
-  float other_number(const float* array, int64_t j) const {
-    return array[place(std::max<int64_t>(p_.order.row(begin_ + j), 0))];
-  }
-
-  void dots(Rows other, Columns own, Columns out) const {
-    combine_columns<false>(out, others_, other.data, other.stride, 1, own, p_.depth);
-  }
-
-  void fill_unseen(Columns scores, float filler) const {
-    for (int64_t j = 0; j < others_; ++j) {
-      if (all_see(j)) continue;
-      const int32_t slot = static_cast<int32_t>(begin_ + j);
-      for (int64_t v = 0; v < kOwnVectors; ++v) {
-        const Integers seen = (load(first_ + v * kFloatLanes) <= slot) & (load(end_ + v * kFloatLanes) > slot);
-        scores.set(j, v, seen ? scores.get(j, v) : Floats{} + filler);
-      }
-    }
-  }
-
-  // Adds the other rows to `sums`, by their weights. One that is not finite spoils only the slots that see it.
-  void mix(Columns weights, Rows other, Columns sums) const {
-    for (int64_t j = 0; j < others_; ++j) {
-      if (all_see(j) || is_finite(other.row(j))) continue;
-      std::fill_n(other.row(j), stride_, 0.0f);
-      std::fill_n(weights.row(j), kOwnSlots, NAN);
-    }
-    fill_unseen(weights, 0);
-    combine_columns<true>(sums, p_.depth, other.data, 1, other.stride, weights, others_);
-  }
-
- private:
-  bool is_active(int64_t i) const { return first_[i] < end_[i]; }
-  bool all_see(int64_t j) const { return begin_ + j >= shared_.first && begin_ + j < shared_.second; }
-  int64_t place(int64_t row) const { return row * p_.heads + head_; }
-
-  bool is_finite(const float* row) const {
-    Floats zeros = {};
-    for (int64_t d = 0; d < stride_; d += kFloatLanes) zeros += load(row + d) * 0.0f;
-    const Integers spoiled = zeros != zeros, none = {};
-    return !std::memcmp(&spoiled, &none, sizeof none);
-  }
-
-  float* take(int64_t size) { return std::exchange(free_, std::fill_n(free_, size, 0.0f)); }
-
-  const BandProblem& p_;
-  const int64_t head_, stride_;
-  float *free_, *line_;
-  int64_t rows_[kOwnSlots];
-  int32_t first_[kOwnSlots], end_[kOwnSlots];
-  // The slots that any active one sees, and those that all of them do.
-  std::pair<int64_t, int64_t> seen_{INT32_MAX, 0}, shared_{0, INT32_MAX};
-  int64_t begin_ = 0, others_ = 0;
 };
 
-// Calls `pass(block)` for each head of each block. Results must be cleared first unless each row has a slot.
-template <class Stored, class Pass>
-void walk_band(BandProblem p, const Workers& workers, std::initializer_list<std::pair<void*, int64_t>> bytes_per_head,
-               Pass pass) {
-  std::vector<int32_t> distinct;
-  if (!has_each_row_once(p.order)) {
-    distinct = distinct_rows(p.order);
-    p.order.rows = distinct.data();
-    for (auto [result, bytes] : bytes_per_head) std::memset(result, 0, p.order.capacity * p.heads * bytes);
-  }
-  const int64_t blocks = ceil_div(p.order.capacity, kOwnSlots), size = HeadBlock<Stored>::scratch_size(p);
-  const Scratch<float> scratch(workers.size() * size);
-  // The blocks of a head follow each other, since they read the same keys.
-  workers.run(p.heads * blocks, [&](int64_t task, int64_t worker) {
-    HeadBlock<Stored> block(p, task % blocks * kOwnSlots, task / blocks, scratch.data() + worker * size);
-    pass(block);
-  });
-}
+struct SetIn {
+  Columns target;
 
-// Turns scores into weights below the new `peak`, and shrinks the earlier sums to match.
-void grow_softmax(Columns scores, int64_t others, Columns peak, Columns total, Columns sums, int64_t depth) {
-  for (int64_t at = 0; at < kOwnVectors; at += kTileVectors) {
-    Floats top[kTileVectors], added[kTileVectors] = {};
-    for (int v = 0; v < kTileVectors; ++v) top[v] = peak.get(0, at + v);
-    for (int64_t j = 0; j < others; ++j) {
-#pragma GCC unroll 4
-      for (int v = 0; v < kTileVectors; ++v) top[v] = top[v] > scores.get(j, at + v) ? top[v] : scores.get(j, at + v);
-    }
-    for (int64_t j = 0; j < others; ++j) {
-#pragma GCC unroll 4
-      for (int v = 0; v < kTileVectors; ++v) {
-        const Floats weight = exponential(scores.get(j, at + v) - top[v]);
-        scores.set(j, at + v, weight);
-        added[v] += weight;
-      }
-    }
-    for (int v = 0; v < kTileVectors; ++v) {
-      const Floats shrink = exponential(peak.get(0, at + v) - top[v]);
-      peak.set(0, at + v, top[v]);
-      total.set(0, at + v, total.get(0, at + v) * shrink + added[v]);
-      for (int64_t d = 0; d < depth; ++d) sums.set(d, at + v, sums.get(d, at + v) * shrink);
-    }
-  }
-}
-
-// One vector of scores becomes weights, and the slopes of those weights become the scores' own.
-SPARSEJAX_INLINE void slopes_of_scores(Columns scores, Columns slopes, int64_t j, int64_t v, Floats log_total,
-                                       Floats mean) {
-  const Floats weight = exponential(scores.get(j, v) - log_total);
-  scores.set(j, v, weight);
-  slopes.set(j, v, weight * (slopes.get(j, v) - mean));
-}
+  SPARSEJAX_INLINE void operator()(int64_t r, int64_t v, Floats sum) const { target.set(r, v, sum); }
+};
 
 template <class Stored>
 struct Attend {
-  static void run(const BandProblem& p, const Heads& in, void* out, float* log_total, const Workers& workers) {
-    const int64_t bytes = p.depth * sizeof(Stored);
-    walk_band<Stored>(p, workers, {{out, bytes}, {log_total, sizeof(float)}}, [&](HeadBlock<Stored>& block) {
-      const Columns query = block.own_channels(in.query, p.scale), sums = block.for_channels();
-      const Columns scores = block.for_scores(), peak = block.for_numbers(), total = block.for_numbers();
-      const Rows key = block.for_others(), value = block.for_others();
-      std::fill_n(peak.data, kOwnSlots, -FLT_MAX);  // finite, for the slots that see nothing in a block
-      while (block.advance()) {
-        block.read_others(in.key, key);
-        block.read_others(in.value, value);
-        block.dots(key, query, scores);
-        block.fill_unseen(scores, -INFINITY);
-        grow_softmax(scores, block.others(), peak, total, sums, p.depth);
-        block.mix(scores, value, sums);
-      }
-      block.write_channels(sums, [&](int64_t i) { return 1 / total.data[i]; }, out);
-      block.write_numbers([&](int64_t i) { return peak.data[i] + std::log(total.data[i]); }, log_total);
+  static void run(BandProblem p, const Heads& in, void* out, float* log_total, const Workers& workers) {
+    std::vector<int32_t> distinct;
+    if (!has_every_row(p, distinct)) {
+      std::memset(out, 0, p.order.capacity * p.heads * p.depth * sizeof(Stored));
+      std::fill_n(log_total, p.order.capacity * p.heads, 0.0f);
+    }
+    const int64_t chunks = ceil_div(p.order.capacity, kChunk), stride = round_up(p.depth, kFloatLanes);
+    const int64_t size = (2 * kKeys + 1) * stride + kKeys * kQueries + (2 * stride + 2) * kChunk;
+    const Scratch<float> scratch(workers.size() * size);
+    // The chunks of a head follow each other, since they read the same keys.
+    workers.run(p.heads * chunks, [&](int64_t task, int64_t worker) {
+      run_chunk({p, task / chunks}, task % chunks, {scratch.data() + worker * size, stride}, in, out, log_total);
     });
+  }
+
+  static void run_chunk(Head<Stored> head, int64_t chunk, Arena arena, const Heads& in, void* out, float* log_total) {
+    const BandProblem& p = head.p;
+    const Stored* queries = static_cast<const Stored*>(in.query);
+    const Stored *keys = static_cast<const Stored*>(in.key), *values = static_cast<const Stored*>(in.value);
+    const Rows key = arena.rows(kKeys), value = arena.rows(kKeys), line = arena.rows(1);
+    const Columns scores = arena.columns(kKeys);
+    Softmax blocks[kChunkBlocks];
+    for (Softmax& block : blocks) {
+      block.start(p, chunk * kChunk + (&block - blocks) * kQueries);
+      block.query = arena.columns(arena.stride), block.sums = arena.columns(arena.stride);
+      block.peak = arena.columns(1), block.total = arena.columns(1);
+      std::fill_n(block.peak.data, kQueries, -FLT_MAX);  // finite, for the queries that see nothing in a block
+      for (int64_t i = 0; i < kQueries; ++i) {
+        if (!block.is_active(i)) continue;
+        head.prefetch_rows(block.slot(i) + kQueriesAhead, 1, queries);
+        head.read(queries, block.slot(i), line.data);
+        set_column(block.query, i, line.data, p.depth, p.scale * kLog2OfE);
+      }
+    }
+    for_each_key_block(p, chunk, [&](SlotRange slots) {
+      head.read_keys(keys, slots, key);
+      head.read_keys(values, slots, value);
+      for (int64_t j = 0; j < slots.size(); ++j) {
+        if (!value.keep_if_finite(j) || !key.keep_if_finite(j)) key.row(j)[0] = NAN;
+      }
+      for (const Softmax& block : blocks) {
+        head.prefetch_rows(slots.end + (&block - blocks) * kKeysAhead, kKeysAhead, keys, values);
+        const SlotRange part = block.part_of(slots);
+        if (!part.size()) continue;
+        dots(key.from(part.first - slots.first), part.size(), block.query, p.depth, SetIn{scores});
+        block.fill_unseen(scores, part, -INFINITY);
+        block.grow(scores, part.size(), p.depth);
+        mix_for_queries(scores, part.size(), value.from(part.first - slots.first), p.depth, block.sums);
+      }
+    });
+    for (const Softmax& block : blocks) {
+      for (int64_t i = 0; i < kQueries; ++i) {
+        const float peak = block.peak.data[i], total = block.total.data[i];
+        block.write(head, i, block.sums, 1 / total, line.data, out);
+        if (const int64_t place = head.place(block.slot(i)); place >= 0) {
+          log_total[place] = block.is_active(i) ? (peak + std::log2(total)) / kLog2OfE : 0;
+        }
+      }
+    }
   }
 };
 
-// Both passes scale the query as `Attend` does, and so find the very same scores.
-template <class Stored>
-struct QuerySlopes {
-  static void run(const BandProblem& p, const Heads& in, const AttentionSlope& slope, void* for_query,
-                  const Workers& workers) {
-    walk_band<Stored>(p, workers, {{for_query, p.depth * sizeof(Stored)}}, [&](HeadBlock<Stored>& block) {
-      const Columns query = block.own_channels(in.query, p.scale), cotangent = block.own_channels(slope.cotangent);
-      const Columns log_total = block.own_numbers(slope.log_total), mean = block.own_numbers(slope.mean);
-      const Columns sums = block.for_channels(), scores = block.for_scores(), slopes = block.for_scores();
-      const Rows key = block.for_others(), value = block.for_others();
-      while (block.advance()) {
-        block.read_others(in.key, key);
-        block.read_others(in.value, value);
-        block.dots(key, query, scores);
-        block.dots(value, cotangent, slopes);
-        for (int64_t j = 0; j < block.others(); ++j) {
-          for (int v = 0; v < kOwnVectors; ++v)
-            slopes_of_scores(scores, slopes, j, v, log_total.get(0, v), mean.get(0, v));
-        }
-        block.mix(slopes, key, sums);
-      }
-      block.write_channels(sums, [&](int64_t) { return p.scale; }, for_query);
-    });
+// A block of queries in the backward pass, which needs them both along the vectors and in rows.
+struct QuerySlopes : QueryBlock {
+  Columns query, cotangent, log_total, mean, sums;
+  Rows query_rows, cotangent_rows;
+};
+
+// Turns the scores into weights, and gives the scores' slopes, from each slope of a weight.
+struct FromWeightSlope {
+  Columns log_total, mean, scores, slopes;
+
+  SPARSEJAX_INLINE void operator()(int64_t j, int64_t v, Floats slope) const {
+    const Floats weight = power_of_two(scores.get(j, v) - log_total.get(0, v));
+    scores.set(j, v, weight);
+    slopes.set(j, v, weight * (slope - mean.get(0, v)));
   }
 };
 
-// `p` is the transposed band.
+// Sorts the chunks into rounds, within which no two see the same key. So keys get their sums in a fixed order.
+std::vector<std::vector<int64_t>> chunk_rounds(const BandProblem& p) {
+  std::vector<std::vector<int64_t>> rounds;
+  std::vector<int64_t> ends;  // of the keys that each round has taken
+  for (int64_t chunk = 0; chunk * kChunk < p.order.capacity; ++chunk) {
+    const SlotRange seen = seen_by(p, chunk * kChunk, kChunk);
+    size_t round = 0;
+    while (round < ends.size() && ends[round] > seen.first) ++round;
+    if (round == ends.size()) rounds.emplace_back(), ends.push_back(0);
+    rounds[round].push_back(chunk);
+    ends[round] = std::max(ends[round], seen.end);
+  }
+  return rounds;
+}
+
 template <class Stored>
-struct KeySlopes {
-  static void run(const BandProblem& p, const Heads& in, const AttentionSlope& slope, void* for_key, void* for_value,
+struct AttentionSlopes {
+  static void run(BandProblem p, const Heads& in, const AttentionSlope& slope, const HeadSlopes& out,
                   const Workers& workers) {
-    const int64_t bytes = p.depth * sizeof(Stored);
-    walk_band<Stored>(p, workers, {{for_key, bytes}, {for_value, bytes}}, [&](HeadBlock<Stored>& block) {
-      const Columns key = block.own_channels(in.key), value = block.own_channels(in.value);
-      const Columns key_sums = block.for_channels(), value_sums = block.for_channels();
-      const Columns scores = block.for_scores(), slopes = block.for_scores();
-      const Rows query = block.for_others(), cotangent = block.for_others();
-      while (block.advance()) {
-        block.read_others(in.query, query, p.scale);
-        block.read_others(slope.cotangent, cotangent);
-        block.dots(query, key, scores);
-        block.dots(cotangent, value, slopes);
-        for (int64_t j = 0; j < block.others(); ++j) {
-          const Floats log_total = Floats{} + block.other_number(slope.log_total, j);
-          const Floats mean = Floats{} + block.other_number(slope.mean, j);
-          for (int v = 0; v < kOwnVectors; ++v) slopes_of_scores(scores, slopes, j, v, log_total, mean);
-        }
-        block.mix(slopes, query, key_sums);
-        block.mix(scores, cotangent, value_sums);
+    const int64_t numbers = p.order.capacity * p.heads * p.depth, stride = round_up(p.depth, kFloatLanes);
+    std::vector<int32_t> distinct;
+    if (!has_every_row(p, distinct)) std::memset(out.query, 0, numbers * sizeof(Stored));
+    workers.run(2, [&](int64_t task, int64_t) { std::fill_n(task ? out.value : out.key, numbers, 0.0f); });
+
+    const int64_t size = (4 * kKeys + 1) * stride + 2 * kKeys * kQueries + (5 * stride + 2) * kChunk;
+    const Scratch<float> scratch(workers.size() * size);
+    for (const std::vector<int64_t>& chunks : chunk_rounds(p)) {
+      workers.run(p.heads * chunks.size(), [&](int64_t task, int64_t worker) {
+        const Arena arena{scratch.data() + worker * size, stride};
+        run_chunk({p, task % p.heads}, chunks[task / p.heads], arena, in, slope, out);
+      });
+    }
+  }
+
+  static void read_queries(Head<Stored> head, Arena& arena, const Heads& in, const AttentionSlope& slope,
+                           QuerySlopes& block) {
+    const BandProblem& p = head.p;
+    const Stored *queries = static_cast<const Stored*>(in.query),
+                 *cotangents = static_cast<const Stored*>(slope.cotangent);
+    for (Columns* each : {&block.query, &block.cotangent, &block.sums}) *each = arena.columns(arena.stride);
+    block.log_total = arena.columns(1), block.mean = arena.columns(1);
+    block.query_rows = arena.rows(kQueries), block.cotangent_rows = arena.rows(kQueries);
+    for (int64_t i = 0; i < kQueries; ++i) {
+      if (!block.is_active(i)) continue;
+      float *query = block.query_rows.row(i), *cotangent = block.cotangent_rows.row(i);
+      head.prefetch_rows(block.slot(i) + kQueriesAhead, 1, queries, cotangents);
+      head.read(queries, block.slot(i), query);
+      head.read(cotangents, block.slot(i), cotangent);
+      set_column(block.query, i, query, p.depth, p.scale * kLog2OfE);
+      set_column(block.cotangent, i, cotangent, p.depth, 1);
+      for (int64_t d = 0; d < p.depth; ++d) query[d] *= p.scale;
+      const bool query_is_finite = block.query_rows.keep_if_finite(i);
+      const bool is_finite = block.cotangent_rows.keep_if_finite(i) && query_is_finite;
+      block.log_total.data[i] = is_finite ? slope.log_total[head.place(block.slot(i))] * kLog2OfE : NAN;
+      block.mean.data[i] = slope.mean[head.place(block.slot(i))];
+    }
+  }
+
+  static void run_chunk(Head<Stored> head, int64_t chunk, Arena arena, const Heads& in, const AttentionSlope& slope,
+                        const HeadSlopes& out) {
+    const BandProblem& p = head.p;
+    const Stored *keys = static_cast<const Stored*>(in.key), *values = static_cast<const Stored*>(in.value);
+    const Rows key = arena.rows(kKeys), value = arena.rows(kKeys), line = arena.rows(1);
+    const Rows for_key = arena.rows(kKeys), for_value = arena.rows(kKeys);
+    const Columns scores = arena.columns(kKeys), slopes = arena.columns(kKeys);
+    QuerySlopes blocks[kChunkBlocks];
+    for (QuerySlopes& block : blocks) {
+      block.start(p, chunk * kChunk + (&block - blocks) * kQueries);
+      read_queries(head, arena, in, slope, block);
+    }
+    for_each_key_block(p, chunk, [&](SlotRange slots) {
+      head.read_keys(keys, slots, key);
+      head.read_keys(values, slots, value);
+      // Whoever sees a row that is not finite has NaN for a total.
+      for (int64_t j = 0; j < slots.size(); ++j) key.keep_if_finite(j), value.keep_if_finite(j);
+      for (const QuerySlopes& block : blocks) {
+        head.prefetch_rows(slots.end + (&block - blocks) * kKeysAhead, kKeysAhead, keys, values);
+        head.prefetch_rows(slots.first + (&block - blocks) * kKeysAhead, kKeysAhead, out.key, out.value);
+        const SlotRange part = block.part_of(slots);
+        const int64_t at = part.first - slots.first, count = part.size();
+        if (!count) continue;
+        dots(key.from(at), count, block.query, p.depth, SetIn{scores});
+        dots(value.from(at), count, block.cotangent, p.depth,
+             FromWeightSlope{block.log_total, block.mean, scores, slopes});
+        block.fill_unseen(scores, part, 0);
+        block.fill_unseen(slopes, part, 0);
+        mix_for_queries(slopes, count, key.from(at), p.depth, block.sums);
+        mix_for_keys(slopes, count, block.query_rows, for_key.from(at));
+        mix_for_keys(scores, count, block.cotangent_rows, for_value.from(at));
       }
-      block.write_channels(key_sums, [](int64_t) { return 1.0f; }, for_key);
-      block.write_channels(value_sums, [](int64_t) { return 1.0f; }, for_value);
+      head.add_to_keys(for_key, slots, out.key);
+      head.add_to_keys(for_value, slots, out.value);
     });
+    for (const QuerySlopes& block : blocks) {
+      for (int64_t i = 0; i < kQueries; ++i) block.write(head, i, block.sums, p.scale, line.data, out.query);
+    }
   }
 };
 

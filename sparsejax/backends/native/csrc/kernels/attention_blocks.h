@@ -1,7 +1,6 @@
 // The blocks that attention works on, and the arithmetic on them.
 //
-// The slots that a task owns lie along the vectors. So a softmax never adds across a vector, and a head of any depth
-// fills them.
+// Queries lie along the vectors. So a softmax never adds across a vector, and a head of any depth fills them.
 #pragma once
 
 #include "kernels/vector.h"
@@ -10,64 +9,128 @@ namespace sparsejax {
 namespace {
 
 constexpr int64_t kFloatLanes = kLanes<float>;
-constexpr int64_t kOwnSlots = std::max<int64_t>(32, kTileVectors* kFloatLanes), kOwnVectors = kOwnSlots / kFloatLanes;
-constexpr int64_t kOtherSlots = 64;
-constexpr int kProductRows = 4;  // it divides `kOtherSlots`, and the lanes of any vector
+constexpr int64_t kQueries = std::max<int64_t>(32, kTileVectors* kFloatLanes), kQueryVectors = kQueries / kFloatLanes;
+constexpr int64_t kKeys = 64;
+constexpr int64_t kKeyGrain = 4 * kTileVectors;  // the sums in a tile, and so the most rows that it has
 
-// Rows of `kOwnSlots` numbers: one for each channel of a head, or for each of the other slots.
+// Rows of `kQueries` numbers: one for each channel of a head, or for each key.
 struct Columns {
+  static constexpr int64_t stride = kQueries;
   float* data;
 
-  float* row(int64_t r) const { return data + r * kOwnSlots; }
+  float* row(int64_t r) const { return data + r * stride; }
   SPARSEJAX_INLINE Floats get(int64_t r, int64_t v) const { return load(row(r) + v * kFloatLanes); }
   SPARSEJAX_INLINE void set(int64_t r, int64_t v, Floats to) const { store(row(r) + v * kFloatLanes, to); }
 };
 
-// One head of the other slots, a row for each.
+// One head of some slots, a row for each.
 struct Rows {
   float* data;
   int64_t stride;  // whole vectors
 
   float* row(int64_t r) const { return data + r * stride; }
+  Rows from(int64_t r) const { return {row(r), stride}; }
+
+  // Zeroes the row unless it is finite, and says which it was.
+  bool keep_if_finite(int64_t r) const {
+    Floats zeros = {};
+    for (int64_t d = 0; d < stride; d += kFloatLanes) zeros += load(row(r) + d) * 0.0f;
+    const Integers spoiled = zeros != zeros, none = {};
+    const bool is_finite = !std::memcmp(&spoiled, &none, sizeof none);
+    if (!is_finite) std::fill_n(row(r), stride, 0.0f);
+    return is_finite;
+  }
 };
 
-// out[r] is, or grows by, the sum over k of left[r * row_step + k * step] * right[k]. It rounds `rows` up.
-template <bool kAdds>
-void combine_columns(Columns out, int64_t rows, const float* left, int64_t row_step, int64_t step, Columns right,
-                     int64_t depth) {
-  for (int64_t first = 0; first < rows; first += kProductRows) {
-    for (int64_t at = 0; at < kOwnVectors; at += kTileVectors) {
-      Floats sums[kProductRows][kTileVectors] = {};
-      const float* factors = left + first * row_step;
-      for (int64_t k = 0; k < depth; ++k, factors += step) {
+// Hands out parts of a worker's scratch, filled with zeros.
+struct Arena {
+  float* free;
+  int64_t stride;
+
+  Columns columns(int64_t count) { return {take(count * kQueries)}; }
+  Rows rows(int64_t count) { return {take(count * stride), stride}; }
+  float* take(int64_t size) { return std::exchange(free, std::fill_n(free, size, 0.0f)); }
+};
+
+// A matrix whose entry (r, k) is at `r * row_step + k * step`.
+struct Factors {
+  const float* data;
+  int64_t row_step, step;
+};
+
+// Calls `use(r, v, sum)` with the sum over k of left(r, k) times vector v of right's row k, for one tile.
+template <int kRows, int kVectors, class Right, class Use>
+SPARSEJAX_INLINE void multiply_tile(Factors left, int64_t first, Right right, int64_t at, int64_t depth, Use use) {
+  Floats sums[kRows][kVectors] = {};
+  const float* factors = left.data + first * left.row_step;
+  for (int64_t k = 0; k < depth; ++k, factors += left.step) {
+    Floats vectors[kVectors];
 #pragma GCC unroll 4
-        for (int v = 0; v < kTileVectors; ++v) {
-          const Floats column = right.get(k, at + v);
+    for (int v = 0; v < kVectors; ++v) vectors[v] = load(right.row(k) + (at + v) * kFloatLanes);
+#pragma GCC unroll 16
+    for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 4
-          for (int r = 0; r < kProductRows; ++r) sums[r][v] += column * factors[r * row_step];
-        }
-      }
-#pragma GCC unroll 4
-      for (int r = 0; r < kProductRows; ++r) {
-#pragma GCC unroll 4
-        for (int v = 0; v < kTileVectors; ++v) {
-          out.set(first + r, at + v, kAdds ? out.get(first + r, at + v) + sums[r][v] : sums[r][v]);
-        }
-      }
+      for (int v = 0; v < kVectors; ++v) sums[r][v] += vectors[v] * factors[r * left.row_step];
     }
+  }
+#pragma GCC unroll 16
+  for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) use(first + r, at + v, sums[r][v]);
   }
 }
 
-// For x that is not much above 0. It is exactly 0 below -88, and keeps a NaN.
-SPARSEJAX_INLINE Floats exponential(Floats x) {
+// The same for all the vectors from `at` on. It rounds `rows` up to a tile's, which are more where it is narrow.
+template <int kVectors = kTileVectors, class Right, class Use>
+SPARSEJAX_INLINE void multiply(Factors left, int64_t rows, Right right, int64_t depth, Use use, int64_t at = 0) {
+  constexpr int kRows = kKeyGrain / kVectors;
+  for (; (at + kVectors) * kFloatLanes <= right.stride; at += kVectors) {
+    int64_t first = 0;
+    if constexpr (kRows == 4) {  // tiles of six rows load less for each product
+      for (; first < rows / 12 * 12; first += 6) multiply_tile<6, kVectors>(left, first, right, at, depth, use);
+    }
+    for (; first < rows; first += kRows) multiply_tile<kRows, kVectors>(left, first, right, at, depth, use);
+  }
+  if constexpr (kVectors > 1 && std::is_same_v<Right, Rows>) multiply<kVectors / 2>(left, rows, right, depth, use, at);
+}
+
+template <class Target>
+struct AddTo {
+  Target target;
+
+  SPARSEJAX_INLINE void operator()(int64_t r, int64_t v, Floats sum) const {
+    float* at = target.row(r) + v * kFloatLanes;
+    store(at, load(at) + sum);
+  }
+};
+
+// The products of `count` keys' rows with each query's channels.
+template <class Use>
+__attribute__((noinline)) void dots(Rows keys, int64_t count, Columns queries, int64_t depth, Use use) {
+  multiply({keys.data, keys.stride, 1}, count, queries, depth, use);
+}
+
+// Adds the keys' rows to each query's channels, by their weights.
+void mix_for_queries(Columns weights, int64_t count, Rows keys, int64_t depth, Columns sums) {
+  multiply({keys.data, 1, keys.stride}, depth, weights, count, AddTo<Columns>{sums});
+}
+
+// Adds the queries' rows to each key's, by their weights.
+void mix_for_keys(Columns weights, int64_t count, Rows queries, Rows sums) {
+  multiply({weights.data, kQueries, 1}, count, queries, kQueries, AddTo<Rows>{sums});
+}
+
+// For x that is not much above 0. It is exactly 0 from -127 down, and keeps a NaN.
+SPARSEJAX_INLINE Floats power_of_two(Floats x) {
   constexpr float kRounds = 0x1.8p23f + 127;  // adding it leaves a biased exponent in the lowest bits
-  x = x < -88.0f ? Floats{} - 88.0f : x;
-  const Floats rounded = x * 1.44269504f + kRounds, rest = x - (rounded - kRounds) * 0.693147181f;
-  // Fitted to exp on ±ln(2)/2, where it is within 2e-7.
-  Floats sum = rest * 0.00829032004f + 0.041897998f;
-  sum = sum * rest + 0.166676366f;
-  sum = sum * rest + 0.49999149f;
-  sum = sum * rest + 0.999999707f;
+  const Floats least = Floats{} - 127.0f;
+  x = least > x ? least : x;
+  const Floats rounded = x + kRounds, rest = x - (rounded - kRounds);
+  // Fitted on ±1/2, where it is within 2e-7.
+  Floats sum = rest * 0.00132647357f + 0.0096715285f;
+  sum = sum * rest + 0.0555073388f;
+  sum = sum * rest + 0.240222418f;
+  sum = sum * rest + 0.693146977f;
   return (sum * rest + 1.0f) * Floats(Words(rounded) << 23);
 }
 

@@ -111,7 +111,13 @@ struct Heads {
   const void *query, *key, *value;
 };
 
-// What the backward passes know of each query.
+// Those of the keys and values are sums over many tasks, and so float32.
+struct HeadSlopes {
+  void* query;
+  float *key, *value;
+};
+
+// What the backward pass knows of each query.
 struct AttentionSlope {
   const void* cotangent;          // [capacity, heads, depth]
   const float *log_total, *mean;  // [capacity, heads]
@@ -143,10 +149,7 @@ struct Kernels {
                      const void* of_spread, void* for_features, void* for_residual, const Workers&);
 
   void (*attend)(const BandProblem&, const Heads&, void* out, float* log_total, const Workers&);
-  void (*query_slopes)(const BandProblem&, const Heads&, const AttentionSlope&, void* for_query, const Workers&);
-  // It takes the transposed band.
-  void (*key_slopes)(const BandProblem&, const Heads&, const AttentionSlope&, void* for_key, void* for_value,
-                     const Workers&);
+  void (*attention_slopes)(const BandProblem&, const Heads&, const AttentionSlope&, const HeadSlopes&, const Workers&);
 };
 
 }  // namespace sparsejax

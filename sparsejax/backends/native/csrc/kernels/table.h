@@ -30,10 +30,10 @@ void run_typed(const Sizes& problem, Arguments... arguments) {
 }
 
 // Each entry's arguments are deduced from its type.
-constexpr Kernels kKernels = {
-    run_typed<Conv>,    run_typed<KernelGrad>,   run_typed<EdgeDots>,  run_typed<MaxPool>,      run_typed<Unpool>,
-    integer_conv,       run_typed<Moments>,      run_typed<Normalise>, run_typed<AffineSlopes>, run_typed<RowSlopes>,
-    run_narrow<Attend>, run_narrow<QuerySlopes>, run_narrow<KeySlopes>};
+constexpr Kernels kKernels = {run_typed<Conv>,      run_typed<KernelGrad>, run_typed<EdgeDots>,
+                              run_typed<MaxPool>,   run_typed<Unpool>,     integer_conv,
+                              run_typed<Moments>,   run_typed<Normalise>,  run_typed<AffineSlopes>,
+                              run_typed<RowSlopes>, run_narrow<Attend>,    run_narrow<AttentionSlopes>};
 
 }  // namespace
 }  // namespace sparsejax

@@ -1,0 +1,131 @@
+// Attention's view of a band: blocks of queries, and the blocks of keys that they see. No index in the band is trusted.
+#pragma once
+
+#include "kernels/attention_blocks.h"
+
+namespace sparsejax {
+namespace {
+
+struct SlotRange {
+  int64_t first, end;
+
+  int64_t size() const { return std::max<int64_t>(end - first, 0); }
+  void include(SlotRange other) { first = std::min(first, other.first), end = std::max(end, other.end); }
+  SlotRange within(SlotRange other) const { return {std::max(first, other.first), std::min(end, other.end)}; }
+};
+
+constexpr SlotRange kNoSlots{INT32_MAX, 0};
+
+SlotRange run_of(const BandProblem& p, int64_t slot) {
+  if (p.order.row(slot) < 0) return kNoSlots;
+  const SlotRange run = SlotRange{p.first[slot], p.end[slot]}.within({0, p.order.capacity});
+  return run.size() ? run : kNoSlots;
+}
+
+SlotRange seen_by(const BandProblem& p, int64_t first_slot, int64_t count) {
+  SlotRange seen = kNoSlots;
+  for (int64_t slot = first_slot; slot < first_slot + count; ++slot) seen.include(run_of(p, slot));
+  return seen;
+}
+
+// One head of the arrays `[capacity, heads, depth]` and `[capacity, heads]`.
+template <class Stored>
+struct Head {
+  const BandProblem& p;
+  int64_t number;
+
+  // Negative for a slot with no row.
+  int64_t place(int64_t slot) const { return p.order.row(slot) * p.heads + number; }
+
+  void read(const Stored* array, int64_t slot, float* to) const { widen(array + place(slot) * p.depth, to, p.depth); }
+
+  // Rows lie in any order, so the CPU cannot guess them.
+  template <class... Number>
+  SPARSEJAX_INLINE void prefetch_rows(int64_t first_slot, int64_t count, const Number*... arrays) const {
+    for (int64_t slot = first_slot; slot < first_slot + count; ++slot) {
+      for (int64_t d = 0; d < p.depth && place(slot) >= 0; d += 16) {
+        (__builtin_prefetch(arrays + place(slot) * p.depth + d, 0, 2), ...);  // to L2, which has room
+      }
+    }
+  }
+
+  // Gives zeros for the slots of a block that are not in `slots`.
+  void read_keys(const Stored* array, SlotRange slots, Rows to) const {
+    for (int64_t j = 0; j < kKeys; ++j) {
+      if (j < slots.size() && place(slots.first + j) >= 0) {
+        read(array, slots.first + j, to.row(j));
+      } else {
+        std::fill_n(to.row(j), to.stride, 0.0f);
+      }
+    }
+  }
+
+  // Also clears `sums`.
+  void add_to_keys(Rows sums, SlotRange slots, float* array) const {
+    for (int64_t j = 0; j < slots.size(); ++j) {
+      if (place(slots.first + j) < 0) continue;
+      float* row = array + place(slots.first + j) * p.depth;
+      for (int64_t d = 0; d < p.depth; d += kFloatLanes) {
+        store_some(row + d, load_some(row + d, p.depth - d) + load(sums.row(j) + d), p.depth - d);
+      }
+    }
+    std::fill_n(sums.data, kKeys * sums.stride, 0.0f);
+  }
+};
+
+// `kQueries` slots in a row, and which slots they see.
+class QueryBlock {
+ public:
+  void start(const BandProblem& p, int64_t first_slot) {
+    first_slot_ = first_slot;
+    for (int64_t i = 0; i < kQueries; ++i) {
+      const SlotRange run = run_of(p, first_slot + i);
+      first_[i] = static_cast<int32_t>(run.first), end_[i] = static_cast<int32_t>(run.end);
+      if (is_active(i)) seen_.include(run), shared_ = shared_.within(run);
+    }
+  }
+
+  bool is_active(int64_t i) const { return first_[i] < end_[i]; }
+  int64_t slot(int64_t i) const { return first_slot_ + i; }
+
+  // The part of a block of keys that these queries see, widened to whole tiles.
+  SlotRange part_of(SlotRange keys) const {
+    const SlotRange part = seen_.within(keys);
+    if (!part.size()) return kNoSlots;
+    return {part.first - (part.first - keys.first) % kKeyGrain,
+            keys.first + round_up(part.end - keys.first, kKeyGrain)};
+  }
+
+  // Inactive queries may keep their numbers, which are never used.
+  void fill_unseen(Columns scores, SlotRange keys, float filler) const {
+    for (int64_t key = keys.first; key < keys.end; ++key) {
+      if (key >= shared_.first && key < shared_.end) continue;
+      const int32_t at = static_cast<int32_t>(key);
+      for (int64_t v = 0; v < kQueryVectors; ++v) {
+        const Integers seen = (load(first_ + v * kFloatLanes) <= at) & (load(end_ + v * kFloatLanes) > at);
+        scores.set(key - keys.first, v, seen ? scores.get(key - keys.first, v) : Floats{} + filler);
+      }
+    }
+  }
+
+  // Query `i`'s channels, times `factor`, or zeros if it is not active. `line` is scratch for a row.
+  template <class Stored>
+  void write(Head<Stored> head, int64_t i, Columns from, float factor, float* line, void* array) const {
+    const int64_t place = head.place(slot(i)), depth = head.p.depth;
+    if (place < 0) return;
+    for (int64_t d = 0; d < depth; ++d) line[d] = is_active(i) ? from.row(d)[i] * factor : 0;
+    narrow(line, static_cast<Stored*>(array) + place * depth, depth);
+  }
+
+ private:
+  int64_t first_slot_ = 0;
+  int32_t first_[kQueries], end_[kQueries];
+  SlotRange seen_ = kNoSlots, shared_{0, INT32_MAX};  // by any active query, and by all
+};
+
+void set_column(Columns to, int64_t i, const float* row, int64_t depth, float factor) {
+  for (int64_t d = 0; d < depth; ++d) to.row(d)[i] = row[d] * factor;
+}
+
+}  // namespace
+}  // namespace sparsejax
