@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Results, errors and a base class, which the reference describes beside what makes them.
 NEVER_CALLED = {"Plan", "NeighborPlan", "BackendStatus", "Profile", "LayerProfile", "Int8", "FoldedNorm"}
-NEVER_CALLED |= {"CapacityError", "GridError", "SparseModule"}
+NEVER_CALLED |= {"CapacityError", "GridError", "SparseModule", "Groups"}
 
 
 def code_of(page):
