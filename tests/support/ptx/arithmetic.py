@@ -24,6 +24,7 @@ def _elementwise(function):
     """For an instruction whose result and sources all have its one type."""
 
     def run(block, instruction):
+        assert not {"rm", "rp", "rz", "sat"} & set(instruction.modifiers), "only rounding to nearest is simulated"
         sources = _sources(block, instruction)
         block.put(instruction.operands[0], function(*sources).astype(sources[0].dtype))
 
@@ -138,6 +139,7 @@ def convert(block, instruction):
     values = [block.get(each, source) for each in operands]
     if to.endswith("x2"):  # the first source is the high half
         return block.put(target, np.stack(values[::-1], 1).astype(TYPES[to[:-2]]))
+    assert not ("f" in to and "sat" in instruction.modifiers), "saturating a float is not simulated"
     (value,) = values
     if to == "tf32":
         return block.put(target, value.view(np.uint32) + 0x1000 & 0xFFFFE000)
