@@ -4,6 +4,7 @@ A pass takes one head of a block of slots, its *own*, and adds up what the block
 them. No score outlives its step.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -31,9 +32,8 @@ class Scoring(NamedTuple):
         return jnp.where(seen, self.dots(own, other) * self.scale, self.scale.dtype.type(-np.inf))
 
     def mixed(self, weights: jax.Array, other: jax.Array, seen: jax.Array) -> jax.Array:
-        """`weights @ other`, in which a row that is not finite spoils only the slots that see it."""
-        other, spoiler = finite_part(other)
-        weights = jnp.where(seen, weights + spoiler[None], jnp.zeros_like(weights)).astype(other.dtype)
+        """`weights @ other`, over the slots that are seen."""
+        weights = jnp.where(seen, weights, jnp.zeros_like(weights)).astype(other.dtype)
         return lax.dot_general(weights, other, (((1,), (0,)), ((), ())), self.precision, self.scale.dtype)
 
 
@@ -46,6 +46,13 @@ def finite_part(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 class Pass(NamedTuple):
+    """A row that is not finite must spoil only the slots that see it, but a product reaches all of a block.
+
+    So `prepare` makes the other rows finite, and moves their NaN into the scores. It treats each row alone, and a walk
+    may apply it to whole arrays or to blocks.
+    """
+
+    prepare: Callable[[Blocks], Blocks]
     start: Callable[[jax.Array], Blocks]  # from zeros `[own, depth]` to the first sums
     step: Callable[[Scoring, Blocks, Blocks, Blocks, jax.Array], Blocks]  # sums, own, other, seen `[own, other]`
     finish: Callable[[Scoring, Blocks], Blocks]  # from the last sums to the results
@@ -87,6 +94,27 @@ def slopes_by(
     )
 
 
+def _exp(x: jax.Array) -> jax.Array:
+    """On a GPU this is two instructions, and `jnp.exp` is nine. Those add digits only to weights that are tiny."""
+    return jnp.exp2(x * math.log2(math.e))
+
+
+def _spoil_keys(other: Blocks) -> Blocks:
+    (key, key_spoiler), (value, value_spoiler) = map(finite_part, other)
+    return key + (key_spoiler + value_spoiler)[..., None].astype(key.dtype), value
+
+
+def _finite_keys(other: Blocks) -> Blocks:
+    """Whoever sees a row that is not finite already has NaN for a total."""
+    return [finite_part(each)[0] for each in other]
+
+
+def _spoil_totals(other: Blocks) -> Blocks:
+    (query, query_spoiler), (cotangent, cotangent_spoiler) = map(finite_part, other[:2])
+    log_total, mean = other[2:]
+    return query, cotangent, log_total + query_spoiler + cotangent_spoiler, mean
+
+
 def _no_softmax(zeros: jax.Array) -> Blocks:
     total = jnp.zeros(len(zeros), zeros.dtype)
     return zeros, total, total + jnp.finfo(zeros.dtype).min  # finite, for the rows that see nothing in a block
@@ -96,7 +124,7 @@ def _grow_softmax(scoring: Scoring, sums: Blocks, own: Blocks, other: Blocks, se
     (weighted, total, peak), (query,), (key, value) = sums, own, other
     scores = scoring.scores(query, key, seen)
     new_peak = jnp.maximum(peak, scores.max(1))
-    weights, shrink = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)
+    weights, shrink = _exp(scores - new_peak[:, None]), _exp(peak - new_peak)
     weighted = weighted * shrink[:, None] + scoring.mixed(weights, value, seen)
     return weighted, total * shrink + weights.sum(1), new_peak
 
@@ -108,18 +136,22 @@ def _finish_softmax(scoring: Scoring, sums: Blocks) -> Blocks:
 
 def _add_for_queries(scoring: Scoring, sums: Blocks, own: Blocks, other: Blocks, seen: jax.Array) -> Blocks:
     (query, cotangent, log_total, mean), (key, value) = own, other
-    weights = jnp.exp(scoring.scores(query, key, seen) - log_total[:, None])
+    weights = _exp(scoring.scores(query, key, seen) - log_total[:, None])
     for_scores = weights * (scoring.dots(cotangent, value) - mean[:, None])
     return (sums[0] + scoring.mixed(for_scores, key, seen),)
 
 
 def _add_for_keys(scoring: Scoring, sums: Blocks, own: Blocks, other: Blocks, seen: jax.Array) -> Blocks:
     (key, value), (query, cotangent, log_total, mean) = own, other
-    weights = jnp.exp(scoring.scores(key, query, seen) - log_total[None])
+    weights = _exp(scoring.scores(key, query, seen) - log_total[None])
     for_scores = weights * (scoring.dots(value, cotangent) - mean[None])
     return sums[0] + scoring.mixed(for_scores, query, seen), sums[1] + scoring.mixed(weights, cotangent, seen)
 
 
-_FORWARD = Pass(_no_softmax, _grow_softmax, _finish_softmax)
-_FOR_QUERIES = Pass(lambda zeros: (zeros,), _add_for_queries, lambda scoring, sums: (sums[0] * scoring.scale,))
-_FOR_KEYS = Pass(lambda zeros: (zeros, zeros), _add_for_keys, lambda scoring, sums: (sums[0] * scoring.scale, sums[1]))
+_FORWARD = Pass(_spoil_keys, _no_softmax, _grow_softmax, _finish_softmax)
+_FOR_QUERIES = Pass(
+    _finite_keys, lambda zeros: (zeros,), _add_for_queries, lambda scoring, sums: (sums[0] * scoring.scale,)
+)
+_FOR_KEYS = Pass(
+    _spoil_totals, lambda zeros: (zeros, zeros), _add_for_keys, lambda scoring, sums: (sums[0] * scoring.scale, sums[1])
+)

@@ -46,9 +46,10 @@ def _walk(
     _, heads, depth = own[0].shape
     if depth > DEEPEST or heads > _MOST_HEADS:
         raise Declined
+    # Prepared in the kernel, each row would pass through every warp's registers, for every block that sees it.
     return launch(
         fold_band,
-        *(band.rows, band.first, band.end, scale, own, other),
+        *(band.rows, band.first, band.end, scale, own, steps.prepare(other)),
         start=steps.start,
         step=lambda scale, *blocks: steps.step(Scoring(scale, call.precision), *blocks),
         finish=lambda scale, sums: steps.finish(Scoring(scale, call.precision), sums),

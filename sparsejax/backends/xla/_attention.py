@@ -48,7 +48,7 @@ def _walk(
         def add(number: jax.Array, sums: Blocks) -> Blocks:
             slots = begin + number * block + lanes
             seen = (slots[:, None] >= first[..., None]) & (slots[:, None] < end[..., None])
-            return step(sums, ours, load(other, gather_rows(band.rows, slots), slots < stop), seen)
+            return step(sums, ours, steps.prepare(load(other, gather_rows(band.rows, slots), slots < stop)), seen)
 
         count = (jnp.minimum((stop - begin).max(), size) + block - 1) // block
         sums = lax.fori_loop(jnp.int32(0), count, add, start(zeros))
