@@ -11,7 +11,11 @@ from pallas_kernels.pallas import blocks
 
 Blocks = Sequence[jax.Array]
 DEEPEST = 128  # the sums of a deeper head do not fit in registers
-_OWN_SLOTS = 64
+# Own slots, other slots and pipeline stages, by an element's bytes and a head's width. Larger ones spill on some GPU.
+_TILINGS = {
+    2: {16: (64, 64, 2), 32: (64, 64, 2), 64: (64, 32, 1), 128: (64, 16, 2)},
+    4: {16: (64, 64, 2), 32: (64, 32, 2), 64: (32, 16, 2), 128: (32, 16, 2)},
+}
 
 
 def fold_band(
@@ -35,13 +39,12 @@ def fold_band(
     """
     size, heads, depth = own[0].shape
     width = max(pl.next_power_of_2(depth), 16)
-    row_bytes = width * own[0].dtype.itemsize
-    other_slots, warps = 64 if row_bytes <= 64 else 32 if row_bytes <= 128 else 16, 4 if row_bytes <= 256 else 8
+    own_slots, other_slots, stages = _TILINGS[min(own[0].dtype.itemsize, 4)][width]
 
     def program(
         rows_ref: Any, first_ref: Any, end_ref: Any, scale_ref: Any, ours: Any, theirs: Any, *outs: Any
     ) -> None:
-        slots, head = blocks.span(pl.program_id(0), _OWN_SLOTS, size), pl.program_id(1)
+        slots, head = blocks.span(pl.program_id(0), own_slots, size), pl.program_id(1)
         columns, scale = blocks.span(0, width, depth, head * depth), scale_ref[0]
 
         def rows_in(slots: blocks.Span) -> blocks.Span:
@@ -58,7 +61,7 @@ def fold_band(
 
         firsts, ends = (blocks.load_vector(ref, slots, 0) for ref in (first_ref, end_ref))
         active, own_rows = firsts < ends, rows_in(slots)
-        begin = jnp.clip(first_ref[pl.program_id(0) * _OWN_SLOTS], 0, size)
+        begin = jnp.clip(first_ref[pl.program_id(0) * own_slots], 0, size)
         count = jnp.clip(ends.max(), begin, size) - begin
         own_blocks = load(ours, own_rows.only(active))
 
@@ -68,7 +71,7 @@ def fold_band(
             return step(scale, sums, own_blocks, load(theirs, rows_in(others)), seen)
 
         steps = blocks.divide(count + other_slots - 1, other_slots)[0]
-        sums = blocks.repeat(steps, add, start(jnp.zeros((_OWN_SLOTS, width), scale.dtype)))
+        sums = blocks.repeat(steps, add, start(jnp.zeros((own_slots, width), scale.dtype)))
         for ref, block in zip(outs, finish(scale, sums), strict=True):
             if block.ndim == 2:
                 blocks.store(ref, own_rows, columns, jnp.where(active[:, None], block, jnp.zeros_like(block)))
@@ -76,7 +79,7 @@ def fold_band(
                 blocks.store_vector(ref, entries(own_rows), jnp.where(active, block, jnp.zeros_like(block)))
 
     shapes = [jax.eval_shape(_flat, each) for each in out]
-    run = blocks.call(program, "fold_band", shapes, (pl.cdiv(size, _OWN_SLOTS), heads), interpret, warps, 2)
+    run = blocks.call(program, "fold_band", shapes, (pl.cdiv(size, own_slots), heads), interpret, 4, stages)
     results = run(rows, first, end, scale[None], list(map(_flat, own)), list(map(_flat, other)))
     return [each.reshape(like.shape) for each, like in zip(results, out, strict=True)]
 

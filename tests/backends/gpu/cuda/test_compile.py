@@ -177,6 +177,8 @@ def test_neighbour_lists_with_every_gradient(compile_for, capability, dtype, bac
         (86, "float16", 128),
         (90, "bfloat16", 64),
         (90, "float32", 16),
+        (86, "float32", 32),
+        (90, "float32", 128),
         (100, "bfloat16", 32),
         (120, "float32", 64),
     ],

@@ -158,6 +158,7 @@ CASES = {
     "running statistics": examples_of(_kernels.follow_statistics),
     "a residual": examples_of(_kernels.conv, lambda *operands: operands[3].residual is not None),
     "attention": lambda rng: check_attention(rng, 150, 50, 2, 5),
+    "attention with deep heads": lambda rng: check_attention(rng, 90, 40, 1, 40),
     "attention in bfloat16": lambda rng: check_attention(rng, 100, 70, 1, 32, jnp.bfloat16),
     "scrambled plan": scrambled,
 }
