@@ -119,12 +119,14 @@ def pair_products(
     out: jax.ShapeDtypeStruct,
     tiling: Tiling,
     precision: Any,
+    mirrored: bool,
     interpret: bool = False,
 ) -> jax.Array:
     """Each chunk's sum of outer products over its pairs, as `out [chunks * I // groups, O]`.
 
     `features` is `[N, I]` and `cotangent` `[M, O]`. `sources` and `targets` are the `[P]` pairs' rows, and `taps` says
-    which each tap has. Those of a neighbour list have `weights [P]`.
+    which each tap has. Those of a neighbour list have `weights [P]`. If `mirrored`, the taps after the middle one take
+    their pairs from target to source.
     """
     t, parts = tiling, Parts(tiling.rows, out.shape[0] // tiling.group_inputs)
     height = 1 if t.depthwise else t.inputs
@@ -137,7 +139,7 @@ def pair_products(
         pieces = [each.moved(group * t.group_outputs) for each in _column_pieces(output_block, t)]
         own_channels = blocks.span(input_block, height, t.group_inputs)
         channels = pieces[0] if t.depthwise else own_channels.moved(group * t.group_inputs)
-        _, start, count = parts.of(tap_refs).entries_of(chunk)
+        tap, start, count = parts.of(tap_refs).entries_of(chunk)
 
         def product(left: jax.Array, right: jax.Array) -> jax.Array:
             if t.depthwise:
@@ -147,6 +149,8 @@ def pair_products(
         def add_pairs(step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
             pairs = blocks.span(step, t.rows, count, start)
             source_rows, target_rows = (blocks.load_vector(ref, pairs, -1) for ref in pair_refs)
+            if mirrored:
+                source_rows, target_rows = _exchanged(tap > len(taps.counts) // 2, source_rows, target_rows)
             left = blocks.load(features_ref, blocks.row_span(source_rows, len(features)), channels)
             if weights is not None:
                 left = left.astype(out.dtype) * blocks.load_vector(weights_ref, pairs, 0)[:, None]
@@ -219,6 +223,10 @@ def _column_pieces(block: jax.Array, tiling: Tiling) -> list[blocks.Span]:
     pieces = [(0, tiling.outputs), (tiling.outputs, tiling.more_outputs)]
     indices = [block * tiling.width + first + jnp.arange(size, dtype=jnp.int32) for first, size in pieces if size]
     return [blocks.Span(each, each < tiling.group_outputs) for each in indices]
+
+
+def _exchanged(wanted: jax.Array, first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return jnp.where(wanted, second, first), jnp.where(wanted, first, second)
 
 
 def _zeros(height: int, pieces: list[blocks.Span], dtype: Any) -> list[jax.Array]:

@@ -49,15 +49,17 @@ def pair_products(
     out: jax.ShapeDtypeStruct,
     tiling: Tiling,
     precision: Any,
+    mirrored: bool,
     capability: int,
 ) -> jax.Array:
     numbers = jnp.arange(out.shape[0] // tiling.group_inputs, dtype=jnp.int32)
-    _, starts, counts = jax.vmap(Chunks(taps, tiling.rows, len(numbers) - len(taps.counts)).entries_of)(numbers)
+    chunks = jax.vmap(Chunks(taps, tiling.rows, len(numbers) - len(taps.counts)).entries_of)(numbers)
     return jax_triton.triton_call(
-        *(features, cotangent, sources, targets, starts, counts),
+        *(features, cotangent, sources, targets, *chunks),
         kernel=programs.sparsejax_pair_products,
         grid=(tiling.groups * tiling.input_blocks * tiling.output_blocks * len(numbers),),
         TARGET_ROWS=len(cotangent),
+        FORWARD_TAPS=len(taps.counts) // 2 + 1 if mirrored else len(taps.counts),
         **_common(features, out, tiling, precision, capability),
     )
 

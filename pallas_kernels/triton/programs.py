@@ -1,4 +1,4 @@
-"""The two kernels in Triton. `pallas.conv` describes their arguments, but `starts` and `counts` are the chunks'."""
+"""The two kernels in Triton. `pallas.conv` describes their arguments, but `taps`, `starts` and `counts` are the chunks'."""
 
 import triton
 import triton.language as tl
@@ -113,11 +113,13 @@ def sparsejax_pair_products(
     cotangent: tl.tensor,
     sources: tl.tensor,
     targets: tl.tensor,
+    taps: tl.tensor,
     starts: tl.tensor,
     counts: tl.tensor,
     out: tl.tensor,
     SOURCE_ROWS: tl.constexpr,
     TARGET_ROWS: tl.constexpr,
+    FORWARD_TAPS: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     GROUP_INPUTS: tl.constexpr,
@@ -145,10 +147,12 @@ def sparsejax_pair_products(
         more = tl.zeros((HEIGHT, MORE_OUTPUTS), tl.float32)
 
     start, count = tl.load(starts + chunk), tl.load(counts + chunk)
+    is_forward = tl.load(taps + chunk) < FORWARD_TAPS
     for first in range(0, count, TILE_ROWS):
         pairs = first + tl.arange(0, TILE_ROWS)
-        source_rows = tl.load(sources + start + pairs, mask=pairs < count, other=-1)
-        target_rows = tl.load(targets + start + pairs, mask=pairs < count, other=-1)
+        tails = tl.load(sources + start + pairs, mask=pairs < count, other=-1)
+        heads = tl.load(targets + start + pairs, mask=pairs < count, other=-1)
+        source_rows, target_rows = tl.where(is_forward, tails, heads), tl.where(is_forward, heads, tails)
         has_source = (source_rows >= 0) & (source_rows < SOURCE_ROWS)
         has_target = (target_rows >= 0) & (target_rows < TARGET_ROWS)
         right = _load(cotangent, target_rows, has_target, columns, has_column, OUTPUTS)

@@ -8,6 +8,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from pallas_kernels.pallas.schedule import in_tiles, make_schedule
@@ -40,20 +41,33 @@ def schedule(edges: Edges, tile_rows: int, interpret: bool) -> Schedule:
 
 @jax.jit
 def pairs(edges: Edges) -> tuple[jax.Array, jax.Array, Segments]:
-    """The source row and the target row of each pair, and which pairs each tap has."""
+    """The source row and the target row of each pair, and which pairs each tap has.
+
+    If the edges are `mirrored`, a tap after the centre has its mirror's pairs, whose ends the kernel must exchange.
+    """
     source, target = edges.source, edges.target
     if _is_identity(edges):
         return source.rows, target.rows, Segments(jnp.zeros(1, jnp.int32), source.active[None])
-    sources, targets = (side.rows_in(side.slots, side.slots >= 0) for side in (source, target))
-    return sources, targets, Segments(*edges.spans())
+    size, (starts, counts) = edges.capacity, edges.spans()
+    if mirrored(edges):
+        size, taps = min((size + source.capacity) // 2, size), np.arange(edges.taps, dtype=np.int32)
+        starts, counts = (each[np.minimum(taps, taps[::-1])] for each in (starts, counts))
+        counts = jnp.clip(size - starts, 0, counts)  # only a faulty plan has more
+    sources, targets = (side.rows_in(side.slots[:size], side.slots[:size] >= 0) for side in (source, target))
+    return sources, targets, Segments(starts, counts)
+
+
+def mirrored(edges: Edges) -> bool:
+    """In an odd submanifold window, each tap has the pairs of the opposite one, from target to source."""
+    return edges.centre is not None and edges.taps % 2 == 1
 
 
 def backward(edges: Edges) -> tuple[Edges, bool]:
     """The edges from target to source, and whether their taps are in reverse order.
 
-    In an odd submanifold window each tap mirrors another. The pairs then stay as they are, and so does their schedule.
+    The pairs of `mirrored` edges stay as they are, and so does their schedule.
     """
-    if edges.centre is None or edges.taps % 2 == 0:
+    if not mirrored(edges):
         return edges.transpose(), False
     # Both ends have the same rows, but in a plan that is an argument of `jit` they are separate arrays.
     return dataclasses.replace(edges, target=edges.target._replace(active=edges.source.active)), True

@@ -68,7 +68,8 @@ def pair_products(
     out = jax.ShapeDtypeStruct((parts.chunks * group_inputs, outputs), accumulator_dtype(call.dtype))
     sources, targets, segments = _schedule.pairs(edges)
     operands = features, cotangent, sources, targets, segments, *more_operands
-    sums = launch(program, *operands, out=out, tiling=tiling, precision=call.precision)
+    mirrored = _schedule.mirrored(edges)
+    sums = launch(program, *operands, out=out, tiling=tiling, precision=call.precision, mirrored=mirrored)
     (result,) = join_chunks(
         Operands([sums.reshape(parts.chunks, -1)], whole=fault),
         segments,
