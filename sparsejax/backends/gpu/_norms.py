@@ -80,6 +80,9 @@ def _normalise(interpret: bool, call: Call, affine: Affine, fault: jax.Array, ro
 def affine_slopes(
     interpret: bool, call: Call, cotangent: jax.Array, affine: Affine, fault: jax.Array, rows: SampleRows
 ) -> Pair:
+    if affine.result is not None:
+        cotangent, affine = _past_the_relu(cotangent, affine, fault, rows)
+
     def terms(block: Operands, mask: jax.Array) -> Sequence[jax.Array]:
         own, active = _affine_in(block, affine), SampleRows(mask)
         slopes = through_activation(block.by_row["cotangent"], own, active)
@@ -104,6 +107,12 @@ def row_slopes(
     *,
     with_residual: bool,
 ) -> tuple[jax.Array, jax.Array | None]:
+    if affine.result is not None:
+        slopes, affine = _past_the_relu(cotangents[0], affine, fault, rows)
+        alone = call._replace(results=call.results[0])
+        features, _ = row_slopes(interpret, alone, (slopes, cotangents[1]), affine, fault, rows, with_residual=False)
+        return features, slopes if with_residual else None
+
     def of_block(block: Operands, mask: jax.Array) -> Sequence[jax.Array]:
         given, own = (block.by_row["cotangent"], block.by_segment["sums"]), _affine_in(block, affine)
         slopes = reference.row_slopes(call, given, own, block.whole, SampleRows(mask), with_residual=with_residual)
@@ -115,16 +124,28 @@ def row_slopes(
     return features, residual[0] if with_residual else None
 
 
+def _past_the_relu(
+    cotangent: jax.Array, affine: Affine, fault: jax.Array, rows: SampleRows
+) -> tuple[jax.Array, Affine]:
+    """The gradient before the ReLU that ends a residual block, and the norm without that.
+
+    It is the residual's gradient too, so it must be written in any case. XLA does so once for both backward passes, and
+    in the loop that adds up the cotangent of a block whose result is used twice.
+    """
+    slopes = Epilogue(fault, dtype=affine.features.dtype).finish(through_activation(cotangent, affine, rows), rows.mask)
+    return slopes, dataclasses.replace(affine, result=None, activation="identity")
+
+
 def _operands(
     affine: Affine, fault: jax.Array | None, cotangent: jax.Array | None = None, sums: Pair | None = None
 ) -> Operands:
-    by_row = {"features": affine.features, "residual": affine.residual, "result": affine.result, "cotangent": cotangent}
+    by_row = {"features": affine.features, "residual": affine.residual, "cotangent": cotangent}
     by_sample = {"statistics": affine.statistics, "sums": sums}
     return Operands(by_row, by_sample, {"scale": affine.scale, "bias": affine.bias}, fault)
 
 
 def _affine_in(block: Operands, affine: Affine) -> Affine:
-    by_row = {name: block.by_row[name] for name in ("features", "residual", "result")}
+    by_row = {name: block.by_row[name] for name in ("features", "residual")}
     return dataclasses.replace(affine, statistics=block.by_segment["statistics"], **by_row, **block.by_column)
 
 
