@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.chunks import ceiling
 from pallas_kernels.pallas import blocks
-from pallas_kernels.pallas.rows import Parts
+from pallas_kernels.pallas.rows import Measure, Parts, measure_block
 from pallas_kernels.schedule import Runs, Schedule, Segments
 from pallas_kernels.tiles import Tiling
 
@@ -33,14 +33,18 @@ def gather_matmul(
     precision: Any,
     transposed: bool = False,
     flipped: bool = False,
+    measure: Measure | None = None,
+    measures: int = 0,
     interpret: bool = False,
-) -> jax.Array:
+) -> list[jax.Array]:
     """A masked implicit GEMM that writes each row of `out [splits * M, O]` once.
 
     `features` is `[N, I]`, and `weights` is `[taps * I // groups, O]`, or if `transposed` `[taps * O // groups, I]`.
     Their taps are in reverse order if `flipped`. `active [1]` counts the active slots. A neighbour list comes with its
     `runs`. A block of the result is `finish(sums, residual, vectors, fault)`, from blocks of any `residual [M, O]` and
     of a pytree of `vectors [O]`. Those are zeros in all splits but the first.
+
+    After `out` come so many `measures [tiles, O]`, which `measure` takes of each tile's active rows, as stored.
     """
     t, rows, taps = tiling, out.shape[0] // tiling.splits, len(schedule.sources)
 
@@ -54,6 +58,7 @@ def gather_matmul(
         run_refs: Any,
         active_ref: Any,
         out_ref: Any,
+        *measure_refs: Any,
     ) -> None:
         tile, split = pl.program_id(0), pl.program_id(2)
         group, output_block = blocks.divide(pl.program_id(1), t.output_blocks)
@@ -94,17 +99,22 @@ def gather_matmul(
         steps = plan.tile_tap_counts[tile]
         first, end = (blocks.divide(steps * part, t.splits)[0] * t.input_blocks for part in (split, split + 1))
         totals = lax.fori_loop(first, end, add_block, _zeros(t.rows, pieces, sums_dtype))
-        targets, is_active = blocks.row_span(plan.targets[lanes], rows), plan.slots[lanes] < active_ref[0]
+        targets = blocks.row_span(plan.targets[lanes], rows)
+        is_active = targets.valid & (plan.slots[lanes] < active_ref[0])
         for piece, total in zip(pieces, totals, strict=True):
             columns = piece.moved(first_output)
             load = functools.partial(blocks.load_vector, entries=columns.only(split == 0), other=0)
             shortcut = None if residual is None else blocks.load(residual_ref, targets, columns)
             total = finish(total, shortcut, jax.tree.map(load, vector_refs), fault_ref)
-            total = jnp.where(is_active[:, None], total, jnp.zeros_like(total))
+            total = jnp.where(is_active[:, None], total, jnp.zeros_like(total)).astype(out.dtype)
             blocks.store(out_ref, targets.moved(split * rows), columns, total)
+            if measure is not None:
+                for ref, sums in zip(measure_refs, measure_block(measure, total, is_active), strict=True):
+                    blocks.store(ref, blocks.span(0, 1, 1, tile), columns, sums)
 
     grid = (pl.cdiv(rows, t.rows), t.groups * t.output_blocks, t.splits)
-    run = blocks.call(program, "gather_matmul", out, grid, interpret, t.warps, t.stages)
+    results = [out, *[jax.ShapeDtypeStruct((grid[0], out.shape[1]), sums_dtype)] * measures]
+    run = blocks.call(program, "gather_matmul", results, grid, interpret, t.warps, t.stages)
     return run(features, weights, vectors, residual, fault, schedule, runs, active)
 
 

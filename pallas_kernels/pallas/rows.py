@@ -129,6 +129,15 @@ def measure_chunks(
     return run(operands, mask, order, segments)
 
 
+def measure_block(measure: Measure, block: jax.Array, mask: jax.Array) -> Sequence[jax.Array]:
+    """For a program whose whole chunk is a `block [rows, width]` that it holds, with zeros outside `mask [rows]`."""
+
+    def total(terms: OfRows, _: int) -> list[jax.Array]:
+        return [jnp.broadcast_to(each, block.shape).sum(0, keepdims=True) for each in terms(Operands(block), mask)]
+
+    return measure(total, Operands(None))
+
+
 def join_chunks(
     operands: Operands,
     segments: Segments,

@@ -24,10 +24,10 @@ def gather_matmul(
     tiling: Tiling,
     precision: Any,
     capability: int,
-) -> jax.Array:
-    """Its only finish is to add `bias [O]`."""
+) -> list[jax.Array]:
+    """Its only finish is to add `bias [O]`, and it takes no measures."""
     (taps, lanes), rows = schedule.sources.shape, out.shape[0] // tiling.splits
-    return jax_triton.triton_call(
+    result = jax_triton.triton_call(
         *(features, weights, bias, *schedule, active),
         kernel=programs.sparsejax_gather_matmul,
         grid=(-(-rows // tiling.rows), tiling.groups * tiling.output_blocks, tiling.splits),
@@ -37,6 +37,7 @@ def gather_matmul(
         SPLITS=tiling.splits,
         **_common(features, out, tiling, precision, capability),
     )
+    return [result]
 
 
 def pair_products(

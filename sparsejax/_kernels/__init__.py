@@ -11,6 +11,7 @@ from sparsejax._kernels.convolution import (
     quantised_conv,
 )
 from sparsejax._kernels.kernel import Kernel
+from sparsejax._kernels.measuring import convolve_and_measure, measured_conv
 from sparsejax._kernels.norms import (
     affine_change,
     affine_slopes,
@@ -34,6 +35,7 @@ __all__ = [
     "best_rows",
     "conv",
     "convolve",
+    "convolve_and_measure",
     "edge_dots",
     "feature_grad",
     "find_neighbors",
@@ -42,6 +44,7 @@ __all__ = [
     "kernel_grad",
     "link",
     "max_pool",
+    "measured_conv",
     "moments",
     "normalise",
     "pick",

@@ -84,7 +84,7 @@ def _conv_as_sum(
     return _Sum(features, kernel, cotangent.astype(features.dtype), weights, epilogue.fault, edges, **options)
 
 
-def _conv_jvp(operands: Sequence[Any], tangents: Sequence[Any], **options: Any) -> tuple[jax.Array, jax.Array]:
+def conv_jvp(operands: Sequence[Any], tangents: Sequence[Any], **options: Any) -> tuple[jax.Array, jax.Array]:
     features, kernel, weights, epilogue, edges = operands
     if not epilogue.only_shifts:
         return _unfused_jvp(operands, tangents, **options)
@@ -110,13 +110,13 @@ def _unfused_jvp(operands: Sequence[Any], tangents: Sequence[Any], **options: An
     return jvp_of(unfused, operands, tangents)
 
 
-def _conv_shapes(
+def conv_shapes(
     features: jax.Array, kernel: jax.Array, weights: Weights, epilogue: Epilogue, edges: Edges, *, groups: int
 ) -> ShapeDtypeStruct:
     return ShapeDtypeStruct((edges.target.capacity, kernel.shape[2]), epilogue.dtype or features.dtype)
 
 
-def _empty_conv(result: ShapeDtypeStruct, features: jax.Array, *operands: Any, groups: int) -> jax.Array:
+def empty_conv(result: ShapeDtypeStruct, features: jax.Array, *operands: Any, groups: int) -> jax.Array:
     *_, epilogue, edges = operands
     sums = jnp.zeros(result.shape, accumulator_dtype(features.dtype))
     return epilogue.finish(sums, edges.target.mask()).astype(result.dtype)
@@ -135,11 +135,11 @@ def _conv_examples() -> Iterator[Example]:
 
 conv: Kernel[jax.Array] = Kernel(
     reference.conv,
-    shapes=_conv_shapes,
-    empty=_empty_conv,
+    shapes=conv_shapes,
+    empty=empty_conv,
     examples=_conv_examples,
     transposes=_transposes(_conv_as_sum, _Sum.for_features, _Sum.for_kernel, _Sum.for_weights, _Sum.for_epilogue),
-    jvp=_conv_jvp,
+    jvp=conv_jvp,
 )
 
 
@@ -170,20 +170,25 @@ def convolve(
     return _conv_with_vjp(settings, groups, vary_together((features, kernel, weights, epilogue, edges)), remake)
 
 
-_Operands = tuple[jax.Array, jax.Array, Weights, Epilogue, Edges]
+Operands = tuple[jax.Array, jax.Array, Weights, Epilogue, Edges]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _conv_with_vjp(settings: Settings, groups: int, operands: _Operands, remake: Remake | None) -> jax.Array:
+def _conv_with_vjp(settings: Settings, groups: int, operands: Operands, remake: Remake | None) -> jax.Array:
     return conv(*operands, settings=settings, groups=groups)
 
 
-def _forward(settings: Settings, groups: int, operands: _Operands, remake: Remake | None) -> tuple[jax.Array, Any]:
+def _forward(settings: Settings, groups: int, operands: Operands, remake: Remake | None) -> tuple[jax.Array, Any]:
     # It calls the kernel itself, whose own rules then serve any derivative around this one.
-    return conv(*operands, settings=settings, groups=groups), (remake, None if remake else operands[0], *operands[1:])
+    return conv(*operands, settings=settings, groups=groups), kept(operands, remake)
 
 
-def _backward(settings: Settings, groups: int, kept: Any, cotangent: jax.Array) -> tuple[object, None]:
+def kept(operands: Operands, remake: Remake | None) -> Any:
+    """What `backward` takes."""
+    return remake, None if remake else operands[0], *operands[1:]
+
+
+def backward(settings: Settings, groups: int, kept: Any, cotangent: jax.Array) -> tuple[object, None]:
     remake, features, kernel, weights, epilogue, edges = kept
     if remake:  # waiting for the cotangent keeps the compiler from doing it in the forward pass
         features = remake.run(cotangent).astype(kernel.dtype)
@@ -194,7 +199,7 @@ def _backward(settings: Settings, groups: int, kept: Any, cotangent: jax.Array) 
     return (total.for_features(), total.for_kernel(), weights, slopes, None), None
 
 
-_conv_with_vjp.defvjp(_forward, _backward)
+_conv_with_vjp.defvjp(_forward, backward)
 
 
 def _feature_grad_as_sum(
@@ -308,7 +313,7 @@ def _integer_conv_examples() -> Iterator[Example]:
 
 
 integer_conv: Kernel[jax.Array] = Kernel(
-    reference.integer_conv, shapes=_integer_conv_shapes, empty=_empty_conv, examples=_integer_conv_examples
+    reference.integer_conv, shapes=_integer_conv_shapes, empty=empty_conv, examples=_integer_conv_examples
 )
 
 
@@ -330,7 +335,7 @@ def _quantised_conv_examples() -> Iterator[Example]:
 quantised_conv: Kernel[jax.Array] = Kernel(
     reference.quantised_conv,
     shapes=_quantised_conv_shapes,
-    empty=_empty_conv,
+    empty=empty_conv,
     examples=_quantised_conv_examples,
     jvp="definition",
 )

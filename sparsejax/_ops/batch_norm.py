@@ -25,7 +25,7 @@ from sparsejax._ops.normalise import (
     unpooled,
 )
 from sparsejax._values.grid import Grid
-from sparsejax._values.tensor import SparseTensor, floating_tensor
+from sparsejax._values.tensor import SparseTensor, floating_tensor, moments_of
 from sparsejax.backends._settings import requested_settings
 
 Running = tuple[jax.Array, jax.Array]
@@ -91,7 +91,7 @@ def batch_norm(
     groups, name = index_groups(axis_index_groups), tuple(axis_name) if isinstance(axis_name, list) else axis_name
     axis = None if use_running_average or name is None else _Axis(name, groups)
     method = Method(None if use_running_average or axis else unpooled, False, epsilon, requested_settings(None))
-    statistics, running = _statistics(x.features, x.grid, running, method, axis, momentum)
+    statistics, running = _statistics(x.features, x.grid, moments_of(x), running, method, axis, momentum)
     finish = Normalising(x.features, statistics, parameters, method)
     return ended(x, finish, residual, activation), running
 
@@ -106,12 +106,12 @@ def index_groups(groups: object) -> tuple[tuple[int, ...], ...] | None:
 
 @mesh_jit("method", "axis", "momentum")
 def _statistics(
-    features: jax.Array, grid: Grid, running: Running | None, method: Method, axis: Pool | None, momentum: float
+    features: jax.Array, grid: Grid, moments: Statistics | None, running: Running | None, method: Method, axis: Pool | None, momentum: float
 ) -> tuple[Statistics, Running | None]:
     if axis:
-        statistics = shared_statistics(features, grid, method, axis)
+        statistics = shared_statistics(features, grid, method, moments, axis)
     elif method.pool:
-        statistics = measured_statistics(features, grid, method)
+        statistics = measured_statistics(features, grid, method, moments)
     else:
         assert running is not None
         return given_statistics(*running, features.dtype), running

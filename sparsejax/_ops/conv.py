@@ -9,10 +9,12 @@ from jax import lax
 
 from sparsejax import _kernels
 from sparsejax._core import arguments, jax_compat
+from sparsejax._core.affine import Statistics
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.dtypes import accumulator_dtype, promoted
 from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.tracing import mesh_jit
+from sparsejax._kernels.convolution import Operands
 from sparsejax._values.plan import Plan, single_plan
 from sparsejax._values.recipe import Recipe
 from sparsejax.backends._backend import Precision
@@ -148,10 +150,28 @@ def run_conv(
     recipe: Recipe | None = None,
 ) -> jax.Array:
     """`conv`, once its arguments are checked. With the features' `recipe`, a backward pass does not keep them."""
+    return _kernels.convolve(*_operands(features, kernel, bias, plan), recipe, settings=settings, groups=groups)
+
+
+@mesh_jit("groups", "settings")
+def run_measured_conv(
+    features: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None,
+    plan: Plan,
+    groups: int,
+    settings: Settings,
+    recipe: Recipe | None,
+) -> tuple[jax.Array, Statistics]:
+    """`run_conv`, and the moments of its active rows, which carry no gradient."""
+    operands = _operands(features, kernel, bias, plan)
+    return _kernels.convolve_and_measure(operands, plan.out_grid.mask, recipe, settings=settings, groups=groups)
+
+
+def _operands(features: jax.Array, kernel: jax.Array, bias: jax.Array | None, plan: Plan) -> Operands:
     features, kernel = promoted(features, kernel.reshape(plan._window.taps, *kernel.shape[-2:]))
     shift = None if bias is None else bias.astype(accumulator_dtype(features.dtype))
-    epilogue = Epilogue(plan.out_grid._fault, shift=shift)
-    return _kernels.convolve(features, kernel, None, epilogue, plan._edges, recipe, settings=settings, groups=groups)
+    return features, kernel, None, Epilogue(plan.out_grid._fault, shift=shift), plan._edges
 
 
 @mesh_jit("groups", "settings")

@@ -61,20 +61,21 @@ def given_statistics(mean: jax.Array, var: jax.Array, dtype: DTypeLike) -> Stati
 
 
 @mesh_jit("method")
-def measured_statistics(features: jax.Array, grid: Grid, method: Method) -> Statistics:
-    """They carry no gradient, since `Normalising` allows for it."""
+def measured_statistics(features: jax.Array, grid: Grid, method: Method, own: Statistics | None = None) -> Statistics:
+    """They carry no gradient, since `Normalising` allows for it. `own` are the features' moments, if they are known."""
     assert method.pool is not None
-    own = _kernels.moments(lax.stop_gradient(features), grid._fault, method.rows_of(grid), settings=method.settings)
+    if own is None:
+        own = _kernels.moments(lax.stop_gradient(features), grid._fault, method.rows_of(grid), settings=method.settings)
     return own if method.pool is unpooled else _joined(own, method.pool)
 
 
-def shared_statistics(features: jax.Array, grid: Grid, method: Method, pool: Pool) -> Statistics:
+def shared_statistics(features: jax.Array, grid: Grid, method: Method, moments: Statistics | None, pool: Pool) -> Statistics:
     """Those of several devices, with their gradient.
 
     A derivative's rule cannot do this pooling: JAX may trace it after the mapped axis has lost its name.
     """
     method = method._replace(pool=unpooled)
-    own = Affine(features, measured_statistics(features, grid, method))
+    own = Affine(features, measured_statistics(features, grid, method, moments))
     return _joined(_as_measured(method, own, grid._fault, method.rows_of(grid)), pool)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import ClassVar, Required, TypedDict, Unpack
+from typing import Any, ClassVar, Required, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +16,14 @@ from sparsejax._core.arguments import Ints
 from sparsejax._core.capacities import Capacity
 from sparsejax._core.dtypes import promoted_dtype
 from sparsejax._core.window import Window
-from sparsejax._ops.conv import conv_arguments, product_settings, run_conv
+from sparsejax._ops.conv import conv_arguments, product_settings, run_conv, run_measured_conv
 from sparsejax._ops.ending import Activation, Residual, ended
 from sparsejax._ops.folded_conv import FrozenNorm, folded_conv
 from sparsejax._values import geometry
 from sparsejax._values.grid import Grid
 from sparsejax._values.plan import Plan, single_plan, submanifold_plan
 from sparsejax._values.recipe import Finish, Recipe
-from sparsejax._values.tensor import Key, SparseTensor, recipe_of
+from sparsejax._values.tensor import Key, SparseTensor, recipe_of, with_moments
 from sparsejax.nn._base import GeneratingModule, Initializer, SparseModule, own_call, scoped, tensor_argument
 from sparsejax.nn._conv_docs import INVERSE, ORDINARY, SUBMANIFOLD, TRANSPOSED, documented
 from sparsejax.nn._observer import convolve, is_watched, plan_ready
@@ -123,6 +123,14 @@ class _Conv(SparseModule):
         return on_output(convolve(self, arithmetic, x.features, plan), plan, x)
 
     @scoped
+    def _measured(self, x: SparseTensor) -> SparseTensor:
+        """`self(x)`, which also has the moments that a batch norm would take of it."""
+        recipe = recipe_of(tensor_argument(x))
+        plan, x = self._find_plan(tensor_argument(x, self.in_features, "in_features"))
+        features, moments = run_measured_conv(*self._arguments(x.features, plan, recipe))
+        return with_moments(on_output(features, plan, x), moments)
+
+    @scoped
     def _with_norm(self, x: SparseTensor, norm: FrozenNorm, residual: Residual, activation: Activation) -> SparseTensor:
         """`activation(norm(self(x)) + residual)`, in one kernel."""
         plan, x = self._find_plan(tensor_argument(x, self.in_features, "in_features"))
@@ -146,10 +154,13 @@ class _Conv(SparseModule):
         return features, kernel, None if self.bias is None else self.bias[...]
 
     def _in_floating_point(self, features: jax.Array, plan: Plan, recipe: Recipe | None = None) -> jax.Array:
+        return run_conv(*self._arguments(features, plan, recipe))
+
+    def _arguments(self, features: jax.Array, plan: Plan, recipe: Recipe | None) -> tuple[Any, ...]:
         checked = conv_arguments(*self._operands(features), plan, self.groups)
         # To run a recipe with a residual later, that would have to be kept in the features' place.
         remake = None if recipe is None or recipe.residual is not None else recipe
-        return run_conv(*checked, product_settings(None, self.precision), remake)
+        return *checked, product_settings(None, self.precision), remake
 
 
 class _SubMConv(_Conv):

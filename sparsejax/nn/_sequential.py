@@ -20,7 +20,7 @@ class Sequential(SparseModule):
     """Runs layers in turn.
 
     A norm and an `nnx.relu` or `nnx.hard_swish` after it run as one kernel. In evaluation mode, a `BatchNorm` and its
-    activation are folded into the convolution before them.
+    activation are folded into the convolution before them. In training on a GPU, that convolution takes its statistics.
 
     Args:
         *layers: modules or functions. A `SparseModule` gets the tensor. Anything else (`nnx.relu`, `nnx.Linear`,

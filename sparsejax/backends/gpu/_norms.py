@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from pallas_kernels.chunks import MOST_SEGMENTS
 from pallas_kernels.pallas import rows as programs
-from pallas_kernels.pallas.rows import Measure, OfRows, Operands, Total
+from pallas_kernels.pallas.rows import Measure, OfRows, Operands, Parts, Total
 from pallas_kernels.schedule import Segments
 from sparsejax._core.affine import Affine, Pair, Statistics
 from sparsejax._core.dtypes import accumulator_dtype
@@ -22,32 +22,46 @@ from sparsejax.backends.reference._norms import centred_rows, followed, standard
 
 def moments(interpret: bool, call: Call, features: jax.Array, fault: jax.Array, rows: SampleRows) -> Statistics:
     """Each chunk takes its sums about its own mean, and those are then moved to the sample's."""
-    wide = accumulator_dtype(features.dtype)
+    measures = chunk_moments, _joined_moments
+    return Statistics(*_sample_sums(interpret, call, "moments", Operands(features), fault, rows, *measures))
 
-    def of_chunk(total: Total, _: Operands) -> Sequence[jax.Array]:
-        def powers(block: Operands, mask: jax.Array) -> Sequence[jax.Array]:
-            centred = centred_rows(block.by_row, centre, SampleRows(mask))
-            return centred, centred * centred
 
-        count, whole = total(lambda block, mask: (mask[:, None].astype(wide), block.by_row.astype(wide)), 2)
-        centre = whole / jnp.maximum(count, 1)
-        return count, centre, *total(powers, 2)
+def moments_of_tiles(interpret: bool, call: Call, sums: list[jax.Array], fault: jax.Array) -> Statistics:
+    """From the `chunk_moments` that another kernel took of each tile of one sample's rows."""
+    tiles = len(sums[0])
+    whole, parts = Segments(jnp.zeros(1, jnp.int32), jnp.full(1, tiles, jnp.int32)), Parts(1, tiles)
+    return Statistics(*_join(interpret, call, "moments", sums, fault, whole, parts, _joined_moments))
 
-    def joined(total: Total, fixed: Operands) -> Statistics:
-        def moved(block: Operands, _: jax.Array) -> Sequence[jax.Array]:
-            count, own_centre, first, second = block.by_row
-            offset = own_centre - centre
-            return first + count * offset, second + (2 * first + count * offset) * offset
 
-        def mean(sums: jax.Array) -> jax.Array:
-            return Epilogue(fixed.whole).finish(sums / jnp.maximum(count, 1))
+def chunk_moments(total: Total, _: Operands) -> Sequence[jax.Array]:
+    """The count, the mean, and the sums of the distance from that mean and of its square."""
 
-        count, whole = total(lambda block, _: (block.by_row[0], block.by_row[0] * block.by_row[1]), 2)
-        centre = mean(whole)
-        drift, square = map(mean, total(moved, 2))
-        return Statistics(centre, drift, _not_negative(square - drift * drift), count)
+    def plain(block: Operands, mask: jax.Array) -> Sequence[jax.Array]:
+        wide = accumulator_dtype(block.by_row.dtype)
+        return mask[:, None].astype(wide), block.by_row.astype(wide)
 
-    return Statistics(*_sample_sums(interpret, call, "moments", Operands(features), fault, rows, of_chunk, joined))
+    def powers(block: Operands, mask: jax.Array) -> Sequence[jax.Array]:
+        centred = centred_rows(block.by_row, centre, SampleRows(mask))
+        return centred, centred * centred
+
+    count, whole = total(plain, 2)
+    centre = whole / jnp.maximum(count, 1)
+    return count, centre, *total(powers, 2)
+
+
+def _joined_moments(total: Total, fixed: Operands) -> Statistics:
+    def moved(block: Operands, _: jax.Array) -> Sequence[jax.Array]:
+        count, own_centre, first, second = block.by_row
+        offset = own_centre - centre
+        return first + count * offset, second + (2 * first + count * offset) * offset
+
+    def mean(sums: jax.Array) -> jax.Array:
+        return Epilogue(fixed.whole).finish(sums / jnp.maximum(count, 1))
+
+    count, whole = total(lambda block, _: (block.by_row[0], block.by_row[0] * block.by_row[1]), 2)
+    centre = mean(whole)
+    drift, square = map(mean, total(moved, 2))
+    return Statistics(centre, drift, _not_negative(square - drift * drift), count)
 
 
 def follow_statistics(interpret: bool, call: Call, running: Pair, statistics: Statistics, *, momentum: float) -> Pair:
@@ -178,11 +192,24 @@ def _sample_sums(
     sums = programs.measure_chunks(
         operands, rows.mask, order, samples, measure=of_chunk, out=partial, parts=parts, name=name, interpret=interpret
     )
+    return _join(interpret, call, name, sums, fault, samples, parts, joined)
+
+
+def _join(
+    interpret: bool,
+    call: Call,
+    name: str,
+    sums: list[jax.Array],
+    fault: jax.Array,
+    samples: Segments,
+    parts: Parts,
+    joined: Measure,
+) -> list[jax.Array]:
     return programs.join_chunks(
         Operands(sums, whole=fault),
         samples,
         measure=joined,
-        out=out,
+        out=jax.tree.leaves(call.results),
         parts=parts,
         name=f"join_{name}",
         interpret=interpret,

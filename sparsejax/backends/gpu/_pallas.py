@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,14 @@ import jax.numpy as jnp
 from pallas_kernels.pallas import conv as conv_programs
 from pallas_kernels.pallas import pool as pool_programs
 from pallas_kernels.tiles import pair_tiling
+from sparsejax._core.affine import Statistics
 from sparsejax._core.dtypes import accumulator_dtype
 from sparsejax._core.edges import Edges
 from sparsejax._core.epilogue import Epilogue
 from sparsejax.backends import reference
 from sparsejax.backends._backend import Call, Table
 from sparsejax.backends.gpu import _attention, _launch, _norms, _plans, _schedule, _tiled
+from sparsejax.backends.reference._measured_conv import in_two_passes
 from sparsejax.backends.reference._quantised import by_way_of
 
 Result = TypeVar("Result")
@@ -25,6 +27,7 @@ Result = TypeVar("Result")
 def table(interpret: bool) -> Table:
     functions: Table = {
         reference.conv: conv,
+        reference.measured_conv: measured_conv,
         reference.feature_grad: feature_grad,
         reference.integer_conv: integer_conv,
         reference.kernel_grad: kernel_grad,
@@ -46,7 +49,34 @@ def table(interpret: bool) -> Table:
     return bound | {reference.quantised_conv: functools.partial(by_way_of, bound[reference.integer_conv])}
 
 
-def conv(
+def conv(interpret: bool, call: Call, *operands: Any, **options: Any) -> jax.Array:
+    return _gather_matmul(interpret, call, *operands, **options)[0]
+
+
+def measured_conv(
+    interpret: bool,
+    call: Call,
+    features: jax.Array,
+    kernel: jax.Array,
+    weights: jax.Array | None,
+    epilogue: Epilogue,
+    edges: Edges,
+    mask: jax.Array,
+    *,
+    groups: int,
+) -> tuple[jax.Array, Statistics]:
+    """Each tile is a chunk of the moments' first launch."""
+    operands, tiling = (features, kernel, weights, epilogue, edges), _tiled.tiling_of(call, kernel.shape, groups, edges)
+    if tiling.splits > 1:  # no program sees a whole sum
+        passes = functools.partial(conv, interpret), functools.partial(_norms.moments, interpret)
+        return in_two_passes(*passes, call, *operands, mask, groups=groups)
+    first, second = (call._replace(results=each) for each in call.results)
+    options = {"groups": groups, "measure": _norms.chunk_moments, "measures": len(Statistics._fields)}
+    rows, *sums = _gather_matmul(interpret, first, *operands, **options)
+    return rows, _norms.moments_of_tiles(interpret, second, sums, epilogue.fault)
+
+
+def _gather_matmul(
     interpret: bool,
     call: Call,
     features: jax.Array,
@@ -56,10 +86,9 @@ def conv(
     edges: Edges,
     *,
     groups: int,
-    transposed: bool = False,
-    flipped: bool = False,
-) -> jax.Array:
-    """The last two say how the program is to read the kernel."""
+    **options: Any,
+) -> list[jax.Array]:
+    """The `options` are the program's."""
     sums_dtype = accumulator_dtype(features.dtype)
     # The program rounds as it stores, and passes back a block of each array.
     vectors = dataclasses.replace(epilogue, fault=None, residual=None, dtype=None)  # type: ignore[arg-type]
@@ -68,12 +97,7 @@ def conv(
         return dataclasses.replace(vectors, fault=fault, residual=residual).finish(sums)
 
     program = functools.partial(
-        conv_programs.gather_matmul,
-        sums_dtype=sums_dtype,
-        finish=finish,
-        transposed=transposed,
-        flipped=flipped,
-        interpret=interpret,
+        conv_programs.gather_matmul, sums_dtype=sums_dtype, finish=finish, interpret=interpret, **options
     )
     return _tiled.gather_matmul(
         *(interpret, program, call, features, kernel, edges, groups),

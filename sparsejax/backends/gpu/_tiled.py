@@ -15,11 +15,15 @@ from sparsejax.backends.gpu import _schedule
 from sparsejax.backends.gpu._launch import Program, capability, launch, plain_sums
 
 
+def tiling_of(call: Call, kernel_shape: tuple[int, ...], groups: int, edges: Edges) -> Tiling:
+    return conv_tiling(call.dtype, kernel_shape, groups, edges.target.capacity, capability(), dict(call.tiles))
+
+
 def tiled_schedule(
     interpret: bool, call: Call, kernel_shape: tuple[int, ...], groups: int, edges: Edges, *, may_split: bool
 ) -> tuple[Tiling, Schedule]:
     _schedule.check_table_size(edges)
-    tiling = conv_tiling(call.dtype, kernel_shape, groups, edges.target.capacity, capability(), dict(call.tiles))
+    tiling = tiling_of(call, kernel_shape, groups, edges)
     tiling = tiling if may_split else dataclasses.replace(tiling, splits=1)
     return tiling, _schedule.schedule(edges, tiling.rows, interpret)
 
@@ -34,8 +38,8 @@ def gather_matmul(
     groups: int,
     *more_operands: object,
     may_split: bool = True,
-) -> jax.Array:
-    """`may_split` says that partial results may be added afterwards."""
+) -> list[jax.Array]:
+    """The result, and any measures that the program takes. `may_split` lets partial results be added afterwards."""
     rows, outputs = call.results.shape
     shape = edges.taps, features.shape[1] // groups, outputs
     tiling, schedule = tiled_schedule(interpret, call, shape, groups, edges, may_split=may_split)
@@ -45,8 +49,10 @@ def gather_matmul(
         else call.results
     )
     operands = features, kernel.reshape(-1, kernel.shape[2]), schedule, edges.target.active[None]
-    parts = launch(program, *operands, *more_operands, out=out, tiling=tiling, precision=call.precision)
-    return parts.reshape(-1, rows, outputs).sum(0).astype(call.results.dtype) if tiling.splits > 1 else parts
+    results = launch(program, *operands, *more_operands, out=out, tiling=tiling, precision=call.precision)
+    if tiling.splits > 1:
+        return [results[0].reshape(-1, rows, outputs).sum(0).astype(call.results.dtype)]
+    return results
 
 
 def pair_products(

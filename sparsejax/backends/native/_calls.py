@@ -17,6 +17,7 @@ from sparsejax._core.site_keys import Sites
 from sparsejax._core.window import Window
 from sparsejax.backends import reference
 from sparsejax.backends._backend import Call, Declined, Table
+from sparsejax.backends.reference._measured_conv import in_two_passes
 from sparsejax.backends.reference._quantised import by_way_of
 
 _ABSENT = np.zeros(0, np.int32)  # a handler takes an empty array for an operand or a result that is left out
@@ -40,8 +41,10 @@ def table(isa: str) -> Table:
         reference.attend: attend,
         reference.attention_slopes: attention_slopes,
     }
+    bound = {definition: functools.partial(function, isa) for definition, function in vectorised.items()}
     return {
-        **{definition: functools.partial(function, isa) for definition, function in vectorised.items()},
+        **bound,
+        reference.measured_conv: functools.partial(in_two_passes, bound[reference.conv], bound[reference.moments]),
         reference.follow_statistics: follow_statistics,
         reference.sort_sites: sort_sites,
         reference.reach_sites: reach_sites,

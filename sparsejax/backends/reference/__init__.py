@@ -4,6 +4,7 @@ from sparsejax.backends._backend import Backend, always_available
 from sparsejax.backends.reference._attention import attend, attention_change, attention_slopes
 from sparsejax.backends.reference._conv import conv, edge_dots, feature_grad, integer_conv, kernel_grad
 from sparsejax.backends.reference._link import link
+from sparsejax.backends.reference._measured_conv import measured_conv
 from sparsejax.backends.reference._neighbors import find_neighbors
 from sparsejax.backends.reference._norms import (
     affine_change,
@@ -35,6 +36,7 @@ __all__ = [
     "kernel_grad",
     "link",
     "max_pool",
+    "measured_conv",
     "moments",
     "normalise",
     "pick",

@@ -5,12 +5,14 @@ import functools
 from sparsejax.backends import reference
 from sparsejax.backends._backend import Backend, Table, always_available
 from sparsejax.backends.reference._conv import transposed
+from sparsejax.backends.reference._measured_conv import in_two_passes
 from sparsejax.backends.reference._quantised import by_way_of
 from sparsejax.backends.xla import _attention, _conv, _pool
 
 _KERNELS: Table = {
     reference.conv: _conv.conv,
     reference.feature_grad: functools.partial(transposed, _conv.conv),
+    reference.measured_conv: functools.partial(in_two_passes, _conv.conv, reference.moments),
     reference.integer_conv: _conv.integer_conv,
     reference.quantised_conv: functools.partial(by_way_of, _conv.integer_conv),
     reference.kernel_grad: _conv.kernel_grad,

@@ -1,0 +1,80 @@
+"""The convolution with the moments of its result, which a backend may take while it writes the rows."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import ShapeDtypeStruct, lax
+
+from sparsejax._core.affine import Statistics
+from sparsejax._core.dtypes import accumulator_dtype
+from sparsejax._core.epilogue import Epilogue
+from sparsejax._core.jax_compat import vary_together
+from sparsejax._kernels import convolution
+from sparsejax._kernels.convolution import Operands, Remake
+from sparsejax._kernels.kernel import Example, Kernel
+from sparsejax.backends import reference
+from sparsejax.backends._settings import Settings
+
+Measured = tuple[jax.Array, Statistics]
+
+
+def _shapes(*operands: Any, groups: int) -> tuple[ShapeDtypeStruct, Statistics]:
+    rows = convolution.conv_shapes(*operands[:-1], groups=groups)
+    sums = ShapeDtypeStruct((1, rows.shape[1]), accumulator_dtype(rows.dtype))
+    return rows, Statistics._make([sums] * len(Statistics._fields))
+
+
+def _empty(results: tuple[Any, Any], *operands: Any, groups: int) -> Measured:
+    """Every active row is the same."""
+    *_, epilogue, _, mask = operands
+    rows, zeros = convolution.empty_conv(results[0], *operands[:-1], groups=groups), jnp.zeros_like(results[1].var)
+    count = mask.sum(dtype=zeros.dtype) + zeros
+    mean = lax.stop_gradient(rows).sum(0, zeros.dtype, keepdims=True) / jnp.maximum(count, 1)
+    return rows, Statistics(*map(Epilogue(epilogue.fault).finish, (mean, zeros, zeros)), count)
+
+
+def _jvp(operands: Sequence[Any], tangents: Sequence[Any], **options: Any) -> tuple[Measured, object]:
+    _, change = convolution.conv_jvp(operands[:-1], tangents[:-1], **options)
+    return measured_conv(*operands, **options), (change, Statistics._make([None] * len(Statistics._fields)))
+
+
+def _examples() -> Iterator[Example]:
+    operands, parameters = next(iter(convolution.conv.examples()))
+    edges: Any = operands[-1]
+    yield (*operands, edges.target.mask()), parameters
+
+
+measured_conv: Kernel[Measured] = Kernel(
+    reference.measured_conv, shapes=_shapes, empty=_empty, examples=_examples, jvp=_jvp
+)
+
+
+def convolve_and_measure(
+    operands: Operands, mask: jax.Array, remake: Remake | None, *, settings: Settings, groups: int
+) -> Measured:
+    """What `convolve` is to `conv`."""
+    if settings.forward_mode:
+        return measured_conv(*operands, mask, settings=settings, groups=groups)
+    rows, statistics = _with_vjp(settings, groups, *vary_together((operands, mask)), remake)
+    return rows, lax.stop_gradient(statistics)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _with_vjp(settings: Settings, groups: int, operands: Operands, mask: jax.Array, remake: Remake | None) -> Measured:
+    return measured_conv(*operands, mask, settings=settings, groups=groups)
+
+
+def _forward(
+    settings: Settings, groups: int, operands: Operands, mask: jax.Array, remake: Remake | None
+) -> tuple[Measured, Any]:
+    return measured_conv(*operands, mask, settings=settings, groups=groups), convolution.kept(operands, remake)
+
+
+def _backward(settings: Settings, groups: int, kept: Any, cotangents: Measured) -> tuple[object, None, None]:
+    return convolution.backward(settings, groups, kept, cotangents[0])[0], None, None
+
+
+_with_vjp.defvjp(_forward, _backward)
