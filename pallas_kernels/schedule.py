@@ -6,11 +6,13 @@ import jax
 
 
 class Schedule(NamedTuple):
-    """Lanes are output rows in the order they run, padded to whole tiles. A tile takes a step for each tap it uses."""
+    """Lanes are output rows in the order they run, padded to whole tiles. The active rows come first.
+
+    A tile takes a step for each tap that it uses.
+    """
 
     sources: jax.Array  # [taps, lanes]; the input row at each step, or -1
     targets: jax.Array  # [lanes]; the output row, or -1
-    slots: jax.Array  # [lanes]; the output's place in its grid's order, where active rows come first
     tile_taps: jax.Array  # [tiles, taps]; the tap of each step: those that the tile uses come first, rising
     tile_tap_counts: jax.Array  # [tiles]
 

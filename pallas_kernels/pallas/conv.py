@@ -40,7 +40,7 @@ def gather_matmul(
     """A masked implicit GEMM that writes each row of `out [splits * M, O]` once.
 
     `features` is `[N, I]`, and `weights` is `[taps * I // groups, O]`, or if `transposed` `[taps * O // groups, I]`.
-    Their taps are in reverse order if `flipped`. `active [1]` counts the active slots. A neighbour list comes with its
+    Their taps are in reverse order if `flipped`. `active [1]` counts the active rows. A neighbour list comes with its
     `runs`. A block of the result is `finish(sums, residual, vectors, fault)`, from blocks of any `residual [M, O]` and
     of a pytree of `vectors [O]`. Those are zeros in all splits but the first.
 
@@ -99,8 +99,7 @@ def gather_matmul(
         steps = plan.tile_tap_counts[tile]
         first, end = (blocks.divide(steps * part, t.splits)[0] * t.input_blocks for part in (split, split + 1))
         totals = lax.fori_loop(first, end, add_block, _zeros(t.rows, pieces, sums_dtype))
-        targets = blocks.row_span(plan.targets[lanes], rows)
-        is_active = targets.valid & (plan.slots[lanes] < active_ref[0])
+        targets, is_active = blocks.row_span(plan.targets[lanes], rows), blocks.span(tile, t.rows, active_ref[0]).valid
         for piece, total in zip(pieces, totals, strict=True):
             columns = piece.moved(first_output)
             load = functools.partial(blocks.load_vector, entries=columns.only(split == 0), other=0)

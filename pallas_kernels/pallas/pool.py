@@ -95,5 +95,5 @@ class _Tile:
         return blocks.repeat(self.plan.tile_tap_counts[self.number], step, start)
 
     def gained(self, block: jax.Array, gain_ref: Any, active_ref: Any) -> jax.Array:
-        active = self.plan.slots[self.lanes] < active_ref[0]
+        active = blocks.span(self.number, len(block), active_ref[0]).valid
         return jnp.where(active[:, None], block * gain_ref[0].astype(block.dtype), self.zeros)

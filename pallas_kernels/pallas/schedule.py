@@ -36,7 +36,7 @@ def make_schedule(
     empty if the taps form no window.
     """
     table, ranks = _table(source_slots, target_slots, taps, source_rows, len(target_rows), kernel_size, interpret)
-    _, slots = lax.sort((ranks, jnp.arange(len(ranks), dtype=jnp.int32)), num_keys=1)
+    _, slots = lax.sort((ranks, jnp.arange(len(ranks), dtype=jnp.int32)), num_keys=1, is_stable=True)
     return in_tiles(table, slots, target_rows, tile_rows=tile_rows, interpret=interpret)
 
 
@@ -51,7 +51,6 @@ def in_tiles(
         out, tile = Schedule(*out_refs), pl.program_id(0)
         lanes, present = blocks.span(tile, tile_rows, tiles * tile_rows), blocks.span(tile, tile_rows, size)
         own = present if slots is None else blocks.row_span(blocks.load_vector(slots_ref, present, -1), size)
-        blocks.store_vector(out.slots, lanes, own.indices)
         blocks.store_vector(out.targets, lanes, blocks.load_vector(rows_ref, own, -1))
 
         def place_taps(block: jax.Array, used_before: jax.Array) -> jax.Array:
@@ -68,7 +67,7 @@ def in_tiles(
         blocks.store_number(out.tile_tap_counts, tile, blocks.repeat(pl.cdiv(taps, width), place_taps, jnp.int32(0)))
 
     lanes = tiles * tile_rows
-    shapes = [(taps, lanes), (lanes,), (lanes,), (tiles, taps), (tiles,)]
+    shapes = [(taps, lanes), (lanes,), (tiles, taps), (tiles,)]
     run = blocks.call(program, "schedule_tiles", [blocks.integers(*each) for each in shapes], (tiles,), interpret)
     return Schedule(*run(table, slots, rows))
 
@@ -133,7 +132,8 @@ def _table(
         rank = lax.bitcast_convert_type(mask, jnp.uint32)
         for shift in (1, 2, 4, 8, 16):
             rank ^= rank >> shift
-        blocks.store_vector(ranks_ref, slots, rank)
+        # An empty mask wraps round to the end. The sort is stable, so the padding's slots then stay the very last.
+        blocks.store_vector(ranks_ref, slots, rank - 1)
 
     out = blocks.integers(size, tap_count), jax.ShapeDtypeStruct((size,), jnp.uint32)
     run = blocks.call(program, "schedule_table", out, (pl.cdiv(size, height),), interpret)

@@ -46,7 +46,6 @@ def sparsejax_gather_matmul(
     bias: tl.tensor,
     sources: tl.tensor,
     targets: tl.tensor,
-    slots: tl.tensor,
     tile_taps: tl.tensor,
     tile_tap_counts: tl.tensor,
     active: tl.tensor,
@@ -97,7 +96,7 @@ def sparsejax_gather_matmul(
                 rest = _load(weights, tap * GROUP_INPUTS + channels, has_channel, more_columns, has_more, OUTPUTS)
                 more = tl.dot(left, rest, more, input_precision=PRECISION)
 
-    is_active = (tl.load(slots + lanes) < tl.load(active))[:, None]
+    is_active = (lanes < tl.load(active))[:, None]
     target_rows = tl.load(targets + lanes)
     out_rows, has_out_row = split * TARGET_ROWS + target_rows, (target_rows >= 0) & (target_rows < TARGET_ROWS)
     total += tl.load(bias + columns, mask=has_column & (split == 0), other=0.0)[None, :]
