@@ -12,9 +12,9 @@ _ENOUGH_PROGRAMS = 256  # about two for each multiprocessor
 _SHORT_TILE, _TALL_TILE = 64, 128
 _SUMS_FOR_FOUR_WARPS = 64 * 128  # 64 registers in each thread
 _MOST_TAP_SPLITS = 8
-_MOST_CHUNKS, _CHUNKS_FACTOR = 1024, 40
-_USUAL_NEIGHBOURS = 9  # a scan is made of surfaces
-_LEAST_CHUNK_PAIRS = 512
+_MOST_CHUNKS, _CHUNKS_FACTOR = 1024, 45
+_USUAL_NEIGHBOURS = 5  # a scan is made of surfaces, with gaps
+_LEAST_CHUNK_PAIRS = 256
 # What one more block costs, in channels: along the outputs a second gather, and along the inputs one more step.
 _OUTPUT_BLOCK_COST, _INPUT_BLOCK_COST = 32, 8
 
@@ -93,13 +93,14 @@ def pair_tiling(
     """For the kernels that go through the pairs, of which a tap has room for `pairs`.
 
     More chunks shorten each program, and each writes a matrix of partial sums. The two costs meet at a square root.
+    Each tap has one more, for the pairs that are left over.
     """
     taps, group_inputs, outputs = kernel_shape
     tiling = _tiling(dtype, kernel_shape, groups, capability, {"rows": _SHORT_TILE} | given)
     chunks = min(
         _CHUNKS_FACTOR * math.sqrt(pairs * min(taps, _USUAL_NEIGHBOURS) / (group_inputs * outputs)), _MOST_CHUNKS
     )
-    splits = max(1, min(round(chunks / taps), pairs // _LEAST_CHUNK_PAIRS))
+    splits = max(1, min(1 + round(chunks / taps), pairs // _LEAST_CHUNK_PAIRS))
     return dataclasses.replace(tiling, splits=given.get("splits", splits))
 
 
