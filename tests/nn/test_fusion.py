@@ -1,5 +1,6 @@
 """Layers that run as one kernel give what they would give one by one."""
 
+import functools
 import re
 
 import jax
@@ -10,7 +11,8 @@ from flax import nnx
 
 import sparsejax as sj
 from sparsejax import models, nn
-from support.norms import padded_grid
+from support.lowering import lower_for_cuda
+from support.norms import check_measured_conv, padded_grid
 from support.oracle import assert_close, normal
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -84,6 +86,50 @@ def test_sequential_folds_a_frozen_norm_into_its_convolution(x, kind, options, a
     assert passes(forward, model, x) == ["conv"]
     assert_close(model(x).features, apart(model, x))
     assert_same_passes(forward, apart, model, x)
+
+
+@pytest.mark.parametrize(("kind", "groups", "mean"), [("small", 1, 0), ("strided", 2, 9999)])
+def test_a_convolution_takes_the_moments_of_its_result(backend, rng, plans, kind, groups, mean):
+    with sj.gpu_tiles(splits=1):
+        check_measured_conv(rng, plans[kind], 6, 20, groups, mean=mean)
+
+
+@pytest.mark.parametrize(("splits", "launches"), [(1, False), (2, True)])
+def test_on_a_gpu_a_norm_that_trains_leaves_its_moments_to_whole_tiles(x, splits, launches):
+    graph, state = nnx.split(nn.Sequential(*conv_and_norm(), nnx.relu))
+    with sj.gpu_tiles(splits=splits):
+        text = lower_for_cuda(lambda state, x: forward(nnx.merge(graph, state, copy=True), x), state, x)
+    assert "sparsejax_join_moments" in text and ("sparsejax_moments" in text) == launches
+
+
+@pytest.mark.slow
+def test_sequential_trains_as_its_layers_do_one_by_one(backend, x):
+    model = seasoned(nn.Sequential(*conv_and_norm(nn.SparseConv2d, capacity=600, use_bias=False), nnx.relu))
+    with sj.gpu_tiles(splits=1):
+        assert_same_passes(forward, apart, model, x)
+        other = nnx.clone(model)
+        assert_close(forward(model, x), apart(other, x))
+    jax.tree.map(assert_close, nnx.state(model, nnx.BatchStat), nnx.state(other, nnx.BatchStat))
+
+
+def test_it_does_so_in_forward_mode_and_over_a_mapped_axis(x):
+    model = seasoned(nn.Sequential(*conv_and_norm(norm=functools.partial(nn.SyncBatchNorm, axis_name="copies"))))
+    graph, state = nnx.split(model)
+
+    def changes(call):
+        def run(features):
+            return call(nnx.merge(graph, state, copy=True), x.with_features(features))
+
+        copies = jnp.stack([x.features, 3 + 2 * x.features])
+        with sj.forward_mode():
+            return jax.jvp(jax.vmap(run, axis_name="copies"), (copies,), (jnp.cos(copies),))
+
+    jax.tree.map(assert_close, changes(forward), changes(apart))
+
+
+def test_a_convolution_from_no_rows_has_the_moments_of_its_bias(rng):
+    nothing, sites = sj.make_grid(np.zeros((0, 1), int)), sj.make_grid([[0], [4]], capacity=3)
+    check_measured_conv(rng, sj.conv_plan(nothing, 3, out_grid=sites), 2, 3)
 
 
 def test_a_subclass_with_its_own_call_is_not_folded(x):

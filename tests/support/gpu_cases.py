@@ -13,9 +13,9 @@ def _ragged():
     return sj.conv_plan(sj.make_grid(coords, mask=np.arange(70) % 9 > 0), (2, 1), stride=(1, 2), capacity=67)
 
 
-def _scrambled():
+def _scrambled(plan):
     rng = np.random.default_rng(0)
-    return with_pairs(_ragged(), lambda leaf: rng.integers(-99, 199, leaf.shape, np.int32))
+    return with_pairs(plan, lambda leaf: rng.integers(-99, 199, leaf.shape, np.int32))
 
 
 AWKWARD_PLANS = {
@@ -23,7 +23,8 @@ AWKWARD_PLANS = {
     "empty": lambda: sj.submanifold_plan(sj.make_grid(np.zeros((0, 1), int), capacity=5), 2),
     "overflowed": lambda: jax.jit(lambda c: sj.conv_plan(sj.make_grid(c), 2, capacity=3))(column([0, 5, 9, 11])),
     "duplicates": lambda: jax.jit(lambda c: sj.submanifold_plan(sj.make_grid(c), 2))(column([4, 4, 2**31 - 1, 5, 4])),
-    "scrambled": _scrambled,
+    "scrambled": lambda: _scrambled(_ragged()),
+    "scrambled, with mirrored taps": lambda: _scrambled(sj.submanifold_plan(_ragged().in_grid, (3, 1))),
 }
 # Inputs, outputs, groups and tiles.
 AWKWARD_LAYERS = [(3, 19, 1, {"outputs": 16}), (34, 6, 2, {"inputs": 16, "splits": 2}), (5, 5, 5, {"rows": 128})]

@@ -5,7 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import sparsejax as sj
-from support.oracle import assert_close, normal, random_sites
+from sparsejax._ops.conv import product_settings, run_measured_conv
+from support import oracle
+from support.oracle import assert_close, assert_equal, normal, random_sites
 
 FUNCTIONS = {None: lambda rows: rows, "relu": jax.nn.relu, "h_swish": jax.nn.hard_swish, jnp.tanh: jnp.tanh}
 
@@ -57,3 +59,16 @@ def check_norm(rng, grid, channels, groups, with_residual, activation, dtype=np.
     for result, expected in zip(*run(operands, cotangent), strict=True):
         assert result.dtype == expected.dtype
         assert_close(result, expected)
+
+
+def check_measured_conv(rng, plan, inputs, outputs, groups=1, dtype=np.float32, mean=0):
+    """The moments are those of the rows as they are stored, however far from 0 they lie."""
+    features = np.where(np.asarray(plan.in_grid.mask)[:, None], normal(rng, plan.in_grid.capacity, inputs), np.nan)
+    features, kernel = features.astype(dtype), normal(rng, *plan.kernel_size, inputs // groups, outputs, dtype=dtype)
+    bias = mean + normal(rng, outputs)
+    rows, moments = run_measured_conv(features, kernel, bias, plan, groups, product_settings(None, None), None)
+    assert_close(rows, oracle.conv(features, kernel, bias, np.zeros(rows.shape), plan, groups)[0])
+    active = np.asarray(rows, np.float64)[np.asarray(plan.out_grid.mask)]
+    assert_close(moments.drift, active.mean(0) - np.asarray(moments.centre, np.float64))
+    assert_close(moments.var[0], active.var(0))
+    assert_equal(moments.size[0], np.full(outputs, len(active)))

@@ -105,15 +105,16 @@ def test_every_index_is_in_range_or_masked_and_each_result_is_written_once(name,
     ahead, sound = jax.tree.map(jnp.asarray, AWKWARD_PLANS[name]()._edges), faults.NONE
     for edges in (ahead, ahead.transpose()):
         for inputs, outputs, groups, tiles in AWKWARD_LAYERS:
-            x, kernel = np.ones((edges.source.capacity, inputs), "f"), np.ones((2, inputs // groups, outputs), "f")
-            out = run(_kernels.conv, x, kernel, None, Epilogue(sound), edges, tiles=tiles, groups=groups)
+            x = np.ones((edges.source.capacity, inputs), "f")
+            operands = x, np.ones((edges.taps, inputs // groups, outputs), "f"), None, Epilogue(sound), edges
+            out, _ = run(_kernels.measured_conv, *operands, edges.target.mask(), tiles=tiles, groups=groups)
             run(_kernels.kernel_grad, x, out, None, sound, edges, tiles=tiles, groups=groups)
         best, winners = run(_kernels.max_pool, x, sound, edges, with_winners=True)
         run(_kernels.unpool, x, x.astype(np.int32), sound, edges)
         epilogue = Epilogue(sound, np.ones(3, "f"), np.ones(3, np.int32), activation="relu")
-        run(_kernels.integer_conv, x.astype(np.int8), np.ones((2, 5, 3), np.int8), epilogue, edges, groups=1)
+        run(_kernels.integer_conv, x.astype(np.int8), np.ones((edges.taps, 5, 3), np.int8), epilogue, edges, groups=1)
         assert best.shape == winners.shape == (edges.target.capacity, 5)
-    assert len(written) == 26 and all((writes == 1).all() for writes in written)
+    assert len(written) == 74 and all((writes == 1).all() for writes in written)
 
 
 @pytest.mark.slow
@@ -208,6 +209,17 @@ def test_a_schedule_holds_each_pair_once(plans, kind):
     taps = np.repeat(np.arange(edges.taps), np.diff(edges.tap_starts))
     rows = (side.rows[side.slots[: len(taps)]] for side in (edges.source, edges.target))
     assert sorted(found) == sorted(zip(taps, *rows, strict=True))
+
+
+def test_a_schedule_has_the_padding_last_even_after_rows_with_no_pair():
+    sites = sj.make_grid(column([9, 1, 5, 30, 2, 7]), mask=np.array([1, 0, 1, 1, 0, 1], bool))
+    plan = sj.conv_plan(sj.make_grid(column([5, 9])), 1, out_grid=sites)
+    assert _schedule.schedule(plan._edges, 16, True).targets[:4].tolist() == [2, 0, 5, 3]
+
+
+def test_an_odd_window_lists_half_of_its_pairs(plans):
+    edges = plans["submanifold"]._edges
+    assert len(_schedule.pairs(edges)[0]) == 14 * edges.source.capacity
 
 
 def test_a_layer_of_one_tap_searches_for_no_pairs():

@@ -16,6 +16,7 @@ import sparsejax as sj
 from benchmarks import launches, offline
 from benchmarks.offline import GPUS
 from sparsejax import models, nn, quant
+from sparsejax._ops.conv import product_settings, run_measured_conv
 from support.attention import both_passes
 from support.operations import OPERATIONS, apply
 
@@ -83,6 +84,17 @@ def test_the_widest_tiles(compile_for, backend, capability, dtype):
         assert ("wgmma.mma_async" if capability == 90 and dtype != "float32" else "mma") in body
         # While one step multiplies, the copies for the next are still in flight.
         assert re.search(r"cp\.async\.wait_group\s+[1-9]", body)
+
+
+@pytest.mark.parametrize(("dtype", "groups"), [("bfloat16", 1), ("float32", 1), ("float16", 256)])
+@pytest.mark.parametrize("capability", GPUS)
+def test_the_widest_tiles_with_their_moments(compile_for, capability, dtype, groups):
+    plan = jax.eval_shape(lambda c: sj.submanifold_plan(sj.make_grid(c), 3), np.zeros((100_000, 3), np.int32))
+    arrays = (jax.ShapeDtypeStruct(shape, dtype) for shape in [(100_000, 256), (3, 3, 3, 256 // groups, 256), (256,)])
+    _, modules = compile_for(
+        capability, lambda *each: run_measured_conv(*each, groups, product_settings(None, None), None), *arrays, plan
+    )
+    assert entries(modules, "sparsejax_join_moments") and not entries(modules, "sparsejax_moments")
 
 
 @pytest.mark.parametrize(("inputs", "outputs", "groups", "size"), [(3, 48, 1, 5), (48, 96, 2, 3), (96, 96, 96, 3)])

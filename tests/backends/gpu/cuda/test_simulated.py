@@ -26,6 +26,7 @@ from support import ptx
 from support.attention import check_attention
 from support.checks import check_against_oracle, check_integers, check_lists, check_pools
 from support.gpu_cases import AWKWARD_PLANS, check_plans
+from support.norms import check_measured_conv
 from support.oracle import assert_close, normal, random_sites
 
 REAL_CALL = blocks.call
@@ -155,6 +156,8 @@ CASES = {
     "list": lambda rng: check_lists(rng, None, 5, 7),
     "batch norm": norm(lambda x, **options: sj.batch_norm(x, **options)[0], jnp.bfloat16),
     "group norm": norm(functools.partial(sj.group_norm, num_groups=4), np.float32),
+    "moments of tiles": lambda rng: check_measured_conv(rng, small_plan(), 32, 96, dtype=jnp.bfloat16, mean=99),
+    "moments of tiles, in groups": lambda rng: check_measured_conv(rng, small_plan(), 6, 10, 2, mean=9999),
     "running statistics": examples_of(_kernels.follow_statistics),
     "a residual": examples_of(_kernels.conv, lambda *operands: operands[3].residual is not None),
     "attention": lambda rng: check_attention(rng, 150, 50, 2, 5),

@@ -17,6 +17,7 @@ from sparsejax.backends.gpu import TRITON
 from support.batches import batch_with_gradients, mapped
 from support.checks import check_against_oracle, check_second_derivatives
 from support.gpu_cases import AWKWARD_LAYERS, AWKWARD_PLANS
+from support.norms import check_measured_conv
 from support.oracle import assert_close
 
 ONE_AT_A_TIME = threading.Lock()
@@ -96,6 +97,11 @@ def test_channels_groups_and_dtypes(rng, plans, inputs, outputs, groups, dtype):
 def test_other_tiles(rng, plans):
     with sj.gpu_tiles(rows=32, inputs=16, outputs=16, splits=3):
         check_against_oracle(rng, plans["small"], 20, 18)
+
+
+def test_a_convolution_with_its_moments(rng, plans):
+    check_measured_conv(rng, plans["small"], 3, 5)
+    check_against_oracle(rng, plans["small"], 3, 5)
 
 
 def test_second_derivatives(rng, plans):
