@@ -1,6 +1,9 @@
 """Masked block access and launching, for the Pallas kernels."""
 
+import importlib.util
+import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
@@ -10,6 +13,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
 State = TypeVar("State")
+
+# MLIR tries to import a module for Triton's dialect whenever it meets one of its types, and never remembers that there
+# is none. Those searches would take a quarter of the time to lower a network.
+_DIALECT = "jaxlib.mlir.dialects.tt"
+if _DIALECT not in sys.modules and importlib.util.find_spec(_DIALECT) is None:
+    sys.modules[_DIALECT] = ModuleType(_DIALECT)
 
 
 class Span(NamedTuple):
