@@ -133,7 +133,8 @@ def measure_block(measure: Measure, block: jax.Array, mask: jax.Array) -> Sequen
     """For a program whose whole chunk is a `block [rows, width]` that it holds, with zeros outside `mask [rows]`."""
 
     def total(terms: OfRows, _: int) -> list[jax.Array]:
-        return [jnp.broadcast_to(each, block.shape).sum(0, keepdims=True) for each in terms(Operands(block), mask)]
+        sums = (each.sum(0, keepdims=True) for each in terms(Operands(block), mask))
+        return [jnp.broadcast_to(each, (1, block.shape[1])) for each in sums]
 
     return measure(total, Operands(None))
 

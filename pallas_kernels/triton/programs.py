@@ -1,4 +1,4 @@
-"""The two kernels in Triton. `pallas.conv` describes their arguments, but `taps`, `starts` and `counts` are the chunks'."""
+"""The two kernels in Triton. `pallas.conv` has their arguments, but `taps`, `starts` and `counts` are the chunks'."""
 
 import triton
 import triton.language as tl

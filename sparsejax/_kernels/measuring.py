@@ -33,7 +33,8 @@ def _empty(results: tuple[Any, Any], *operands: Any, groups: int) -> Measured:
     rows, zeros = convolution.empty_conv(results[0], *operands[:-1], groups=groups), jnp.zeros_like(results[1].var)
     count = mask.sum(dtype=zeros.dtype) + zeros
     mean = lax.stop_gradient(rows).sum(0, zeros.dtype, keepdims=True) / jnp.maximum(count, 1)
-    return rows, Statistics(*map(Epilogue(epilogue.fault).finish, (mean, zeros, zeros)), count)
+    finish = Epilogue(epilogue.fault).finish
+    return rows, Statistics(finish(mean), finish(zeros), finish(zeros), count)
 
 
 def _jvp(operands: Sequence[Any], tangents: Sequence[Any], **options: Any) -> tuple[Measured, object]:

@@ -106,7 +106,13 @@ def index_groups(groups: object) -> tuple[tuple[int, ...], ...] | None:
 
 @mesh_jit("method", "axis", "momentum")
 def _statistics(
-    features: jax.Array, grid: Grid, moments: Statistics | None, running: Running | None, method: Method, axis: Pool | None, momentum: float
+    features: jax.Array,
+    grid: Grid,
+    moments: Statistics | None,
+    running: Running | None,
+    method: Method,
+    axis: Pool | None,
+    momentum: float,
 ) -> tuple[Statistics, Running | None]:
     if axis:
         statistics = shared_statistics(features, grid, method, moments, axis)

@@ -69,7 +69,9 @@ def measured_statistics(features: jax.Array, grid: Grid, method: Method, own: St
     return own if method.pool is unpooled else _joined(own, method.pool)
 
 
-def shared_statistics(features: jax.Array, grid: Grid, method: Method, moments: Statistics | None, pool: Pool) -> Statistics:
+def shared_statistics(
+    features: jax.Array, grid: Grid, method: Method, moments: Statistics | None, pool: Pool
+) -> Statistics:
     """Those of several devices, with their gradient.
 
     A derivative's rule cannot do this pooling: JAX may trace it after the mapped axis has lost its name.

@@ -330,7 +330,7 @@ def recipe_of(x: SparseTensor) -> Recipe | None:
 
 
 def with_moments(x: SparseTensor, moments: Statistics) -> SparseTensor:
-    """With those of its active rows, for a batch norm that comes next. Like a recipe, they are no part of the pytree."""
+    """With those of its active rows, for the batch norm that follows. Like a recipe, they are not in the pytree."""
     x = x.with_features(x.features)
     vars(x)["_moments"] = moments
     return x

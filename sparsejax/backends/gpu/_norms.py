@@ -26,6 +26,7 @@ def moments(interpret: bool, call: Call, features: jax.Array, fault: jax.Array, 
     return Statistics(*_sample_sums(interpret, call, "moments", Operands(features), fault, rows, *measures))
 
 
+@jax.jit(static_argnums=(0, 1))  # traced once for all the layers of a width
 def moments_of_tiles(interpret: bool, call: Call, sums: list[jax.Array], fault: jax.Array) -> Statistics:
     """From the `chunk_moments` that another kernel took of each tile of one sample's rows."""
     tiles = len(sums[0])

@@ -68,12 +68,13 @@ def measured_conv(
     """Each tile is a chunk of the moments' first launch."""
     operands, tiling = (features, kernel, weights, epilogue, edges), _tiled.tiling_of(call, kernel.shape, groups, edges)
     if tiling.splits > 1:  # no program sees a whole sum
-        passes = functools.partial(conv, interpret), functools.partial(_norms.moments, interpret)
-        return in_two_passes(*passes, call, *operands, mask, groups=groups)
+        plain, moments = functools.partial(conv, interpret), functools.partial(_norms.moments, interpret)
+        return in_two_passes(plain, moments, call, *operands, mask, groups=groups)
     first, second = (call._replace(results=each) for each in call.results)
-    options = {"groups": groups, "measure": _norms.chunk_moments, "measures": len(Statistics._fields)}
-    rows, *sums = _gather_matmul(interpret, first, *operands, **options)
-    return rows, _norms.moments_of_tiles(interpret, second, sums, epilogue.fault)
+    rows, *sums = _gather_matmul(
+        interpret, first, *operands, groups=groups, measure=_norms.chunk_moments, measures=len(Statistics._fields)
+    )
+    return rows, _norms.moments_of_tiles(interpret, second, sums, jnp.asarray(epilogue.fault))
 
 
 def _gather_matmul(
