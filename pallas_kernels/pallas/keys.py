@@ -29,6 +29,10 @@ class Key(NamedTuple):
     def where(self, valid: jax.Array) -> "Key":
         return Key(*(jnp.where(valid, word, PADDING) for word in self))
 
+    def moved(self, cells: jax.Array) -> "Key":
+        """Along the last axis, to a site in the same box."""
+        return Key(self.high, self.low + lax.bitcast_convert_type(cells, jnp.uint32))
+
     def is_site(self) -> jax.Array:
         return (self.high & self.low) != PADDING
 
@@ -79,6 +83,7 @@ class Box:
         return site
 
 
+@jax.jit(inline=True)  # a plan calls it dozens of times, and so traces it once
 def _shifted(word: jax.Array, up: jax.Array | int, down: jax.Array | int) -> jax.Array:
     """By `up - down` bits. Triton leaves a shift of 32 or more undefined."""
     left, right = (jnp.clip(count, 0, 31).astype(jnp.uint32) for count in (up - down, down - up))

@@ -39,17 +39,19 @@ def search(
         *leading, last = [sample] + [
             first_fine(each, axis) + offsets_ref[number, axis] for axis, each in enumerate(site)
         ]
-        first = box.pack([*leading, jnp.clip(last, box.least[-1], box.greatest[-1])])
+        nearest = jnp.clip(last, box.least[-1], box.greatest[-1])
+        first, in_line = box.pack([*leading, nearest]), box.holds([*leading, nearest]) & own.is_site()
 
         def look_at(step: jax.Array, slot: jax.Array) -> jax.Array:
-            cell, tap = [*leading, last + step], number * strip + step
-            there = Key.load(fine[0], blocks.Span(jnp.minimum(slot, fine_rows - 1), own.is_site()))
-            found = there.equals(box.pack(cell)) & box.holds(cell) & own.is_site()
+            along, tap = last + step, number * strip + step
+            inside = in_line & (along >= box.least[-1]) & (along <= box.greatest[-1])
+            there = Key.load(fine[0], blocks.Span(jnp.minimum(slot, fine_rows - 1), inside))
+            found = inside & there.equals(first.moved(along - nearest))
             blocks.store_vector(table_ref, slots, jnp.where(found, slot, -1), tap)
             blocks.store_number(counts_ref, tap * tiles + tile, compaction.count(found))
             return slot + found.astype(jnp.int32)
 
-        sizes = jnp.where(own.is_site(), jnp.int32(fine_rows), 0)  # padding searches nothing
+        sizes = jnp.where(in_line, jnp.int32(fine_rows), 0)  # padding searches nothing
         start = blocks.lower_bound(lambda at: Key.load(fine[0], at).is_before(first), sizes, fine_rows.bit_length())
         blocks.repeat(strip, look_at, start)
 
