@@ -16,7 +16,7 @@ from pallas_kernels.pallas import blocks
 from pallas_kernels.schedule import Schedule, Segments
 
 _MASK_BITS = 32
-_TABLE_BLOCK = 2048  # entries
+_TABLE_BLOCK, _WARPS = 2048, 8  # 8 entries for each thread
 
 
 def make_schedule(
@@ -68,7 +68,8 @@ def in_tiles(
 
     lanes = tiles * tile_rows
     shapes = [(taps, lanes), (lanes,), (tiles, taps), (tiles,)]
-    run = blocks.call(program, "schedule_tiles", [blocks.integers(*each) for each in shapes], (tiles,), interpret)
+    out = [blocks.integers(*each) for each in shapes]
+    run = blocks.call(program, "schedule_tiles", out, (tiles,), interpret, _WARPS)
     return Schedule(*run(table, slots, rows))
 
 
@@ -86,6 +87,7 @@ def _table(
     width = _taps_at_once(tap_count)
     height = min(_TABLE_BLOCK // width, pl.next_power_of_2(size))
     halves = _halves(kernel_size, tap_count)
+    counters = _in_bytes(halves)
     dropped = max(min(tap_count, _MASK_BITS) + len(halves) - _MASK_BITS, 0)  # the commonest taps, which say least
 
     def program(
@@ -93,7 +95,7 @@ def _table(
         targets_ref: Any,
         tap_refs: Any,
         rows_ref: Any,
-        halves_ref: Any,
+        counters_ref: Any,
         table_ref: Any,
         ranks_ref: Any,
     ) -> None:
@@ -123,9 +125,10 @@ def _table(
             blocks.store(table_ref, slots, numbers, sources.T)
             present, bits = pairs.valid.astype(jnp.int32), _rarity(counts) - dropped
             mask |= (present * jnp.where(bits >= 0, 1 << jnp.maximum(bits, 0), 0)[:, None]).sum(0, dtype=jnp.int32)
-            for half in range(len(halves)):
-                inside = blocks.load_vector(halves_ref, numbers, 0, half)
-                mask |= (present * inside[:, None]).max(0) << _MASK_BITS - 1 - half
+            for word in range(len(counters)):
+                sums = (present * blocks.load_vector(counters_ref, numbers, 0, word)[:, None]).sum(0, dtype=jnp.int32)
+                for half in range(len(halves))[4 * word : 4 * word + 4]:
+                    mask |= jnp.minimum(sums >> 8 * (half % 4) & 255, 1) << _MASK_BITS - 1 - half
             return mask
 
         mask = blocks.repeat(pl.cdiv(tap_count, width), add_taps, jnp.zeros(height, jnp.int32))
@@ -136,8 +139,8 @@ def _table(
         blocks.store_vector(ranks_ref, slots, rank - 1)
 
     out = blocks.integers(size, tap_count), jax.ShapeDtypeStruct((size,), jnp.uint32)
-    run = blocks.call(program, "schedule_table", out, (pl.cdiv(size, height),), interpret)
-    return run(source_slots, target_slots, taps, source_rows, jnp.asarray(halves) if len(halves) else None)
+    run = blocks.call(program, "schedule_table", out, (pl.cdiv(size, height),), interpret, _WARPS)
+    return run(source_slots, target_slots, taps, source_rows, jnp.asarray(counters) if len(halves) else None)
 
 
 def _halves(kernel_size: tuple[int, ...], taps: int) -> np.ndarray:
@@ -145,6 +148,12 @@ def _halves(kernel_size: tuple[int, ...], taps: int) -> np.ndarray:
     places = np.indices(kernel_size).reshape(len(kernel_size), taps)
     sides = [2 * along - (size - 1) for along, size in zip(places, kernel_size, strict=True) if size > 1]
     return np.array([sign * side > 0 for side in sides for sign in (-1, 1)], np.int32)
+
+
+def _in_bytes(halves: np.ndarray) -> np.ndarray:
+    """Four halves in each word, so that one sum over the taps counts the neighbours in all four."""
+    shifted = halves.T << 8 * (np.arange(len(halves)) % 4)
+    return np.array([shifted[..., first : first + 4].sum(-1) for first in range(0, len(halves), 4)], np.int32)
 
 
 def _taps_at_once(taps: int) -> int:
