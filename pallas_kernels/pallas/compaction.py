@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.pallas import blocks
 
-LARGEST_TILE, WARPS = 1024, 8
+LARGEST_TILE, WARPS = 1024, 16
 
 
 class Progress(NamedTuple):

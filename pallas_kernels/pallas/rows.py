@@ -16,7 +16,7 @@ from pallas_kernels.pallas import blocks
 from pallas_kernels.schedule import Segments
 from pallas_kernels.tiles import block_width
 
-_BLOCK, _WARPS = 4096, 8  # 16 numbers for each thread
+_BLOCK, _WARPS = 4096, 16  # 8 numbers for each thread
 LONGEST_VECTOR = _BLOCK
 _WIDEST = 64
 _ENOUGH_PROGRAMS = 512

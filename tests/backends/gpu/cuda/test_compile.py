@@ -240,6 +240,19 @@ def test_a_unet_training_step(compile_for, capability):
     assert (kinds.count("schedule_table"), kinds.count("search")) == (4, 3)
 
 
+@pytest.mark.parametrize("capability", GPUS)
+def test_the_plans_of_a_large_grid(compile_for, capability):
+    """Their searches are longer than in the step above, and ptxas then shares out the registers differently."""
+
+    def pooled(grid, x):
+        plans = sj.submanifold_plan(grid, 3), sj.conv_plan(grid, 2, stride=2, out_grid=grid)
+        return [sj.max_pool(x, plan) for plan in plans]
+
+    grid = jax.eval_shape(sj.make_grid, np.zeros((100_000, 3), np.int32))
+    _, modules = compile_for(capability, pooled, grid, np.ones((100_000, 1), "f"))
+    assert [len(entries(modules, f"sparsejax_{name}")) for name in ("search", "schedule_table")] == [2, 2]
+
+
 def test_points_to_voxels_and_back(compile_for):
     def loss(features, points):
         x, rows = sj.voxelize(points, features, 0.05)
