@@ -28,6 +28,7 @@ def capability() -> int:
     return compute_capability() or 80
 
 
+@functools.cache  # so that it can be a static argument
 def plain_sums(arrays: int) -> Measure:
     """Joins the chunks of a list of so many arrays by adding them. The one whole operand is a fault."""
 

@@ -26,7 +26,6 @@ def moments(interpret: bool, call: Call, features: jax.Array, fault: jax.Array, 
     return Statistics(*_sample_sums(interpret, call, "moments", Operands(features), fault, rows, *measures))
 
 
-@jax.jit(static_argnums=(0, 1))  # traced once for all the layers of a width
 def moments_of_tiles(interpret: bool, call: Call, sums: list[jax.Array], fault: jax.Array) -> Statistics:
     """From the `chunk_moments` that another kernel took of each tile of one sample's rows."""
     tiles = len(sums[0])
@@ -196,6 +195,7 @@ def _sample_sums(
     return _join(interpret, call, name, sums, fault, samples, parts, joined)
 
 
+@jax.jit(static_argnums=(0, 1, 2, 6, 7))  # traced once for all the layers of a size
 def _join(
     interpret: bool,
     call: Call,
