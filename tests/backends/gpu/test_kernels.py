@@ -17,7 +17,7 @@ from sparsejax._core import faults
 from sparsejax._core.epilogue import Epilogue
 from sparsejax.backends import reference
 from sparsejax.backends._backend import Call
-from sparsejax.backends.gpu import PALLAS_INTERPRET, _launch, _schedule
+from sparsejax.backends.gpu import PALLAS_INTERPRET, _launch, _norms, _schedule
 from support.checks import UNIT, check_against_oracle, random_lists
 from support.gpu_cases import AWKWARD_LAYERS, AWKWARD_PLANS
 from support.lowering import lower_for_cuda
@@ -87,6 +87,7 @@ def written(monkeypatch):
         (pltriton, "load", on_checked_refs(load, pltriton.load)),
         (pltriton, "store", on_checked_refs(store, pltriton.store)),
         (_launch, "sequential_vmap", lambda function: function),
+        (_norms, "_join", _norms._join.__wrapped__),  # under `jit` it would escape the checks
     ]:
         monkeypatch.setattr(module, attribute, value)
     return counts
