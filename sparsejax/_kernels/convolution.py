@@ -20,7 +20,7 @@ from sparsejax._core.edges import Edges
 from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.jax_compat import vary_together
 from sparsejax._kernels import examples
-from sparsejax._kernels.kernel import Example, Kernel, add_all, jvp_of
+from sparsejax._kernels.kernel import Example, Kernel, Result, add_all, jvp_of
 from sparsejax.backends import reference
 from sparsejax.backends._settings import Settings
 
@@ -165,41 +165,49 @@ def convolve(
     The kernel's own rules give the same gradients. The wrapper states the backward pass outright, so that training does
     not depend on how a release of JAX splits and transposes those rules. It keeps any `remake` in the features' place.
     """
-    if settings.forward_mode or not epilogue.only_shifts:
-        return conv(features, kernel, weights, epilogue, edges, settings=settings, groups=groups)
-    return _conv_with_vjp(settings, groups, vary_together((features, kernel, weights, epilogue, edges)), remake)
+    return with_backward_pass(conv, (features, kernel, weights, epilogue, edges), remake, settings, groups)
 
 
 Operands = tuple[jax.Array, jax.Array, Weights, Epilogue, Edges]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _conv_with_vjp(settings: Settings, groups: int, operands: Operands, remake: Remake | None) -> jax.Array:
-    return conv(*operands, settings=settings, groups=groups)
+def with_backward_pass(
+    run: Kernel[Result], operands: tuple[Any, ...], remake: Remake | None, settings: Settings, groups: int
+) -> Result:
+    """`convolve` for any kernel whose operands and results begin with those of `conv`. The rest get no gradient."""
+    if settings.forward_mode or not operands[3].only_shifts:
+        return run(*operands, settings=settings, groups=groups)
+    operands = vary_together(operands)
+    return _conv_with_vjp(run, settings, groups, operands[:5], operands[5:], remake)
 
 
-def _forward(settings: Settings, groups: int, operands: Operands, remake: Remake | None) -> tuple[jax.Array, Any]:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _conv_with_vjp(
+    run: Kernel[Any], settings: Settings, groups: int, operands: Operands, more: tuple[Any, ...], remake: Remake | None
+) -> Any:
+    return run(*operands, *more, settings=settings, groups=groups)
+
+
+def _forward(
+    run: Kernel[Any], settings: Settings, groups: int, operands: Operands, more: tuple[Any, ...], remake: Remake | None
+) -> tuple[Any, Any]:
     # It calls the kernel itself, whose own rules then serve any derivative around this one.
-    return conv(*operands, settings=settings, groups=groups), kept(operands, remake)
+    results = run(*operands, *more, settings=settings, groups=groups)
+    return results, (remake, None if remake else operands[0], *operands[1:])
 
 
-def kept(operands: Operands, remake: Remake | None) -> Any:
-    """What `backward` takes."""
-    return remake, None if remake else operands[0], *operands[1:]
-
-
-def backward(settings: Settings, groups: int, kept: Any, cotangent: jax.Array) -> tuple[object, None]:
-    remake, features, kernel, weights, epilogue, edges = kept
+def _backward(run: Kernel[Any], settings: Settings, groups: int, kept: Any, cotangents: Any) -> tuple[object, ...]:
+    (remake, features, kernel, weights, epilogue, edges), cotangent = kept, jax.tree.leaves(cotangents)[0]
     if remake:  # waiting for the cotangent keeps the compiler from doing it in the forward pass
         features = remake.run(cotangent).astype(kernel.dtype)
     total = _conv_as_sum(cotangent, features, kernel, weights, epilogue, edges, settings=settings, groups=groups)
     weights = None if weights is None else total.for_weights()
     no_slopes = jax.tree.map(lambda _: None, epilogue)
     slopes = no_slopes if epilogue.shift is None else dataclasses.replace(no_slopes, shift=total.for_epilogue().shift)
-    return (total.for_features(), total.for_kernel(), weights, slopes, None), None
+    return (total.for_features(), total.for_kernel(), weights, slopes, None), None, None
 
 
-_conv_with_vjp.defvjp(_forward, backward)
+_conv_with_vjp.defvjp(_forward, _backward)
 
 
 def _feature_grad_as_sum(

@@ -1,6 +1,5 @@
 """The convolution with the moments of its result, which a backend may take while it writes the rows."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,7 +10,6 @@ from jax import ShapeDtypeStruct, lax
 from sparsejax._core.affine import Statistics
 from sparsejax._core.dtypes import accumulator_dtype
 from sparsejax._core.epilogue import Epilogue
-from sparsejax._core.jax_compat import vary_together
 from sparsejax._kernels import convolution
 from sparsejax._kernels.convolution import Operands, Remake
 from sparsejax._kernels.kernel import Example, Kernel
@@ -57,25 +55,5 @@ def convolve_and_measure(
     operands: Operands, mask: jax.Array, remake: Remake | None, *, settings: Settings, groups: int
 ) -> Measured:
     """What `convolve` is to `conv`."""
-    if settings.forward_mode:
-        return measured_conv(*operands, mask, settings=settings, groups=groups)
-    rows, statistics = _with_vjp(settings, groups, *vary_together((operands, mask)), remake)
+    rows, statistics = convolution.with_backward_pass(measured_conv, (*operands, mask), remake, settings, groups)
     return rows, lax.stop_gradient(statistics)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _with_vjp(settings: Settings, groups: int, operands: Operands, mask: jax.Array, remake: Remake | None) -> Measured:
-    return measured_conv(*operands, mask, settings=settings, groups=groups)
-
-
-def _forward(
-    settings: Settings, groups: int, operands: Operands, mask: jax.Array, remake: Remake | None
-) -> tuple[Measured, Any]:
-    return measured_conv(*operands, mask, settings=settings, groups=groups), convolution.kept(operands, remake)
-
-
-def _backward(settings: Settings, groups: int, kept: Any, cotangents: Measured) -> tuple[object, None, None]:
-    return convolution.backward(settings, groups, kept, cotangents[0])[0], None, None
-
-
-_with_vjp.defvjp(_forward, _backward)
