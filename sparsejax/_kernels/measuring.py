@@ -4,16 +4,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import ShapeDtypeStruct, lax
 
 from sparsejax._core.affine import Statistics
 from sparsejax._core.dtypes import accumulator_dtype
-from sparsejax._core.epilogue import Epilogue
+from sparsejax._core.sample_rows import SampleRows
 from sparsejax._kernels import convolution
 from sparsejax._kernels.convolution import Operands, Remake
 from sparsejax._kernels.kernel import Example, Kernel
 from sparsejax.backends import reference
+from sparsejax.backends._backend import Call
 from sparsejax.backends._settings import Settings
 
 Measured = tuple[jax.Array, Statistics]
@@ -26,13 +26,10 @@ def _shapes(*operands: Any, groups: int) -> tuple[ShapeDtypeStruct, Statistics]:
 
 
 def _empty(results: tuple[Any, Any], *operands: Any, groups: int) -> Measured:
-    """Every active row is the same."""
     *_, epilogue, _, mask = operands
-    rows, zeros = convolution.empty_conv(results[0], *operands[:-1], groups=groups), jnp.zeros_like(results[1].var)
-    count = mask.sum(dtype=zeros.dtype) + zeros
-    mean = lax.stop_gradient(rows).sum(0, zeros.dtype, keepdims=True) / jnp.maximum(count, 1)
-    finish = Epilogue(epilogue.fault).finish
-    return rows, Statistics(finish(mean), finish(zeros), finish(zeros), count)
+    rows = convolution.empty_conv(results[0], *operands[:-1], groups=groups)
+    call = Call("other", False, rows.dtype, None, (), results[1])
+    return rows, reference.moments(call, rows, epilogue.fault, SampleRows(mask))
 
 
 def _jvp(operands: Sequence[Any], tangents: Sequence[Any], **options: Any) -> tuple[Measured, object]:
