@@ -42,10 +42,29 @@ def grid_sample(
         raise GridError(f"row {row} of points is in a voxel whose coords are beyond ±2^30; subtract an origin")
 
     preferred = np.arange(len(cells)) if rng is None else rng.permutation(len(cells))
-    order = preferred[np.lexsort(cells[preferred].T[::-1])]  # stable, so each voxel starts with its preferred point
-    starts = np.ones(len(cells), bool)
-    starts[1:] = np.diff(cells[order], axis=0).any(1)
+    places, starts = _sorted_runs(cells if rng is None else cells[preferred])
+    order = preferred[places]
     inverse = np.empty(len(cells), np.int32)
     inverse[order] = np.cumsum(starts) - 1
     kept = order[starts].astype(np.int32)
     return cells[kept], kept, inverse
+
+
+def _sorted_runs(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The stable order of the rows, and which places in it start a run of equal ones."""
+    starts = np.ones(len(cells), bool)
+    columns = [column - np.int64(column.min(initial=COORDINATE_LIMIT)) for column in cells.T]
+    widths = [int(column.max(initial=0)).bit_length() for column in columns]
+    row_bits = len(cells).bit_length()
+    if sum(widths) + row_bits > 63:
+        order = np.lexsort(columns[::-1])
+        starts[1:] = np.diff(cells[order], axis=0).any(1)
+        return order, starts
+    # To sort one key that ends with the row is several times as fast.
+    keys = np.zeros(len(cells), np.int64)
+    for column, width in zip([*columns, np.arange(len(cells))], [*widths, row_bits], strict=True):
+        keys <<= width
+        keys |= column
+    keys.sort()
+    starts[1:] = np.diff(keys >> row_bits) != 0
+    return keys & (2**row_bits - 1), starts

@@ -95,6 +95,13 @@ def test_grid_sample_keeps_the_first_point_of_each_voxel(rng, count):
         assert_equal(got, want.astype(np.int32))
 
 
+@pytest.mark.parametrize("reach", [2**16, 2**17, 2**29])  # keys of 63 bits, and of more
+def test_grid_sample_sorts_voxels_that_are_far_apart(rng, reach):
+    cells = rng.choice([-reach, -1, 0, 5, reach - 1], (3000, 3))
+    for got, want in zip(data.grid_sample(cells + 0.5, 1), np.unique(cells, True, True, axis=0), strict=True):
+        np.testing.assert_array_equal(got, want.reshape(got.shape))
+
+
 def test_grid_sample_can_keep_any_point(rng):
     draws = [data.grid_sample([[0.1], [-0.5], [0.2], [0.3]], 1, rng=rng) for _ in range(40)]
     assert {tuple(kept) for _, kept, _ in draws} == {(1, 0), (1, 2), (1, 3)}
