@@ -1,0 +1,1 @@
+"""`sparsejax segment`: trains a network on labelled point clouds, and classifies others."""

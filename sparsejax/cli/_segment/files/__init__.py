@@ -1,0 +1,1 @@
+"""Point clouds on disk: reading them, and writing their classes."""
