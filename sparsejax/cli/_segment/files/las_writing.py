@@ -1,0 +1,155 @@
+"""Writes a copy of a LAS or LAZ file that differs only in the classes."""
+
+import io
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import laspy
+import lazrs
+import numpy as np
+
+from sparsejax.cli._segment.errors import Refusal, warn
+from sparsejax.cli._segment.files.las_envelope import (
+    EXTERNAL_WAVEFORMS,
+    INTERNAL_WAVEFORMS,
+    Record,
+    extended_at,
+    read_envelope,
+)
+from sparsejax.cli._segment.files.las_reading import as_refusal
+from sparsejax.cli._segment.files.las_widening import GEOTIFF, LARGEST_LEGACY_CODE, WIDER, widen_envelope, widen_points
+from sparsejax.cli._segment.files.scan import CHUNK
+
+_LASZIP = (b"laszip encoded", 22204)
+_COPC = b"copc"  # its records locate chunks, which move when they are compressed again
+_LARGEST_CODE = 255
+_BUFFER = 1 << 24  # bytes
+
+
+class ClassifiedCopy:
+    """The plan of a copy. Making it raises whatever would stop the copy from being written.
+
+    Args:
+        path: the original.
+        largest: the largest class that the copy must hold.
+    """
+
+    def __init__(self, path: Path, largest: int) -> None:
+        if largest > _LARGEST_CODE:
+            raise Refusal(path, f"LAS cannot hold the model's class code {largest}; give it another with --map")
+        self._path = path
+        with as_refusal(path), path.open("rb") as file:
+            self._envelope = envelope = read_envelope(file)
+            self._waveforms = extended_at(file, int(envelope.header["waveforms_at"]), envelope)
+            file.seek(0)
+            self._header = header = laspy.LasHeader.read_from(file, read_evlrs=True)
+        self._widens = largest > LARGEST_LEGACY_CODE and header.point_format.id in WIDER
+        if self._widens:
+            widen_envelope(path, envelope, header)
+            if self._waveforms and not envelope.extended:  # LAS 1.3 has this one record, and does not count it
+                envelope.extended = [self._waveforms]
+        envelope.records = [record for record in envelope.records if record.kind[0] != _COPC]
+        self._dropped = [
+            record
+            for record in envelope.extended
+            if record.kind[0] == _COPC or (self._widens and record.kind in GEOTIFF)
+        ]
+        self._codec = self._new_codec() if header.are_points_compressed else None
+
+    @property
+    def size(self) -> int:
+        """In bytes, roughly."""
+        return self._envelope.file_size * (2 if self._widens else 1)
+
+    def write(self, codes: np.ndarray, copy: BinaryIO) -> None:
+        """`codes [N]` are the new classes, and `copy` is an empty file."""
+        if len(codes) != self._header.point_count:
+            raise Refusal(self._path, "it has changed since it was read")
+        copy.write(self._envelope.before_points())
+        if self._codec:
+            self._compress(self._points(codes), copy)
+        else:
+            copy.writelines(rows.data for rows in self._points(codes))
+        self._write_tail(copy)
+        copy.seek(0)
+        copy.write(self._envelope.before_points())
+        if self._envelope.header["encoding"] & EXTERNAL_WAVEFORMS:
+            warn(self._path, "its waveforms are in a .wdp file, which the copy needs too, under its own name")
+
+    def check_codec(self) -> None:
+        """lazrs garbles the waveform fields of some files from scanners with several channels."""
+        if not self._codec or self._header.point_format.id not in (9, 10):
+            return
+        with as_refusal(self._path), laspy.open(self._path, read_evlrs=False) as reader:
+            for chunk in reader.chunk_iterator(CHUNK):
+                original, again = np.frombuffer(chunk.array, np.uint8), np.empty(chunk.array.nbytes, np.uint8)
+                self._compress([original], compressed := io.BytesIO())
+                compressed.seek(0)
+                lazrs.LasZipDecompressor(compressed, self._codec.record_data()).decompress_many(again)
+                if not np.array_equal(original, again):
+                    raise Refusal(self._path, "lazrs would damage its waveform fields; give it uncompressed, as .las")
+
+    def _compress(self, chunks: Iterable[np.ndarray], copy: BinaryIO) -> None:
+        try:
+            compressor = lazrs.ParLasZipCompressor(copy, self._codec)
+            for rows in chunks:
+                compressor.compress_many(rows.reshape(-1))
+            compressor.done()
+        except lazrs.LazrsError as error:  # which is how it reports a full disk
+            raise OSError(str(error)) from None
+
+    def _new_codec(self) -> lazrs.LazVlr:
+        point_format = self._header.point_format
+        number = WIDER[point_format.id] if self._widens else point_format.id
+        codec = lazrs.LazVlr.new_for_compression(number, point_format.num_extra_bytes)
+        for place, record in enumerate(self._envelope.records):
+            if record.kind == _LASZIP:
+                record.head["length"] = len(contents := bytes(codec.record_data()))
+                self._envelope.records[place] = Record(record.head, contents)
+        return codec
+
+    def _points(self, codes: np.ndarray) -> Iterator[np.ndarray]:
+        """Chunks of uint8 `[n, point size]`. Extra dimensions are carried along unread."""
+        standard, done, by_return = laspy.PointFormat(self._header.point_format.id), 0, np.zeros(16, np.int64)
+        with as_refusal(self._path), laspy.open(self._path, read_evlrs=False) as reader:
+            for chunk in reader.chunk_iterator(CHUNK):
+                rows = np.frombuffer(chunk.array, np.uint8).reshape(len(chunk), -1)
+                points = laspy.PackedPointRecord.from_buffer(rows[:, : standard.size].copy(), standard)
+                points = widen_points(points) if self._widens else points
+                points["classification"] = codes[done : done + len(rows)]
+                yield np.hstack(
+                    [np.frombuffer(points.array, np.uint8).reshape(len(rows), -1), rows[:, standard.size :]]
+                )
+                done += len(rows)
+                by_return += np.bincount(np.asarray(points["return_number"]), minlength=16)
+        if self._widens:
+            self._envelope.header["counts"] = [done, *by_return[1:]]
+
+    def _write_tail(self, copy: BinaryIO) -> None:
+        """Copies what follows the points, and makes the header point at it."""
+        envelope, header, base = self._envelope, self._header, copy.seek(0, os.SEEK_END)
+        if header.are_points_compressed:
+            first = min([envelope.file_size, *(each.start for each in [*envelope.extended, self._waveforms] if each)])
+        else:
+            first = header.offset_to_point_data + header.point_count * header.point_format.size
+        edges = [first, *(edge for record in self._dropped for edge in (record.start, record.end)), envelope.file_size]
+        with self._path.open("rb") as file:
+            for start, end in zip(edges[::2], edges[1::2], strict=True):
+                for place in range(file.seek(start), end, _BUFFER):
+                    copy.write(file.read(min(_BUFFER, end - place)))
+
+        def moved(place: int) -> int:
+            return base + place - first - sum(each.end - each.start for each in self._dropped if each.start < place)
+
+        if envelope.extended:
+            kept = [record for record in envelope.extended if record not in self._dropped]
+            envelope.header["extended_at"] = moved(kept[0].start) if kept else 0
+            envelope.header["extended_count"] = len(kept)
+        if self._waveforms and self._waveforms.start >= first:
+            envelope.header["waveforms_at"] = moved(self._waveforms.start)
+        elif envelope.header["waveforms_at"] and envelope.header["encoding"] & INTERNAL_WAVEFORMS:
+            warn(self._path, "its header points at waveforms that it does not hold, and that of the copy does not")
+            envelope.header["waveforms_at"] = 0
+            envelope.header["encoding"] ^= INTERNAL_WAVEFORMS

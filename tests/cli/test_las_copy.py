@@ -1,0 +1,144 @@
+"""A classified copy differs from its original only in the classes. Offsets are those of the LAS 1.4 specification."""
+
+import io
+import struct
+
+import laspy
+import numpy as np
+import pyproj
+import pytest
+from laspy.vlrs.vlrlist import VLRList
+
+from sparsejax.cli._segment.errors import Refusal
+from sparsejax.cli._segment.files import las_writing
+from sparsejax.cli._segment.files.las_writing import ClassifiedCopy
+from support.surveys import write_las
+
+COUNT = 300
+WAVEFORMS = struct.pack("<H16sHQ32s", 0, b"LASF_Spec", 65535, 9, b"") + b"waveforms"
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(las_writing, "CHUNK", 128)
+
+
+def noise_las(rng, point_format, channels=1):
+    """Every byte of its points is random, and it has two extra dimensions."""
+    header = laspy.LasHeader(point_format=point_format)
+    header.add_extra_dims([laspy.ExtraBytesParams("confidence", "u1", no_data=[7]), laspy.ExtraBytesParams("b", "f4")])
+    header.vlrs.append(laspy.VLR("someone", 1, "a record", b"its contents"))
+    las = laspy.LasData(header)
+    las.points = laspy.PackedPointRecord.from_buffer(
+        bytearray(rng.bytes(COUNT * header.point_format.size)), header.point_format
+    )
+    if point_format >= 6:
+        las.scanner_channel = rng.integers(channels, size=COUNT)
+        las.evlrs = VLRList([laspy.VLR("someone", 2, "", b"after the points")])
+    return las
+
+
+def copied(path, codes):
+    codes = np.broadcast_to(codes, len(laspy.read(path))).astype(np.int32)
+    ClassifiedCopy(path, int(codes.max())).write(codes, copy := io.BytesIO())
+    return copy.getvalue()
+
+
+def parsed(contents):
+    return laspy.read(io.BytesIO(contents))
+
+
+def patch(path, offset, replacement):
+    contents = bytearray(path.read_bytes())
+    contents[offset : offset + len(replacement)] = replacement
+    path.write_bytes(contents)
+
+
+@pytest.mark.parametrize("suffix", [".las", ".laz"])
+@pytest.mark.parametrize("point_format", range(11))
+def test_only_the_classes_change(tmp_path, rng, point_format, suffix):
+    (las := noise_las(rng, point_format)).write(path := tmp_path / f"a{suffix}")
+    patch(path, 26, "Société".encode("latin-1"))
+    patch(path, 58, "relevé\0 and more".encode() + bytes(15) + bytes(4))  # with no date
+    assert copied(path, np.asarray(las.classification)) == path.read_bytes()
+
+    las.classification = codes = rng.integers(32, size=COUNT)
+    contents, start = copied(path, codes), laspy.read(path).header.offset_to_point_data
+    assert parsed(contents).points.array.tobytes() == las.points.array.tobytes()
+    assert contents[:235] == path.read_bytes()[:235] and contents[243:start] == path.read_bytes()[243:start]
+    assert [record.record_data for record in parsed(contents).evlrs or []] == [b"after the points"] * (point_format > 5)
+
+
+@pytest.mark.parametrize("suffix", [".las", ".laz"])
+@pytest.mark.parametrize(("narrow", "wide"), [(0, 6), (1, 6), (2, 7), (3, 7), (4, 9), (5, 10)])
+def test_a_large_code_gives_a_valid_las_1_4(tmp_path, rng, narrow, wide, suffix):
+    las = noise_las(rng, narrow)
+    las.header.add_crs(pyproj.CRS("EPSG:2154"))
+    las.write(path := tmp_path / f"a{suffix}")
+    copy = parsed(contents := copied(path, 64))
+    assert (str(copy.header.version), copy.point_format.id) == ("1.4", wide) and set(copy.classification) == {64}
+    assert copy.header.global_encoding.wkt and contents[107:131] == bytes(24)
+    assert copy.header.parse_crs().to_epsg() == 2154 and not copy.vlrs.get("GeoKeyDirectoryVlr")
+    assert copy.vlrs.get("WktCoordinateSystemVlr")[0].string.startswith("PROJCS[")
+    assert copy.header.number_of_points_by_return.tolist() == np.bincount(las.return_number, minlength=16)[1:].tolist()
+    np.testing.assert_allclose(copy.scan_angle * 0.006, las.scan_angle_rank, atol=0.003)
+    for name in set(las.point_format.dimension_names) - {"classification", "scan_angle_rank"}:
+        np.testing.assert_array_equal(copy[name], las[name], name)
+
+
+def test_wkt_keeps_the_units_of_the_geotiff_keys(tmp_path):
+    path = write_las(tmp_path / "a.las", point_format=1, keys={1024: 1, 3072: 26910, 3076: 9002, 4099: 9003})
+    factors = [axis.unit_conversion_factor for axis in parsed(copied(path, 64)).header.parse_crs().axis_info]
+    np.testing.assert_allclose(factors, [0.3048, 0.3048, 1200 / 3937], rtol=1e-9)
+
+
+def test_what_cannot_be_written_is_refused_when_it_is_planned(tmp_path, rng):
+    path = write_las(tmp_path / "a.las", point_format=1, keys={1024: 1, 2048: 4269, 3072: 32767, 3076: 9001})
+    with pytest.raises(Refusal, match="no EPSG code"):
+        ClassifiedCopy(path, 32)
+    with pytest.raises(Refusal, match="cannot hold the model's class code 256"):
+        ClassifiedCopy(path, 256)
+
+
+@pytest.mark.parametrize("channels", [1, 4])
+def test_compressed_waveform_fields_are_kept_or_refused(tmp_path, rng, channels):
+    noise_las(rng, 9, channels).write(path := tmp_path / "a.laz")
+    original = laspy.read(path)
+    try:
+        ClassifiedCopy(path, 2).check_codec()
+    except Refusal:
+        assert channels > 1
+    else:
+        copy = parsed(copied(path, np.asarray(original.classification)))
+        assert copy.points.array.tobytes() == original.points.array.tobytes()
+
+
+@pytest.mark.parametrize("code", [2, 64])
+@pytest.mark.parametrize("suffix", [".las", ".laz"])
+def test_internal_waveforms_are_kept(tmp_path, rng, suffix, code):
+    noise_las(rng, 4).write(path := tmp_path / f"a{suffix}")
+    patch(path, 6, struct.pack("<H", 2))
+    patch(path, 227, struct.pack("<Q", end := path.stat().st_size))
+    patch(path, end, WAVEFORMS)
+    copy = parsed(contents := copied(path, code))
+    assert contents[copy.header.start_of_waveform_data_packet_record :] == WAVEFORMS
+    assert [record.record_data for record in copy.evlrs or []] == [b"waveforms"] * (code == 64)
+
+
+def test_a_pointer_to_missing_waveforms_is_cleared(tmp_path, rng, capsys):
+    noise_las(rng, 4).write(path := tmp_path / "a.las")
+    patch(path, 6, struct.pack("<H", 2))
+    patch(path, 227, struct.pack("<Q", path.stat().st_size))
+    header = parsed(copied(path, 2)).header
+    assert not header.start_of_waveform_data_packet_record and not header.global_encoding.value
+    assert "waveforms" in capsys.readouterr().err
+
+
+def test_copc_becomes_plain_laz(tmp_path, rng):
+    las = noise_las(rng, 7)
+    las.vlrs.insert(0, laspy.VLR("copc", 1, "", bytes(160)))
+    las.evlrs.insert(0, laspy.VLR("copc", 1000, "", bytes(32)))
+    las.write(path := tmp_path / "a.copc.laz")
+    copy = parsed(contents := copied(path, np.asarray(las.classification)))
+    assert b"copc" not in contents and copy.points.array.tobytes() == las.points.array.tobytes()
+    assert [record.record_data for record in copy.evlrs] == [b"after the points"]
