@@ -1,0 +1,123 @@
+"""Classifies a cloud of any size, a block at a time."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import ArrayLike
+from tqdm import tqdm
+
+import sparsejax as sj
+from sparsejax import data, nn, quant
+from sparsejax.cli._segment.crops import WINDOWS, Crops
+from sparsejax.cli._segment.errors import Refusal
+from sparsejax.cli._segment.files.scan import Scan, chunks
+from sparsejax.cli._segment.network import Batch, Segmenter, as_tensor
+from sparsejax.cli._segment.tiling import MARGIN, Tile, tiles
+from sparsejax.cli._segment.voxels import Cloud, Voxels, point_features, voxelise
+
+WINDOW_VOXELS = 131_072
+BATCH_SIZE = 64  # small windows share a batch
+_BLOCK_POINTS = 2_000_000  # are turned into voxels at once
+_HEAD_POINTS = 32_768
+_CALIBRATION_FILES, _CALIBRATION_BATCHES = 4, 4
+_PERIOD = 64  # the network gives the same for a window that is moved by a multiple of this
+
+
+class Prediction(NamedTuple):
+    choices: np.ndarray  # [N]; indices of the merged classes
+    confidence: np.ndarray  # float32 [N]; the probability of each
+
+
+def capacity_for(points: int) -> int:
+    """The rows of a batch, for clouds with no more points than this."""
+    return min(WINDOW_VOXELS, sj.bucket(points))
+
+
+class Classifier(NamedTuple):
+    """A trained model, and the rows of its batches."""
+
+    model: Segmenter
+    capacity: int
+
+    def predict(self, scan: Scan, seen: np.ndarray, merger: np.ndarray) -> Prediction:
+        """Of the points that are `seen`. `merger` is the matrix of a `Merger`."""
+        return predict(self.model, Cloud(scan, seen, self.model.design.voxel_size), self.capacity, merger)
+
+    def quantized(self, scans: Iterable[tuple[Scan, np.ndarray]], seed: int) -> "Classifier":
+        """In int8, calibrated on random crops of the first few scans, each with its `seen`."""
+        clouds = [Cloud(*each, self.model.design.voxel_size) for each in itertools.islice(scans, _CALIBRATION_FILES)]
+        if not clouds:
+            raise Refusal("--int8", "the files have no points to calibrate on")
+        crops = Crops([(cloud, np.zeros(len(cloud), np.int32)) for cloud in clouds], _PERIOD, seed)
+        samples = [as_tensor(crops.batch(step), WINDOWS) for step in range(_CALIBRATION_BATCHES)]
+        # Calibration runs eagerly, where nothing grows a layer, so each gets as many rows as its input.
+        capacities = nn.get_capacities(self.model)
+        roomy = nn.set_capacities(nnx.clone(self.model), dict.fromkeys(capacities, 1.0))
+        return self._replace(model=nn.set_capacities(quant.quantize(roomy, samples), capacities))
+
+
+def predict(model: Segmenter, cloud: Cloud, capacity: int, merger: np.ndarray, quiet: bool = False) -> Prediction:
+    choices = np.empty(len(cloud), np.min_scalar_type(len(model.design.classes)))
+    confidence = np.empty(len(cloud), np.float32)
+    with tqdm(total=len(cloud), desc=cloud.name, unit="point", unit_scale=True, disable=quiet) as bar:
+        for block, features, voxels in _blocks(cloud):
+            descriptions = _descriptions(model, voxels, block.core, capacity)
+            for start in range(0, len(own := np.flatnonzero(block.core)), _HEAD_POINTS):
+                part = own[start : start + _HEAD_POINTS]
+                points = {"descriptions": descriptions[voxels.inverse[part]], "features": features[part]}
+                results = _classify(model, data.collate([points], capacity=_HEAD_POINTS), merger)
+                choices[block.rows[part]], confidence[block.rows[part]] = (np.asarray(x)[: len(part)] for x in results)
+                bar.update(len(part))
+    if not np.isfinite(confidence).all():
+        raise Refusal(cloud.name, "the model's output is not finite")
+    return Prediction(choices, confidence)
+
+
+def _blocks(cloud: Cloud) -> Iterator[tuple[Tile, np.ndarray, Voxels]]:
+    """Each with its points' features, and its voxels."""
+    cells = np.empty((3, len(cloud)), np.int32)
+    for rows in chunks(len(cloud)):
+        cells[:, rows] = np.floor(cloud.positions(rows)).T
+    for block in tiles(cells, np.ones(len(cloud), bool), _BLOCK_POINTS, narrowest=2 * MARGIN):
+        positions = cloud.positions(block.rows)
+        features = point_features(positions, cloud.attributes(block.rows))
+        yield block, features, voxelise(positions, features)
+
+
+def _batches(voxels: Voxels, wanted_points: np.ndarray, capacity: int) -> Iterator[dict[str, np.ndarray]]:
+    def window(tile: Tile) -> dict[str, np.ndarray]:
+        coords = voxels.coords[tile.rows]
+        corner = np.array([axis.min() for axis in coords.T]) // _PERIOD * _PERIOD
+        return {"coords": coords - corner, "means": voxels.means[tile.rows], **tile._asdict()}
+
+    wanted = np.zeros(len(voxels.coords), bool)
+    wanted[voxels.inverse[wanted_points]] = True
+    # Even a solid window fits once its core is this narrow.
+    windows = tiles(np.ascontiguousarray(voxels.coords.T), wanted, WINDOW_VOXELS, narrowest=MARGIN)
+    return data.pack(map(window, windows), capacity=capacity, batch_size=BATCH_SIZE)
+
+
+def _descriptions(model: Segmenter, voxels: Voxels, wanted_points: np.ndarray, capacity: int) -> np.ndarray:
+    descriptions = np.empty((len(voxels.coords), model.design.widths[0]), np.float32)
+    for batch in _batches(voxels, wanted_points, capacity):
+        rows, core = batch.pop("rows"), batch.pop("core")
+        descriptions[rows[core]] = np.asarray(_describe(model, batch)[0])[core]
+    return descriptions
+
+
+@nn.auto_jit
+def _describe(model: Segmenter, batch: Batch) -> tuple[jax.Array, sj.Grid]:
+    described = model(as_tensor(batch, BATCH_SIZE))
+    return described.features, described.grid
+
+
+@nnx.jit
+def _classify(model: Segmenter, points: Batch, merger: ArrayLike) -> tuple[jax.Array, jax.Array]:
+    probabilities = jax.nn.softmax(model.logits(points["descriptions"], points["features"]))
+    probabilities = jnp.minimum(jnp.matmul(probabilities, merger, precision="highest"), 1)
+    return probabilities.argmax(1), probabilities.max(1)
