@@ -1,0 +1,65 @@
+"""The model from which training starts: a new one, or a saved one that is given the new data's classes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from flax import nnx
+
+from sparsejax.cli._segment import version_1
+from sparsejax.cli._segment.archive import arrays_of, fill
+from sparsejax.cli._segment.classes import Merger, Rules
+from sparsejax.cli._segment.errors import Refusal
+from sparsejax.cli._segment.files.scan import METRE, NO_CODE
+from sparsejax.cli._segment.inputs import Input
+from sparsejax.cli._segment.network import Design, Segmenter
+from sparsejax.cli._segment.options import Options
+
+_VOXEL_SIZE = 0.5
+_WIDTHS, _DEMO_WIDTHS = (24, 48, 64, 96), (16, 32)
+
+
+def new_model(training: Sequence[Input], rules: Rules, options: Options) -> Segmenter:
+    voxel_size = options.voxel_size or _VOXEL_SIZE
+    if options.voxel_size and options.voxel_size_in_file_units:
+        voxel_size *= _metres_in_unit(training)
+    widths = _WIDTHS if options.train else _DEMO_WIDTHS
+    design = Design(_classes(training, rules), voxel_size, widths, tuple(sorted(rules.merged.items())))
+    return Segmenter(design, nnx.Rngs(options.seed))
+
+
+def continued_model(
+    saved: Segmenter | version_1.Segmenter, merger: Merger, training: Sequence[Input], rules: Rules
+) -> Segmenter:
+    """It keeps the saved model's classes, as `merger` joins them, unless they are now ignored."""
+    if isinstance(saved, version_1.Segmenter):
+        arrays, voxel_size = version_1.upgraded_arrays(saved), saved.design.voxel_size * _metres_in_unit(training)
+    else:
+        arrays, voxel_size = arrays_of(saved, "model"), saved.design.voxel_size
+    classes = _classes(training, rules, known=set(merger.classes) - (rules.ignored or set()))
+    kernel, bias = (
+        arrays[f"model.head.{name}"] @ (merger.matrix / merger.matrix.sum(0)) for name in ("kernel", "bias")
+    )
+    # A new class starts as unlikely as the rarest old one.
+    kernel, bias = np.column_stack([kernel, np.zeros(len(kernel))]), np.append(bias, bias.min())
+    columns = [merger.classes.index(code) if code in merger.classes else -1 for code in classes]
+    design = Design(classes, voxel_size, saved.design.widths, tuple(sorted(rules.merged.items())))
+    model = nnx.eval_shape(lambda: Segmenter(design, nnx.Rngs(0)))
+    fill(model, "model", arrays | {"model.head.kernel": kernel[:, columns], "model.head.bias": bias[columns]})
+    return model
+
+
+def _classes(training: Sequence[Input], rules: Rules, known: set[int] | None = None) -> tuple[int, ...]:
+    learned = set(known or ()).union(*(np.unique(roles.targets).tolist() for _, roles in training)) - {NO_CODE}
+    if len(learned) < 2:
+        present = {rules.class_of(code, scan.format) for scan, _ in training for code in np.unique(scan.codes).tolist()}
+        unlabelled = rules.unlabelled(training[0].scan.format)
+        cause = f"the only class to learn is {min(learned)}, and at least two are needed"
+        if skipped := present & unlabelled:
+            rest = "".join(f" {code}" for code in sorted(unlabelled - {max(skipped)}))
+            cause += f"; {max(skipped)} counts as unlabelled, and is learned too if you give --ignore{rest}"
+        raise Refusal(training[0].scan.path if len(training) == 1 else "--train", cause)
+    return tuple(sorted(learned))
+
+
+def _metres_in_unit(training: Sequence[Input]) -> float:
+    return (training[0].scan.unit or METRE).horizontal

@@ -1,0 +1,161 @@
+"""The training loop."""
+
+import concurrent.futures
+import dataclasses
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from tqdm import tqdm
+
+import sparsejax as sj
+from sparsejax import nn
+from sparsejax.cli._segment.archive import Arrays, arrays_of, fill
+from sparsejax.cli._segment.checkpoints import Checkpoints, Progress, digest
+from sparsejax.cli._segment.classes import Merger, translate
+from sparsejax.cli._segment.crops import WINDOWS, Crops
+from sparsejax.cli._segment.errors import Refusal
+from sparsejax.cli._segment.files.scan import NO_CODE
+from sparsejax.cli._segment.inputs import Input
+from sparsejax.cli._segment.network import Batch, Segmenter, as_tensor
+from sparsejax.cli._segment.prediction import capacity_for, predict
+from sparsejax.cli._segment.scores import Scores
+from sparsejax.cli._segment.voxels import Cloud
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    steps: int
+    learning_rate: float  # at its peak
+    window: float  # in voxels
+    seed: int
+    checkpoint_every: int
+    loaded: Path | None  # the model that is fine-tuned
+
+
+class Training:
+    """A run that is ready to start: making it raises whatever is wrong with its data or its checkpoint.
+
+    Args:
+        model: is trained in place.
+        training: the files to learn from.
+        validation: those on which the best checkpoint is chosen, if any.
+        schedule: the run's options.
+        checkpoint: its file.
+        resume: whether to go on from that file.
+    """
+
+    def __init__(
+        self,
+        model: Segmenter,
+        training: Sequence[Input],
+        validation: Sequence[Input],
+        schedule: Schedule,
+        checkpoint: Path,
+        resume: bool,
+    ) -> None:
+        self._model, self._schedule = model, schedule
+        self._optimizer = _optimizer(model, schedule)
+        self._judge = _Judge(model, validation) if validation else None
+        self._crops = Crops([_with_targets(model, each) for each in training], schedule.window, schedule.seed)
+        recipe = {
+            "the classes or --voxel-size": dataclasses.asdict(model.design),
+            "--steps": schedule.steps,
+            "--seed": schedule.seed,
+            "--window": schedule.window,
+            "--load": schedule.loaded and str(schedule.loaded.resolve()),
+            "the files of --train": digest(training),
+            "the files of --validate": digest(validation),
+            "--checkpoint-every": schedule.checkpoint_every if validation else None,
+        }
+        self._checkpoints = Checkpoints(checkpoint, recipe, model, self._optimizer)
+        self._progress = self._checkpoints.resume() if resume else self._checkpoints.start()
+
+    def run(self) -> None:
+        """Leaves the model in evaluation mode."""
+        model, progress, schedule = self._model, self._progress, self._schedule
+        model.train()
+        with tqdm(desc="training", unit="step", initial=progress.step, total=schedule.steps) as bar:
+            for batch in _one_ahead(self._crops, progress.step, schedule.steps):
+                loss = float(_step(model, self._optimizer, batch)[0])
+                if not np.isfinite(loss):
+                    raise Refusal("--train", f"the loss is not finite at step {progress.step + 1}")
+                progress.step += 1
+                bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
+                bar.update()
+                if progress.step % schedule.checkpoint_every == 0 or progress.step == schedule.steps:
+                    self._validate(progress)
+                    self._checkpoints.save(progress)
+        if progress.best:
+            print(f"Keeping the model of step {progress.best_step}, which validates best.")
+            fill(model, "best", progress.best)
+        model.eval()
+
+    def _validate(self, progress: Progress) -> None:
+        if self._judge:
+            score = self._judge.mean_iou(self._model)
+            tqdm.write(f"step {progress.step}: validation IoU {score:.3f}")
+            if score >= progress.best_score:
+                progress.best_score, progress.best_step = score, progress.step
+                progress.best = arrays_of(self._model, "best")
+
+
+class _Judge:
+    """Scores a model on the validation files. Its own copy has its own capacities, so training's do not change."""
+
+    def __init__(self, model: Segmenter, files: Sequence[Input]) -> None:
+        self._copy = nnx.clone(model)
+        self._copy.eval()
+        voxel_size = model.design.voxel_size
+        self._clouds = [(Cloud(scan, roles.seen, voxel_size), roles.truth[roles.seen]) for scan, roles in files]
+        self._capacity = capacity_for(max(len(cloud) for cloud, _ in self._clouds))
+
+    def mean_iou(self, model: Segmenter) -> float:
+        nnx.update(self._copy, nnx.state(model))
+        merger, scores = Merger.of(model.design.classes, {}), Scores()
+        for cloud, truth in self._clouds:
+            choices = predict(self._copy, cloud, self._capacity, merger.matrix, quiet=True).choices
+            scores += Scores.of(truth, np.array(merger.classes, np.int32)[choices])
+        return scores.mean_iou or 0.0
+
+
+def _with_targets(model: Segmenter, file: Input) -> tuple[Cloud, np.ndarray]:
+    scan, roles = file
+    places = {code: place for place, code in enumerate(model.design.classes)} | {NO_CODE: NO_CODE}
+    targets = translate(roles.targets[roles.seen], places.__getitem__, np.int32)
+    return Cloud(scan, roles.seen, model.design.voxel_size), targets
+
+
+def _optimizer(model: Segmenter, schedule: Schedule) -> nnx.Optimizer:
+    rates = optax.warmup_cosine_decay_schedule(0, schedule.learning_rate, schedule.steps // 20, schedule.steps + 1)
+    adam = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rates, weight_decay=0.05))
+    return nnx.Optimizer(model, optax.flatten(adam), wrt=nnx.Param)  # one flat vector compiles faster than many
+
+
+def _one_ahead(crops: Crops, start: int, stop: int) -> Iterator[Arrays]:
+    """Each batch is cut while the one before it is learned."""
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(crops.batch, start)
+        for step in range(start, stop):
+            batch, coming = coming.result(), pool.submit(crops.batch, step + 1)
+            yield batch
+
+
+@nn.auto_jit
+def _step(model: Segmenter, optimizer: nnx.Optimizer, batch: Batch) -> tuple[jax.Array, sj.Grid]:
+    """Builds every plan and takes one gradient step, in one program."""
+
+    def mean_loss(model: Segmenter) -> tuple[jax.Array, sj.Grid]:
+        described = model(as_tensor(batch, WINDOWS))
+        logits = model.logits(described.features, batch["points"])
+        weights = jnp.where(batch["mask"] & (batch["targets"] != NO_CODE), batch["weights"], 0)
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(batch["targets"], 0))
+        return (weights * losses).sum() / jnp.maximum(weights.sum(), 1), described.grid
+
+    result, gradients = nnx.value_and_grad(mean_loss, has_aux=True)(model)
+    optimizer.update(model, gradients)
+    return result
