@@ -1,0 +1,75 @@
+"""Classifies a test file, and writes and prints its results."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sparsejax.cli._segment import prediction, version_1
+from sparsejax.cli._segment.classes import Merger
+from sparsejax.cli._segment.errors import warn
+from sparsejax.cli._segment.files.drafts import save_array, whole_file
+from sparsejax.cli._segment.files.las_writing import ClassifiedCopy
+from sparsejax.cli._segment.files.scan import NO_CODE
+from sparsejax.cli._segment.inputs import Input
+from sparsejax.cli._segment.outputs import Outputs
+from sparsejax.cli._segment.picture import draw
+from sparsejax.cli._segment.scores import Scores
+
+AnyClassifier = prediction.Classifier | version_1.Classifier
+
+
+def deliver(test: Input, outputs: Outputs, merger: Merger, model: AnyClassifier, int8: AnyClassifier | None) -> Scores:
+    """The files come from `model`, and `int8` is only scored."""
+    scan, roles = test
+    predicted, confidence = _classify(model, test, merger)
+    codes = np.where(roles.fixed, scan.codes, predicted).astype(np.int32, copy=False)
+    save_array(outputs.codes, codes)
+    if outputs.confidence:
+        confidence[roles.fixed] = np.nan
+        save_array(outputs.confidence, confidence)
+    if outputs.copy:
+        with whole_file(outputs.copy) as file:
+            ClassifiedCopy(scan.path, int(codes.max())).write(codes, file)
+    if outputs.labels:
+        with whole_file(outputs.labels) as file:
+            file.write(codes.astype("<u4").tobytes())
+    draw(outputs.picture, scan, roles.seen, codes, roles.truth, (roles.truth != NO_CODE) & (roles.truth != predicted))
+
+    # The network is scored, so labels that `--only-unclassified` leaves alone do not count as its hits.
+    scores = Scores.of(roles.truth, predicted)
+    report = {"file": str(scan.path), "points": len(scan), "kept_points": int(roles.fixed.sum()), **scores.as_json()}
+    print(*scores.lines(outputs.name), sep="\n")
+    if roles.fixed.any():
+        print(f"{outputs.name}: {roles.fixed.sum()} of {len(scan)} points keep their class")
+    if int8:
+        rounded = _classify(int8, test, merger)[0]
+        int8_scores = Scores.of(roles.truth, rounded)
+        report["int8"] = int8_scores.as_json()
+        print(*int8_scores.lines(f"{outputs.name} in int8"), sep="\n")
+        print(f"{outputs.name} in int8: {(rounded == predicted).mean():.2%} of the points keep their class")
+    save_json(outputs.scores, report)
+    return scores
+
+
+def warn_of_unknown_classes(test: Input, merger: Merger) -> None:
+    scan, roles = test
+    lost = (roles.truth != NO_CODE) & ~roles.fixed & ~np.isin(roles.truth, merger.classes)
+    if codes := ",".join(map(str, np.unique(scan.codes[lost]))):
+        warn(scan.path, f"the model has no class {codes}, so {lost.sum()} points will lose it; --keep {codes} keeps it")
+
+
+def save_json(path: Path, contents: dict[str, Any]) -> None:
+    with whole_file(path) as file:
+        file.write(json.dumps(contents, indent=1).encode() + b"\n")
+
+
+def _classify(model: AnyClassifier, test: Input, merger: Merger) -> tuple[np.ndarray, np.ndarray]:
+    """Each point's code and its probability, which mean nothing for those that are not seen."""
+    scan, roles = test
+    codes, confidence = np.zeros(len(scan), np.int32), np.zeros(len(scan), np.float32)
+    if roles.seen.any():
+        choices, confidence[roles.seen] = model.predict(scan, roles.seen, merger.matrix)
+        codes[roles.seen] = np.array(merger.classes, np.int32)[choices]
+    return codes, confidence
