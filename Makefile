@@ -11,7 +11,7 @@ CXX_FILES := $(NATIVE) $(wildcard tests/backends/native/csrc/*.cc tests/backends
 .PHONY: demo test quick lint format sanitize arm-check fuzz gpu-check bench
 
 demo: $(VENV)/installed
-	$(BIN)/python examples/segment.py
+	$(BIN)/sparsejax segment
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(PYTEST_ARGS)

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-from scene import simulate_scene
 
 
 def load_scans(folder: Path | None, scene_size: float) -> dict[str, tuple[np.ndarray, float]]:
@@ -11,11 +10,13 @@ def load_scans(folder: Path | None, scene_size: float) -> dict[str, tuple[np.nda
 
     A folder gives its first labelled `.bin` sweep at 5 cm, and all its `.laz` tiles together at 25 cm.
     """
+    # Not at the top, since `benchmarks.versus` imports this before it chooses a checkout of sparsejax.
+    from scans import read_scan
+    from scene import simulate_scene
+
     if folder is None:
         scans = {"simulated 25 cm": (simulate_scene(0, scene_size, 20)[0], 0.25)}
     else:
-        from scans import read_scan  # only this needs laspy
-
         sweeps, tiles = sorted(folder.glob("*.label")), sorted(folder.glob("*.laz"))
         scans = {"sweep 5 cm": (read_scan(sweeps[0].with_suffix(".bin")).points, 0.05)} if sweeps else {}
         if tiles:

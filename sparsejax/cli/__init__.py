@@ -1,19 +1,29 @@
-"""The commands of `python -m sparsejax`."""
+"""The commands of `sparsejax`, which is also `python -m sparsejax`."""
 
 import argparse
+import functools
 from collections.abc import Sequence
 
 from sparsejax.cli._doctor import doctor
+from sparsejax.cli._segment import options
+from sparsejax.cli._segment.command import segment
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit status.
 
     Args:
-        arguments: the words after `python -m sparsejax`, by default this process's own.
+        arguments: the words after `sparsejax`, by default this process's own.
+
+    Raises:
+        SystemExit: an option or a file is at fault.
     """
-    parser = argparse.ArgumentParser(prog="python -m sparsejax", description="Sparse convolution for JAX.")
+    parser = argparse.ArgumentParser(prog="sparsejax", description="Sparse convolution for JAX.")
     commands = parser.add_subparsers(required=True, metavar="command")
     summary = "check and time each backend on this machine, and print a report"
-    commands.add_parser("doctor", help=summary, description=summary).set_defaults(run=doctor)
-    return parser.parse_args(arguments).run()
+    commands.add_parser("doctor", help=summary, description=summary).set_defaults(run=lambda _: doctor())
+    segmenting = commands.add_parser("segment", help=options.SUMMARY, description=options.SUMMARY)
+    options.add_options(segmenting)
+    segmenting.set_defaults(run=functools.partial(segment, segmenting))
+    given = parser.parse_args(arguments)
+    return given.run(given)

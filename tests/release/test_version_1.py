@@ -2,21 +2,20 @@
 
 import json
 import pickle
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 import segment
-from checkpoint import load_model
 from flax import nnx
 from release import released
 from release.released import RECORDED
-from scans import make_scan
-from windows import Cutter
 
 import sparsejax as sj
 from sparsejax import nn, quant
+from sparsejax.cli._segment import version_1
+from sparsejax.cli._segment.files.reading import read_scan
+from sparsejax.cli._segment.saving import load_model
 from support.oracle import assert_close, assert_equal
 
 OUTPUTS = np.load(RECORDED / "outputs.npz")
@@ -106,10 +105,10 @@ def test_they_open_again_after_a_new_pickling():
     check_values(pickle.loads(pickle.dumps(unpickled("values"))))
 
 
-def test_the_segmenters_folder():
-    model = load_model(RECORDED / "model", segment.Segmenter)
-    model.eval()
-    scan = make_scan(Path("simulated"), OUTPUTS["segmenter_points"])
-    window = Cutter(scan, np.array(model.classes), model.voxel_size).around(0)[1]
-    assert_close(segment.predict_step(model, window)[0][:2000], OUTPUTS["segmenter_probabilities"])
-    assert_equal(segment.predict(model, scan), OUTPUTS["segmenter_codes"])
+def test_the_segmenters_folder(tmp_path):
+    np.savez(scan := tmp_path / "scan.npz", points=OUTPUTS["segmenter_points"])
+    segment.main(["--load", str(RECORDED / "model"), "--test", str(scan), "--out", str(tmp_path)])
+    assert_equal(np.load(tmp_path / "scan.npy"), OUTPUTS["segmenter_codes"])
+    model = load_model(RECORDED / "model")
+    window = version_1.Cutter(read_scan(scan), model).around(0)[1]
+    assert_close(version_1.probabilities(model, window)[0][:2000], OUTPUTS["segmenter_probabilities"])

@@ -1,0 +1,49 @@
+"""The command's start and end: what must be installed, and how a run stops."""
+
+import argparse
+import contextlib
+import importlib.util
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+
+from sparsejax.cli._segment.errors import Refusal
+from sparsejax.cli._segment.options import checked_options
+
+_EXTRA = ("flax", "laspy", "lazrs", "matplotlib", "optax", "orbax", "pyproj", "scipy", "tqdm")
+
+
+def segment(parser: argparse.ArgumentParser, given: argparse.Namespace) -> int:
+    """Returns 0, or ends the program with one line."""
+    options = checked_options(parser, given)
+    if missing := [name for name in _EXTRA if not importlib.util.find_spec(name)]:
+        sys.exit(
+            f"error: segment needs sparsejax's extra `lidar` ({', '.join(missing)} not found): "
+            'pip install ".[lidar]" in a clone, or "sparsejax[lidar] @ git+<URL>", or "<wheel>[lidar]"'
+        )
+    from sparsejax.cli._segment.run import run
+
+    try:
+        with _interruptible():
+            run(options)
+    except Refusal as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        sys.exit(f"error: {Refusal(error.filename or options.out, error.strerror or error)}")
+    except KeyboardInterrupt:
+        sys.exit("stopped" + ("; the same command with --resume goes on" if options.trains else ""))
+    return 0
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """A scheduler's SIGTERM acts as Ctrl-C does, so that drafts are cleared away."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -1,0 +1,115 @@
+"""What the segmenter takes from each kind of file."""
+
+import numpy as np
+import pytest
+
+from sparsejax.cli._segment.errors import Refusal
+from sparsejax.cli._segment.files.reading import read_scan, refuse_unnamed_degrees, strays
+from sparsejax.cli._segment.files.scan import UNITS
+from support.surveys import LABELS, POINTS, refusal, write_bin, write_las
+
+US_FOOT = 1200 / 3937
+
+
+@pytest.mark.parametrize("name", ["a.las", "a.laz", "A.LAZ"])
+def test_las_keeps_survey_precision(tmp_path, name):
+    points = np.array([[770_600.123, 6_277_600.456, 30]]) + np.arange(4)[:, None]
+    scan = read_scan(write_las(tmp_path / name, points, [0, 1, 2, 64], withheld=[0, 0, 1, 0]))
+    np.testing.assert_allclose(scan.points, points, rtol=0, atol=1e-3)
+    assert scan.codes.tolist() == [0, 1, 2, 64] and scan.aside.tolist() == [False, False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("system", "horizontal", "vertical"),
+    [
+        ({}, 1, 1),
+        ({"crs": "EPSG:2154"}, 1, 1),
+        ({"crs": "EPSG:2992"}, 0.3048, 0.3048),
+        ({"crs": "EPSG:2903", "point_format": 1}, US_FOOT, US_FOOT),
+        ({"crs": "EPSG:2991+6360"}, 1, US_FOOT),
+        ({"keys": {1024: 1, 3072: 26910, 4099: 9002}, "point_format": 1}, 1, 0.3048),
+        ({"keys": {1024: 1, 2048: 4269, 3072: 32767, 3076: 9003}, "point_format": 1}, US_FOOT, US_FOOT),
+    ],
+)
+def test_lengths_follow_the_files_unit(tmp_path, system, horizontal, vertical):
+    path = write_las(tmp_path / "a.las", **system)
+    np.testing.assert_allclose(read_scan(path).metres, np.array([horizontal, horizontal, vertical]) / 1000, rtol=1e-9)
+    np.testing.assert_allclose(read_scan(path, unit=UNITS["ft"]).metres, 0.0003048, rtol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "system",
+    [{"crs": "EPSG:4326"}, {"crs": "EPSG:4326", "point_format": 0}, {"keys": {1024: 2}, "point_format": 0}, {}],
+)
+def test_degrees_are_refused_by_name(tmp_path, system):
+    path = write_las(tmp_path / "a.las", POINTS * [1e-5, 1e-5, 1] + [-94, 31, 0], scale=1e-7, **system)
+    with pytest.raises(Refusal, match=r"a\.las: .* degrees"):
+        refuse_unnamed_degrees(read_scan(path))
+
+
+def test_only_absurdly_far_points_are_strays(tmp_path):
+    points = POINTS.copy()
+    points[5, 0], points[6, 2], points[7, 1] = 2e6, 300, 4000
+    assert np.flatnonzero(strays(read_scan(write_las(tmp_path / "a.las", points)))).tolist() == [5]
+
+
+def test_raw_sweeps(tmp_path, rng):
+    points = (POINTS - 12).astype("f")
+    kitti = write_bin(tmp_path / "kitti.bin", points, rng.random(2000))
+    nuscenes = write_bin(tmp_path / "nuscenes.bin", points, rng.integers(0, 255, 2000), np.arange(2000) % 32)
+    for path in (kitti, nuscenes):
+        np.testing.assert_array_equal(read_scan(path).points, points)
+    np.resize(np.array([0, 1, 40, 7 << 16 | 10], "<u4"), 2000).tofile(tmp_path / "kitti.label")
+    assert read_scan(kitti).codes[:4].tolist() == [0, 1, 40, 10]
+
+    unclear = write_bin(tmp_path / "unclear.bin", points, 255 * rng.random(2000))
+    with pytest.raises(Refusal, match="--columns"):
+        read_scan(unclear)
+    np.testing.assert_array_equal(read_scan(unclear, 4).points, points)
+    nuscenes.write_bytes(nuscenes.read_bytes()[:-16])
+    with pytest.raises(Refusal, match="cut off"):
+        read_scan(nuscenes)
+
+
+def test_labels_are_found_from_inside_the_sweeps_folder(tmp_path, monkeypatch):
+    sweep = write_bin(tmp_path / "velodyne/0.bin", POINTS, np.full(2000, 0.5))
+    (tmp_path / "labels").mkdir()
+    LABELS.astype("<u4").tofile(tmp_path / "labels/0.label")
+    monkeypatch.chdir(sweep.parent)
+    np.testing.assert_array_equal(read_scan(sweep.relative_to(sweep.parent)).codes, LABELS)
+
+
+def test_npz(tmp_path):
+    np.savez(tmp_path / "a.npz", points=np.zeros((3, 3)), labels=[0, 1, -100])
+    assert read_scan(tmp_path / "a.npz").codes.tolist() == [0, 1, -1]
+    for arrays, cause in [
+        ({"xyz": np.zeros((3, 3))}, "'points'"),
+        ({"points": np.zeros((3, 3)), "labels": [1]}, "'labels'"),
+        ({"points": np.full((3, 3), np.nan)}, "point 0 is not finite"),
+    ]:
+        np.savez(tmp_path / "a.npz", **arrays)
+        with pytest.raises(Refusal, match=cause):
+            read_scan(tmp_path / "a.npz")
+
+
+@pytest.mark.parametrize("name", ["a.las", "a.laz", "a.npz", "a.bin", "a.label"])
+@pytest.mark.parametrize(("end", "cause"), [(0, "empty"), (101, "cut off"), (301, "cut off"), (-30, "cut off")])
+def test_a_damaged_file_gets_one_line(tmp_path, name, end, cause):
+    for las in ("a.las", "a.laz"):
+        write_las(tmp_path / las)
+    np.savez(tmp_path / "a.npz", points=POINTS, labels=LABELS)
+    write_bin(tmp_path / "a.bin", POINTS, np.full(2000, 0.5))
+    LABELS.astype("<u4").tofile(tmp_path / "a.label")
+    path = tmp_path / name
+    path.write_bytes(path.read_bytes()[:end])
+    message = refusal("--train", tmp_path / name.replace(".label", ".bin"), "--out", tmp_path / "out")
+    assert f"{path}: " in message and cause in message
+
+
+@pytest.mark.parametrize("offset", [100, 243, 247], ids=["records", "extended records", "points"])
+def test_an_absurd_count_is_refused(tmp_path, offset):
+    contents = bytearray((path := write_las(tmp_path / "a.las")).read_bytes())
+    contents[offset : offset + 4] = b"\xff" * 4
+    path.write_bytes(contents)
+    with pytest.raises(Refusal, match="cut off"):
+        read_scan(path)

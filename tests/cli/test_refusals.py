@@ -1,0 +1,86 @@
+"""What would fail at the end of a run is found before training starts."""
+
+import importlib.util
+import json
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from release.released import RECORDED
+
+from sparsejax.cli._segment.training import Training
+from support.surveys import LABELS, POINTS, refusal, segment, write_las
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_with_a_tile(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sparsejax.cli._segment.starting._WIDTHS", (4,))
+    monkeypatch.setattr(Training, "run", lambda _: pytest.fail("training has started"))
+    write_las(tmp_path / "a.laz")
+
+
+def test_too_few_classes(tmp_path):
+    write_las(tmp_path / "none.las", labels=0 * LABELS)
+    write_las(tmp_path / "ground.las", labels=np.where(LABELS == 2, 2, 1))
+    assert "none.las: it has no labelled points to train on" in refusal("--train", "none.las")
+    assert "none.las: it has no labelled points to validate on" in refusal("--train", "a.laz", "--validate", "none.las")
+    assert refusal("--train", "ground.las").endswith("is learned too if you give --ignore 0")
+    assert "the only class to learn is 2" in refusal("--train", "a.laz", "--map", "5,6:2")
+    assert "only class 2" in refusal("--load", RECORDED / "model", "--test", "a.laz", "--map", "5,6:2")
+
+
+def test_results_that_cannot_be_written(tmp_path, monkeypatch):
+    train = "--train", "a.laz", "--test", "a.laz"
+    assert "b.laz: no such file" in refusal(*train, "b.laz")
+    assert "would replace" in refusal(*train, write_las(tmp_path / "a.las"))
+    copy = write_las(tmp_path / "a_classified.laz")
+    assert f"{copy}: the results of a.laz would overwrite it" in refusal(*train, "--validate", copy, "--out", ".")
+    assert "a.las: it is not a folder" in refusal(*train, "--out", "a.las")
+    assert "too long" in refusal(*train, write_las(tmp_path / f"{'x' * 250}.las"))
+    assert "cannot hold the model's class code 300" in refusal(*train, "--map", "6:300")
+    (tmp_path / "out/a.png").mkdir(parents=True)
+    assert "a.png: a folder has the name" in refusal(*train)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**6))
+    assert "1 MB free" in refusal(*train, "--out", "full")
+
+
+def test_coordinates_that_make_no_sense():
+    np.savez("wide.npz", points=POINTS * 1e9)
+    assert "wide.npz: it is" in refusal("--train", "a.laz", "--test", "wide.npz")
+
+
+def test_models_that_cannot_be_used(tmp_path):
+    (tmp_path / "model").mkdir()
+    assert "not a saved model" in refusal("--train", "a.laz", "--out", ".")
+    assert "not a saved model" in refusal("--load", "model", "--test", "a.laz")
+    assert "--voxel-size" in refusal("--load", RECORDED / "model", "--test", "a.laz", "--voxel-size", 2)
+
+    settings = shutil.copytree(RECORDED / "model", tmp_path / "old") / "settings/metadata"
+    settings.write_text(json.dumps({"version": 1, "model": json.loads(settings.read_text())["model"]}))
+    assert "no capacities" in refusal("--load", "old", "--test", "a.laz")
+    (tmp_path / "model/segmenter.npz").write_bytes(b"PK")
+    assert "model: the saved model is damaged" in refusal("--load", "model", "--test", "a.laz")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--test a.laz", "--test needs"),
+        ("--train a.laz --map 3:5 3:6", "both 5 and 6"),
+        ("--train a.laz --map 3,4", "such as 3,4:5"),
+        ("--train a.laz --map 3:5 --ignore 3", "both in --ignore"),
+        ("--train a.laz --keep water", "expected class codes"),
+        ("--train a.laz --voxel-size nan", "positive number"),
+    ],
+)
+def test_options_that_make_no_sense(capsys, words, message):
+    with pytest.raises(SystemExit):
+        segment(*words.split())
+    assert message in capsys.readouterr().err
+
+
+def test_without_the_extra_it_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: name != "laspy")
+    assert '(laspy not found): pip install ".[lidar]"' in refusal()
