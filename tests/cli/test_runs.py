@@ -93,7 +93,7 @@ def test_a_stopped_run_resumes_to_the_same_best_model(tmp_path, monkeypatch, cap
         read_archive(tmp_path / "whole" / name)[1] for name in ("model/segmenter.npz", "training.checkpoint")
     )
     assert "model of step 4" in capsys.readouterr().out
-    assert not np.array_equal(model["model.head.kernel"], checkpoint["model.head.kernel"])
+    assert not np.array_equal(model["model.head.logits.kernel"], checkpoint["model.head.logits.kernel"])
 
     earlier = contents(shutil.copytree(RECORDED / "model", tmp_path / "out/model"))
     batches = training._one_ahead

@@ -41,13 +41,22 @@ class Design:
         return cls(tuple(saved["classes"]), saved["voxel_size"], tuple(saved["widths"]), merged)
 
 
+class Head(nnx.Module):
+    def __init__(self, width: int, classes: int, rngs: nnx.Rngs) -> None:
+        self.point = nnx.Linear(POINT_FEATURES, width, use_bias=False, rngs=rngs)
+        self.logits = nnx.Linear(width, classes, rngs=rngs)
+
+    def __call__(self, descriptions: jax.Array, points: jax.Array) -> jax.Array:
+        """Logits `[n, classes]`, from each point's own features and its voxel's description."""
+        return self.logits(nnx.relu(descriptions + self.point(points)))
+
+
 class Segmenter(nnx.Module):
     def __init__(self, design: Design, rngs: nnx.Rngs) -> None:
         width = design.widths[0]
         self.design = design
         self.unet = models.UNet(VOXEL_FEATURES, width, widths=design.widths, blocks=1, rngs=rngs)
-        self.point = nnx.Linear(POINT_FEATURES, width, use_bias=False, rngs=rngs)
-        self.head = nnx.Linear(width, len(design.classes), rngs=rngs)
+        self.head = Head(width, len(design.classes), rngs)
 
     def __call__(self, x: sj.SparseTensor) -> sj.SparseTensor:
         """From the mean features of each voxel's points to its description."""
@@ -55,10 +64,6 @@ class Segmenter(nnx.Module):
         spread = jnp.sqrt(jnp.maximum(square - level**2, 0) + 1e-3)
         features = [jnp.ones_like(level), x.features[:, :3], 2 * spread, x.features[:, 4:], *_above_floors(x, level)]
         return self.unet(x.with_features(jnp.concatenate(features, 1)))
-
-    def logits(self, descriptions: jax.Array, points: jax.Array) -> jax.Array:
-        """`[n, classes]`, from each point's own features and its voxel's description."""
-        return self.head(nnx.relu(descriptions + self.point(points)))
 
 
 def _above_floors(x: sj.SparseTensor, level: jax.Array) -> list[jax.Array]:

@@ -39,8 +39,10 @@ def draw(path: Path, scan: Scan, seen: np.ndarray, codes: np.ndarray, truth: np.
         return colours[np.searchsorted(shown, classes[title][rows])]
 
     titles = [*classes, *(["errors"] if "labels" in classes else [])]
-    figure = Figure(figsize=(5.5 * len(titles) + 1.5, 8), layout="constrained")
+    figure = Figure(figsize=(width := 5 * len(titles) + 2, 8))
     panels = figure.subplots(2, len(titles), squeeze=False, height_ratios=[2.2, 1])
+    # A layout engine would take as long as the drawing.
+    figure.subplots_adjust(0.6 / width, 0.07, 1 - 1.4 / width, 0.91, wspace=0.12, hspace=0.2)
     for title, (above, beside) in zip(titles, panels.T, strict=True):
         for axes, view in ((above, top), (beside, side)):
             image = np.ones((*view.rows.shape, 4))
@@ -53,11 +55,11 @@ def draw(path: Path, scan: Scan, seen: np.ndarray, codes: np.ndarray, truth: np.
     legend = {"none" if code == NO_CODE else str(code): colour for code, colour in zip(shown, colours, strict=True)}
     legend = dict(list(legend.items())[:_MOST_LISTED])
     legend |= {"right": _RIGHT, "wrong": _WRONG} if "errors" in titles else {}
-    figure.legend([Patch(color=colour) for colour in legend.values()], legend, title="class", loc="outside right upper")
+    figure.legend([Patch(color=colour) for colour in legend.values()], legend, title="class", loc="upper right")
     # The font has few scripts, and a name may hold bytes that are no text at all.
     figure.suptitle(scan.path.name.encode("latin-1", "replace").decode("latin-1"), parse_math=False)
     with whole_file(path) as file:
-        figure.savefig(file, format="png", dpi=110)
+        figure.savefig(file, format="png", dpi=110, pil_kwargs={"compress_level": 2})
 
 
 def _views(scan: Scan, shown: np.ndarray) -> tuple[_View, _View, tuple[float, float]]:
@@ -81,7 +83,7 @@ def _thinned(shown: np.ndarray) -> np.ndarray:
 def _view(rows: np.ndarray, right: np.ndarray, up: np.ndarray, nearness: np.ndarray) -> _View:
     """Each pixel shows its nearest point. Pixels are large enough that few of them stay empty."""
     (left, width), (bottom, height) = ((axis.min(), np.ptp(axis)) for axis in (right, up))
-    pixel = max(max(width, height) / _MOST_PIXELS, min(1.3 * np.sqrt(width * height / len(rows)), width / 100), 1e-3)
+    pixel = max(max(width, height) / _MOST_PIXELS, min(1.8 * np.sqrt(width * height / len(rows)), width / 100), 1e-3)
     order = np.argsort(nearness)
     line, column = ((up[order] - bottom) / pixel).astype(int), ((right[order] - left) / pixel).astype(int)
     nearest = np.full((line.max() + 1, column.max() + 1), -1)

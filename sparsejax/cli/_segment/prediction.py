@@ -16,14 +16,14 @@ from sparsejax import data, nn, quant
 from sparsejax.cli._segment.crops import WINDOWS, Crops
 from sparsejax.cli._segment.errors import Refusal
 from sparsejax.cli._segment.files.scan import Scan, chunks
-from sparsejax.cli._segment.network import Batch, Segmenter, as_tensor
+from sparsejax.cli._segment.network import Batch, Head, Segmenter, as_tensor
 from sparsejax.cli._segment.tiling import MARGIN, Tile, tiles
 from sparsejax.cli._segment.voxels import Cloud, Voxels, point_features, voxelise
 
 WINDOW_VOXELS = 131_072
 BATCH_SIZE = 64  # small windows share a batch
 _BLOCK_POINTS = 2_000_000  # are turned into voxels at once
-_HEAD_POINTS = 32_768
+_HEAD_POINTS = 65_536
 _CALIBRATION_FILES, _CALIBRATION_BATCHES = 4, 4
 _PERIOD = 64  # the network gives the same for a window that is moved by a multiple of this
 
@@ -70,7 +70,7 @@ def predict(model: Segmenter, cloud: Cloud, capacity: int, merger: np.ndarray, q
             for start in range(0, len(own := np.flatnonzero(block.core)), _HEAD_POINTS):
                 part = own[start : start + _HEAD_POINTS]
                 points = {"descriptions": descriptions[voxels.inverse[part]], "features": features[part]}
-                results = _classify(model, data.collate([points], capacity=_HEAD_POINTS), merger)
+                results = _classify(model.head, data.collate([points], capacity=_HEAD_POINTS), merger)
                 choices[block.rows[part]], confidence[block.rows[part]] = (np.asarray(x)[: len(part)] for x in results)
                 bar.update(len(part))
     if not np.isfinite(confidence).all():
@@ -117,7 +117,7 @@ def _describe(model: Segmenter, batch: Batch) -> tuple[jax.Array, sj.Grid]:
 
 
 @nnx.jit
-def _classify(model: Segmenter, points: Batch, merger: ArrayLike) -> tuple[jax.Array, jax.Array]:
-    probabilities = jax.nn.softmax(model.logits(points["descriptions"], points["features"]))
+def _classify(head: Head, points: Batch, merger: ArrayLike) -> tuple[jax.Array, jax.Array]:
+    probabilities = jax.nn.softmax(head(points["descriptions"], points["features"]))
     probabilities = jnp.minimum(jnp.matmul(probabilities, merger, precision="highest"), 1)
     return probabilities.argmax(1), probabilities.max(1)

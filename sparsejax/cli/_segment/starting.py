@@ -37,14 +37,18 @@ def continued_model(
         arrays, voxel_size = arrays_of(saved, "model"), saved.design.voxel_size
     classes = _classes(training, rules, known=set(merger.classes) - (rules.ignored or set()))
     kernel, bias = (
-        arrays[f"model.head.{name}"] @ (merger.matrix / merger.matrix.sum(0)) for name in ("kernel", "bias")
+        arrays[f"model.head.logits.{name}"] @ (merger.matrix / merger.matrix.sum(0)) for name in ("kernel", "bias")
     )
     # A new class starts as unlikely as the rarest old one.
     kernel, bias = np.column_stack([kernel, np.zeros(len(kernel))]), np.append(bias, bias.min())
     columns = [merger.classes.index(code) if code in merger.classes else -1 for code in classes]
     design = Design(classes, voxel_size, saved.design.widths, tuple(sorted(rules.merged.items())))
     model = nnx.eval_shape(lambda: Segmenter(design, nnx.Rngs(0)))
-    fill(model, "model", arrays | {"model.head.kernel": kernel[:, columns], "model.head.bias": bias[columns]})
+    fill(
+        model,
+        "model",
+        arrays | {"model.head.logits.kernel": kernel[:, columns], "model.head.logits.bias": bias[columns]},
+    )
     return model
 
 

@@ -151,7 +151,7 @@ def _step(model: Segmenter, optimizer: nnx.Optimizer, batch: Batch) -> tuple[jax
 
     def mean_loss(model: Segmenter) -> tuple[jax.Array, sj.Grid]:
         described = model(as_tensor(batch, WINDOWS))
-        logits = model.logits(described.features, batch["points"])
+        logits = model.head(described.features, batch["points"])
         weights = jnp.where(batch["mask"] & (batch["targets"] != NO_CODE), batch["weights"], 0)
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(batch["targets"], 0))
         return (weights * losses).sum() / jnp.maximum(weights.sum(), 1), described.grid

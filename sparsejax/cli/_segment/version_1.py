@@ -77,9 +77,9 @@ def upgraded_arrays(model: Segmenter) -> Arrays:
         "model.unet.stem.conv.kernel": wider,
         "model.unet.head.kernel": np.eye(width).reshape(1, 1, 1, width, width),
         "model.unet.head.bias": np.zeros(width),
-        "model.point.kernel": np.zeros((POINT_FEATURES, width)),
-        "model.head.kernel": head.reshape(width, -1),
-        "model.head.bias": arrays["model.unet.head.bias"],
+        "model.head.point.kernel": np.zeros((POINT_FEATURES, width)),
+        "model.head.logits.kernel": head.reshape(width, -1),
+        "model.head.logits.bias": arrays["model.unet.head.bias"],
     }
 
 
