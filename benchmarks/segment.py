@@ -1,0 +1,121 @@
+"""Measures `sparsejax segment` as a whole command, on a folder of adjoining `.laz` tiles with LAS classes."""
+
+import argparse
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import laspy
+import numpy as np
+
+HERE = Path(__file__).resolve().parents[1]
+SCORED = {"2": "ground", "5": "vegetation", "6": "building"}
+ROUNDS = 3
+
+
+class Cost(NamedTuple):
+    seconds: float
+    gigabytes: float  # the most that was resident
+
+
+def run(checkout: Path, *words: object) -> Cost:
+    """Through `examples/segment.py`, which every release has."""
+    command = [sys.executable, str(checkout / "examples/segment.py"), *map(str, words)]
+    with tempfile.TemporaryFile("w+") as log:
+        start = time.perf_counter()
+        process = subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(checkout)}, stdout=log, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            log.seek(0)
+            sys.exit(log.read()[-2000:])
+    return Cost(time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9)
+
+
+def repeat(tiles: list[Path], points: int, path: Path, stacked: bool = False) -> int:
+    """Writes at least so many points, as copies of the tiles side by side or in one place, and returns how many."""
+    parts = [laspy.read(tile) for tile in tiles]
+    header, xyz = parts[0].header, np.concatenate([part.xyz for part in parts])
+    copies, rng = math.ceil(points / len(xyz)), np.random.default_rng(0)
+    with laspy.open(path, "w", header=header) as writer:
+        for copy in range(copies):
+            place = np.array([*divmod(copy, math.isqrt(copies - 1) + 1), 0]) * np.ptp(xyz, axis=0)
+            shift = rng.uniform(0, 0.2, 3) if stacked else place
+            for part in parts:
+                moved = part.points.copy()
+                writer.write_points(
+                    laspy.ScaleAwarePointRecord(
+                        moved.array, moved.point_format, part.header.scales, part.header.offsets + shift
+                    )
+                )
+    return copies * len(xyz)
+
+
+def accuracy(tiles: list[Path], scratch: Path, seed: int) -> None:
+    print(f"| held out | {' | '.join(SCORED.values())} | mean | time |\n{'|---' * 6}|")
+    rows = []
+    for tile in tiles:
+        others = [other for other in tiles if other != tile]
+        cost = run(HERE, "--train", *others, "--test", tile, "--map", "3,4:5", "--seed", seed, "--out", scratch)
+        iou = [json.loads((scratch / "scores.json").read_text())["iou"][code] for code in SCORED]
+        rows.append([*iou, np.mean(iou)])
+        print(f"| {tile.stem} | {' | '.join(f'{each:.3f}' for each in rows[-1])} | {cost.seconds:.0f} s |", flush=True)
+    print(f"| mean | {' | '.join(f'{each:.3f}' for each in np.mean(rows, 0))} | |")
+
+
+def speed(tiles: list[Path], scratch: Path, other: Path, least: int) -> None:
+    points = repeat(tiles, least, large := scratch / "large.laz")
+    models = {each: briefly_trained(each, tiles, scratch / name) for name, each in [("ours", HERE), ("theirs", other)]}
+    rounds = [
+        [
+            run(checkout, "--load", model, "--test", large, "--out", scratch).seconds
+            for checkout, model in models.items()
+        ]
+        for _ in range(ROUNDS)
+    ]
+    ours, theirs = np.min(rounds, 0)
+    print(f"{points:,} points: {ours:.1f} s here and {theirs:.1f} s in {other}, or {theirs / ours:.1f} times as fast")
+
+
+def memory(tiles: list[Path], scratch: Path) -> None:
+    model = briefly_trained(HERE, tiles, scratch)
+    for layout, stacked in [("side by side", False), ("in one place", True)]:
+        points = repeat(tiles, 20_000_000, large := scratch / "large.laz", stacked)
+        cost = run(HERE, "--load", model, "--test", large, "--confidence", "--out", scratch)
+        print(f"{points:,} points, {layout}: {cost.gigabytes:.2f} GB and {cost.seconds:.0f} s", flush=True)
+
+
+def briefly_trained(checkout: Path, tiles: list[Path], out: Path) -> Path:
+    run(checkout, "--train", *tiles, "--steps", 20, "--out", out)
+    return out / "model"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measure", choices=["accuracy", "speed", "memory"])
+    parser.add_argument("--scans", type=Path, required=True, help="the folder of tiles")
+    parser.add_argument("--other", type=Path, help="for speed: another checkout, built in place")
+    parser.add_argument("--points", type=int, default=1_000_000, help="for speed: the least in the test file")
+    parser.add_argument("--seed", type=int, default=0, help="for accuracy")
+    args = parser.parse_args()
+    if len(tiles := sorted(args.scans.glob("*.laz"))) < 2:
+        parser.error(f"{args.scans} must hold at least two .laz files")
+    if args.measure == "speed" and not args.other:
+        parser.error("speed needs --other")
+    with tempfile.TemporaryDirectory() as scratch:
+        match args.measure:
+            case "accuracy":
+                accuracy(tiles, Path(scratch), args.seed)
+            case "speed":
+                speed(tiles, Path(scratch), args.other.resolve(), args.points)
+            case "memory":
+                memory(tiles, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()
