@@ -12,10 +12,11 @@ import numpy as np
 from jax import lax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.typing import DTypeLike
 
 AbstractArray = jax.core.ShapedArray
+Equation = Any  # JAX types its variables as of any kind, and here they are arrays
 Jaxpr = core.Jaxpr
 Var = core.Var
 MeshAxes = str | tuple[str, ...] | None
@@ -175,6 +176,40 @@ def abstract_result(
     mesh = next((each.sharding.mesh for each in operands if not each.sharding.mesh.empty), operands[0].sharding.mesh)
     sharding = jax.NamedSharding(mesh, jax.P(*mesh_axes))
     return AbstractArray(shape, dtype, sharding=sharding, manual_axis_type=operands[0].manual_axis_type)
+
+
+class Program(NamedTuple):
+    """A jaxpr, and the values of its constants."""
+
+    jaxpr: Any
+    constants: Sequence[Any]
+
+    @classmethod
+    def of(cls, jaxpr: Any) -> "Program":
+        """From an open or a closed jaxpr, as `jax.make_jaxpr` gives and as a primitive's parameters hold."""
+        return cls(getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ()))
+
+    def pruned(self) -> "Program":
+        """Without the equations that no result needs."""
+        used = [True] * len(self.jaxpr.outvars)
+        return self._replace(jaxpr=partial_eval.dce_jaxpr(self.jaxpr, used, instantiate=True)[0])
+
+
+def is_literal(variable: object) -> bool:
+    return isinstance(variable, core.Literal)
+
+
+def expansion(equation: Equation) -> Callable[..., Any] | None:
+    """What computes the equation in plainer primitives, if it is of the kind that newer JAX expands as it lowers."""
+    return equation.primitive.to_lojax if equation.primitive.name == "call_hi_primitive" else None
+
+
+def opaque_primitive(name: str) -> core.Primitive:
+    """A primitive that can only be traced. Its parameter `results` is a tuple of `jax.ShapeDtypeStruct`."""
+    primitive = core.Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(lambda *_, results, **__: [AbstractArray(each.shape, each.dtype) for each in results])
+    return primitive
 
 
 class Lowering(NamedTuple):

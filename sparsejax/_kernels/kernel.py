@@ -12,12 +12,13 @@ from sparsejax._core import jax_compat
 from sparsejax._core.jax_compat import AbstractArray, Lowering
 from sparsejax._kernels import sharding
 from sparsejax._kernels.batching import Mapped
-from sparsejax.backends._backend import Call, Declined
+from sparsejax.backends._backend import Backend, Call, Declined
 from sparsejax.backends._registry import candidates
 from sparsejax.backends._settings import Settings
 
 Result = TypeVar("Result")
 Example = tuple[tuple[object, ...], dict[str, Hashable]]  # operands and parameters
+KERNELS: dict[str, "Kernel[Any]"] = {}  # by the name of their primitive
 
 
 class _Use(NamedTuple):
@@ -82,6 +83,7 @@ class Kernel(Generic[Result]):
             jvp=self._differentiate if self.differentiable else None,
             transpose=self._transpose,
         )
+        KERNELS[self._primitive.name] = self
 
     def __call__(self, *operands: object, settings: Settings, **parameters: Hashable) -> Result:
         leaves, structure = jax.tree.flatten(jax_compat.vary_together(operands))
@@ -95,6 +97,11 @@ class Kernel(Generic[Result]):
             for index, tangent in enumerate(tangents)
             if jax.tree.leaves(tangent)
         ]
+
+    def exported_by(self, backend: Backend, *leaves: jax.Array, use: _Use) -> Sequence[jax.Array]:
+        """What one of the primitive's equations becomes in a file for a CPU, whichever backend its caller named."""
+        use = use._replace(settings=use.settings._replace(backend=backend))
+        return self._lower(Lowering("cpu", exporting=True, partitioned=False), *leaves, use=use)
 
     def _linear_jvp(
         self, operands: Sequence[object], tangents: Sequence[object], **options: Any

@@ -1,0 +1,212 @@
+"""Builds an ONNX graph, in which equal nodes are made once, and each lies outside the loops that it can."""
+
+import dataclasses
+import hashlib
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from jax.typing import DTypeLike
+from onnx import helper, numpy_helper
+
+OPSET = 21
+Shape = tuple[int, ...]
+Operand = Any  # a `Value`; numbers, which count as int64 if they are Python's; or `None` for an omitted input
+Body = Callable[..., tuple["Value | None", Sequence["Value"], Sequence["Value"]]]
+Branch = Callable[[Sequence["Value"]], Sequence["Value"]]
+_RESULT_DTYPES: dict[str, DTypeLike] = dict.fromkeys(("Equal", "Greater", "IsNaN", "Less"), np.bool_)
+_RESULT_DTYPES |= dict.fromkeys(("NonZero", "Shape", "Size"), np.int64)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor of the graph. Its `shape` is `None` unless it was stated, and may then depend on the data."""
+
+    graph: "Graph"
+    name: str
+    dtype: np.dtype
+    shape: Any = None
+    depth: int = 0  # how many subgraphs it lies in
+
+    def typed(self, like: Any) -> "Value":
+        return dataclasses.replace(self, shape=tuple(like.shape), dtype=np.dtype(like.dtype))
+
+    def shaped(self, *shape: int) -> "Value":
+        return dataclasses.replace(self, shape=shape)
+
+    def astype(self, dtype: DTypeLike) -> "Value":
+        if self.dtype == dtype:
+            return self
+        cast = self.graph.add("Cast", self, to=element_type(dtype))
+        return dataclasses.replace(cast, dtype=np.dtype(dtype), shape=self.shape)
+
+    def reshape(self, *shape: int) -> "Value":
+        return self.graph.add("Reshape", self, shape)
+
+    def __getitem__(self, rows: "Value | slice") -> "Value":
+        """Along the first axis. The rows must be in range, and the ends of a slice are ints or int64 `[1]`."""
+        if isinstance(rows, Value):
+            return self.graph.add("Gather", self, rows)
+        ends = rows.start or 0, np.iinfo(np.int64).max if rows.stop is None else rows.stop
+        return self.graph.add("Slice", self, *(end if isinstance(end, Value) else [end] for end in ends), [0])
+
+    def __add__(self, other: Operand) -> "Value":
+        return self.combined("Add", other)
+
+    def __sub__(self, other: Operand) -> "Value":
+        return self.combined("Sub", other)
+
+    def __mul__(self, other: Operand) -> "Value":
+        return self.combined("Mul", other)
+
+    def __floordiv__(self, other: Operand) -> "Value":
+        """For integers that are not negative."""
+        return self.combined("Div", other)
+
+    def combined(self, op_type: str, *others: Operand) -> "Value":
+        """A node on this and other values, or on numbers, which take this dtype."""
+        return self.graph.add(op_type, self, *(o if isinstance(o, Value) else np.array(o, self.dtype) for o in others))
+
+    def described(self, name: str | None = None) -> onnx.ValueInfoProto:
+        return helper.make_tensor_value_info(name or self.name, element_type(self.dtype), self.shape)
+
+
+class _Node(NamedTuple):
+    proto: onnx.NodeProto
+    reads: frozenset[str]  # its inputs, and what its body takes from outside
+
+
+class _Subgraph(NamedTuple):
+    proto: onnx.GraphProto
+    results: list[Value]
+    reads: set[str]
+
+
+class Graph:
+    """The nodes so far.
+
+    Args:
+        translate: `(graph, function, *operands)` to the results of a JAX function, as pytrees of shaped values.
+    """
+
+    def __init__(self, translate: Callable[..., Any]) -> None:
+        self._translate, self._numbers = translate, itertools.count()
+        self._scopes: list[list[_Node]] = [[]]  # the main graph, then the subgraphs being built
+        self._constants: dict[str, np.ndarray] = {}
+        self._known: dict[Hashable, list[Value]] = {}
+
+    def call(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """Adds the nodes of a JAX function. The operands are pytrees of values with stated shapes."""
+        return self._translate(self, function, *operands)
+
+    def constant(self, numbers: Any) -> Value:
+        array = np.asarray(numbers)
+        key = array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
+        if key not in self._known:
+            self._known[key] = [Value(self, self._name("constant"), array.dtype, array.shape)]
+            self._constants[self._known[key][0].name] = array
+        return self._known[key][0]
+
+    def add(self, op_type: str, *operands: Operand, **attributes: Any) -> Value:
+        """A node with one output."""
+        return self.add_many(op_type, operands, [helper.make_attribute(*each) for each in attributes.items()], 1)[0]
+
+    def add_many(
+        self, op_type: str, operands: Sequence[Operand], attributes: Sequence[onnx.AttributeProto], outputs: int
+    ) -> list[Value]:
+        """A node. Its outputs count as having the dtype of its first input, but for the few in `_RESULT_DTYPES`."""
+        values = [each if each is None or isinstance(each, Value) else self.constant(each) for each in operands]
+        names, given = tuple(each.name if each else "" for each in values), [each for each in values if each]
+        key = op_type, names, tuple(each.SerializeToString() for each in attributes), outputs
+        if key not in self._known:
+            made = [self._name(op_type) for _ in range(outputs)]
+            node = helper.make_node(op_type, names, made, made[0])
+            node.attribute.extend(attributes)
+            depth = max(each.depth for each in given)
+            self._scopes[depth].append(_Node(node, frozenset(names)))
+            self._known[key] = [Value(self, name, given[0].dtype, None, depth) for name in made]
+        dtype = np.dtype(_RESULT_DTYPES.get(op_type, given[op_type == "Where"].dtype))
+        return [dataclasses.replace(each, dtype=dtype) for each in self._known[key]]
+
+    def order(self, keys: Value, count: Operand) -> Value:
+        """The int64 indices that sort the last axis, whose length is `count [1]`. Equal keys keep their order."""
+        order = self.add_many("TopK", (keys, count), [helper.make_attribute("largest", 0)], 2)[1]
+        return dataclasses.replace(order, dtype=np.dtype(np.int64))
+
+    def loop(
+        self, body: Body, count: Value | None, start: Sequence[Value] = (), go: Value | None = None
+    ) -> tuple[list[Value], list[Value]]:
+        """Runs `body(turn, *carried)` `count` times, or for as long as `go` and then its own first result are true.
+
+        Its other results are what to carry, and what to stack. Returns the last of the former, and the stacks.
+        """
+
+        def one_turn(turn: Value, going: Value, *carried: Value) -> list[Value]:
+            again, kept, stacked = body(turn, *carried)
+            return [again or going, *kept, *stacked]
+
+        always = self.constant(True)
+        inner = self._subgraph(one_turn, [self.constant(np.int64(0)), always, *start])
+        made = self._add_holder("Loop", [count, go or always, *start], inner.results[1:], body=inner)
+        return made[: len(start)], made[len(start) :]
+
+    def choose(self, condition: Value, then: Branch, otherwise: Branch, operands: Sequence[Value]) -> list[Value]:
+        """The results of one of the two functions of the operands. The other does not run."""
+        first, second = (
+            self._subgraph(lambda branch=branch: branch([self._copied_here(each) for each in operands]), [])
+            for branch in (then, otherwise)
+        )
+        return self._add_holder("If", [condition], first.results, then_branch=first, else_branch=second)
+
+    def finished(self, name: str, inputs: Sequence[Value], outputs: Mapping[str, Value]) -> onnx.GraphProto:
+        """The graph, with only the nodes and constants that the outputs need."""
+        nodes, reads = _needed(self._scopes[0], list(outputs.values()))
+        nodes += [helper.make_node("Identity", [value.name], [label]) for label, value in outputs.items()]
+        constants = [numpy_helper.from_array(array, key) for key, array in self._constants.items() if key in reads]
+        described = [each.described() for each in inputs], [each.described(key) for key, each in outputs.items()]
+        return helper.make_graph(nodes, name, *described, constants)
+
+    def _subgraph(self, build: Callable[..., Sequence[Value]], likes: Sequence[Value]) -> _Subgraph:
+        """Of `build(*inputs)`, whose inputs have the types of `likes`."""
+        inputs = [dataclasses.replace(each, name=self._name("input"), depth=len(self._scopes)) for each in likes]
+        self._scopes.append([])
+        results = [self._copied_here(each) for each in build(*inputs)]  # ONNX wants a node there for each
+        nodes, reads = _needed(self._scopes.pop(), results)
+        described = [each.described() for each in inputs], [each.described() for each in results]
+        return _Subgraph(helper.make_graph(nodes, self._name("graph"), *described), results, reads)
+
+    def _add_holder(
+        self, op_type: str, operands: Sequence[Value | None], likes: Sequence[Value], **subgraphs: _Subgraph
+    ) -> list[Value]:
+        """A node with subgraphs. It stays in the innermost scope, since a loop that JAX would not run may never end."""
+        names = [each.name if each else "" for each in operands]
+        made = [Value(self, self._name(op_type), each.dtype, None, len(self._scopes) - 1) for each in likes]
+        node = helper.make_node(op_type, names, [each.name for each in made], made[0].name)
+        node.attribute.extend(helper.make_attribute(key, each.proto) for key, each in subgraphs.items())
+        self._scopes[-1].append(_Node(node, frozenset(names).union(*(each.reads for each in subgraphs.values()))))
+        return made
+
+    def _copied_here(self, value: Value) -> Value:
+        """A copy in the innermost scope, which keeps the nodes that read it there too."""
+        name = self._name("Identity")
+        self._scopes[-1].append(_Node(helper.make_node("Identity", [value.name], [name]), frozenset([value.name])))
+        return dataclasses.replace(value, name=name, depth=len(self._scopes) - 1)
+
+    def _name(self, kind: str) -> str:
+        return f"{kind}/{next(self._numbers)}"
+
+
+def element_type(dtype: DTypeLike) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def _needed(nodes: Sequence[_Node], results: Sequence[Value]) -> tuple[list[onnx.NodeProto], set[str]]:
+    """The nodes that lead to the results, and all the names that those read."""
+    kept, reads = [], {each.name for each in results}
+    for node in reversed(nodes):
+        if not reads.isdisjoint(node.proto.output):
+            kept.append(node.proto)
+            reads |= node.reads
+    return kept[::-1], reads
