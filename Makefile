@@ -3,12 +3,12 @@ VENV ?= .venv
 PYTEST_ARGS ?=
 INSTALL_ENV ?=
 FUZZ_SECONDS ?= 600
-EXTRAS = examples,test
+EXTRAS = examples,export,test
 BIN = $(VENV)/bin
 NATIVE := $(wildcard sparsejax/backends/native/csrc/*/*)
 CXX_FILES := $(NATIVE) $(wildcard tests/backends/native/csrc/*.cc tests/backends/native/csrc/*.h)
 
-.PHONY: demo test quick lint format sanitize arm-check fuzz gpu-check bench
+.PHONY: demo test quick lint format sanitize arm-check fuzz gpu-check onnx-check bench
 
 demo: $(VENV)/installed
 	$(BIN)/sparsejax segment
@@ -18,6 +18,9 @@ test: $(VENV)/installed
 
 quick:
 	$(MAKE) test PYTEST_ARGS='-m "not slow and not huge"'
+
+onnx-check:
+	$(MAKE) test PYTEST_ARGS='tests/interop/export'
 
 lint: $(VENV)/linters
 	$(BIN)/ruff check .
