@@ -1,4 +1,5 @@
 import gc
+import os
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ import sparsejax as sj
 from support.compiling import compile_quickly
 from support.plans import build_plans
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or onnxruntime reports to its makers over the network
 compile_quickly()
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_default_matmul_precision", "highest")  # a GPU's default is too coarse for the tolerances

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 import onnx
-import onnxruntime
 
 from sparsejax import __version__
 from sparsejax._core.jax_compat import Program
@@ -42,7 +41,11 @@ def model_of(function: Callable[..., Any], examples: Sequence[Any]) -> onnx.Mode
         producer_name="sparsejax",
         producer_version=__version__,
     )
-    _check_that_it_loads(model)
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        # The converter may write an operator for a dtype that ONNX does not allow it.
+        raise ValueError(f"export_onnx cannot export this function as valid ONNX: {error}") from error
     return model
 
 
@@ -84,16 +87,3 @@ def _distinct(names: Sequence[str]) -> list[str]:
             name += "_out"
         result.append(name)
     return result
-
-
-def _check_that_it_loads(model: onnx.ModelProto) -> None:
-    """The converter may write an operator for a dtype that ONNX does not allow, or that onnxruntime lacks."""
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    try:
-        stored = model.SerializeToString()
-        onnx.checker.check_model(stored, full_check=True)
-        onnxruntime.InferenceSession(stored, options, providers=["CPUExecutionProvider"])
-    except Exception as error:  # these have no common base
-        raise ValueError(f"export_onnx cannot export this function, since the file would not load: {error}") from error

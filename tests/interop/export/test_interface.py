@@ -1,6 +1,8 @@
 """What `export_onnx` takes, how it names things, and what it refuses."""
 
 import importlib.util
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -119,3 +121,10 @@ def test_a_missing_package_is_named_with_its_extra(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "jax2onnx" else name)
     with pytest.raises(ModuleNotFoundError, match=r"needs jax2onnx.*`export`"):
         interop.export_onnx(jnp.sin, X)
+
+
+def test_exporting_does_not_load_onnxruntime():
+    """Its telemetry is the user's to choose."""
+    code = "import sys, jax.numpy as jnp; from sparsejax import interop; interop.export_onnx(jnp.sin, jnp.ones(1))"
+    loaded = subprocess.check_output([sys.executable, "-c", f"{code}; print(*sys.modules)"], text=True).split()
+    assert "jax2onnx" in loaded and "onnxruntime" not in loaded
