@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 from release.released import RECORDED
 
-from sparsejax.cli._segment import prediction, training
+from sparsejax.cli._segment import prediction
 from sparsejax.cli._segment.archive import read_archive
+from sparsejax.cli._segment.crops import Crops
 from sparsejax.cli._segment.files import las_writing
 from sparsejax.cli._segment.scene import simulate_scene
 from sparsejax.cli._segment.scores import Scores
@@ -96,14 +97,15 @@ def test_a_stopped_run_resumes_to_the_same_best_model(tmp_path, monkeypatch, cap
     assert not np.array_equal(model["model.head.logits.kernel"], checkpoint["model.head.logits.kernel"])
 
     earlier = contents(shutil.copytree(RECORDED / "model", tmp_path / "out/model"))
-    batches = training._one_ahead
+    cut = Crops.batch
 
-    def three_batches(crops, start, stop):
-        yield from batches(crops, start, 3)
-        raise KeyboardInterrupt
+    def three_batches(crops, step):
+        if step == 3:
+            raise KeyboardInterrupt
+        return cut(crops, step)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="--resume"):
-        patch.setattr(training, "_one_ahead", three_batches)
+        patch.setattr(Crops, "batch", three_batches)
         segment(*words)
     assert contents(tmp_path / "out/model") == earlier
     assert "differs in --seed" in refusal(*words, "--resume", "--seed", 1)

@@ -13,12 +13,13 @@ from tqdm import tqdm
 
 import sparsejax as sj
 from sparsejax import data, nn, quant
+from sparsejax.cli._segment.ahead import one_ahead
 from sparsejax.cli._segment.crops import WINDOWS, Crops
 from sparsejax.cli._segment.errors import Refusal
 from sparsejax.cli._segment.files.scan import Scan, chunks
 from sparsejax.cli._segment.network import Batch, Head, Segmenter, as_tensor
 from sparsejax.cli._segment.tiling import MARGIN, Tile, tiles
-from sparsejax.cli._segment.voxels import Cloud, Voxels, point_features, voxelise
+from sparsejax.cli._segment.voxels import POINT_FEATURES, Cloud, Voxels, point_features, voxelise
 
 WINDOW_VOXELS = 131_072
 BATCH_SIZE = 64  # small windows share a batch
@@ -58,14 +59,20 @@ class Classifier(NamedTuple):
         # Calibration runs eagerly, where nothing grows a layer, so each gets as many rows as its input.
         capacities = nn.get_capacities(self.model)
         roomy = nn.set_capacities(nnx.clone(self.model), dict.fromkeys(capacities, 1.0))
-        return self._replace(model=nn.set_capacities(quant.quantize(roomy, samples), capacities))
+        return self._replace(model=nn.set_capacities(quant.quantize(roomy, samples, skip=["head"]), capacities))
 
 
 def predict(model: Segmenter, cloud: Cloud, capacity: int, merger: np.ndarray, quiet: bool = False) -> Prediction:
     choices = np.empty(len(cloud), np.min_scalar_type(len(model.design.classes)))
     confidence = np.empty(len(cloud), np.float32)
-    with tqdm(total=len(cloud), desc=cloud.name, unit="point", unit_scale=True, disable=quiet) as bar:
-        for block, features, voxels in _blocks(cloud):
+    with (
+        one_ahead(_blocks(cloud)) as blocks,
+        tqdm(total=len(cloud), desc=cloud.name, unit="point", unit_scale=True, disable=quiet) as bar,
+    ):
+        if len(cloud) > WINDOW_VOXELS:  # the network compiles on one voxel while the first block is prepared
+            lone = voxelise(np.zeros((1, 3)), np.zeros((1, POINT_FEATURES)))
+            _descriptions(model, lone, np.ones(1, bool), capacity)
+        for block, features, voxels in blocks:
             descriptions = _descriptions(model, voxels, block.core, capacity)
             for start in range(0, len(own := np.flatnonzero(block.core)), _HEAD_POINTS):
                 part = own[start : start + _HEAD_POINTS]

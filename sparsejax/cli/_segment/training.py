@@ -1,8 +1,7 @@
 """The training loop."""
 
-import concurrent.futures
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
@@ -14,7 +13,8 @@ from tqdm import tqdm
 
 import sparsejax as sj
 from sparsejax import nn
-from sparsejax.cli._segment.archive import Arrays, arrays_of, fill
+from sparsejax.cli._segment.ahead import one_ahead
+from sparsejax.cli._segment.archive import arrays_of, fill
 from sparsejax.cli._segment.checkpoints import Checkpoints, Progress, digest
 from sparsejax.cli._segment.classes import Merger, translate
 from sparsejax.cli._segment.crops import WINDOWS, Crops
@@ -79,8 +79,11 @@ class Training:
         """Leaves the model in evaluation mode."""
         model, progress, schedule = self._model, self._progress, self._schedule
         model.train()
-        with tqdm(desc="training", unit="step", initial=progress.step, total=schedule.steps) as bar:
-            for batch in _one_ahead(self._crops, progress.step, schedule.steps):
+        with (
+            one_ahead(map(self._crops.batch, range(progress.step, schedule.steps))) as batches,
+            tqdm(desc="training", unit="step", initial=progress.step, total=schedule.steps) as bar,
+        ):
+            for batch in batches:
                 loss = float(_step(model, self._optimizer, batch)[0])
                 if not np.isfinite(loss):
                     raise Refusal("--train", f"the loss is not finite at step {progress.step + 1}")
@@ -134,15 +137,6 @@ def _optimizer(model: Segmenter, schedule: Schedule) -> nnx.Optimizer:
     rates = optax.warmup_cosine_decay_schedule(0, schedule.learning_rate, schedule.steps // 20, schedule.steps + 1)
     adam = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rates, weight_decay=0.05))
     return nnx.Optimizer(model, optax.flatten(adam), wrt=nnx.Param)  # one flat vector compiles faster than many
-
-
-def _one_ahead(crops: Crops, start: int, stop: int) -> Iterator[Arrays]:
-    """Each batch is cut while the one before it is learned."""
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(crops.batch, start)
-        for step in range(start, stop):
-            batch, coming = coming.result(), pool.submit(crops.batch, step + 1)
-            yield batch
 
 
 @nn.auto_jit
