@@ -82,5 +82,11 @@ def test_options_that_make_no_sense(capsys, words, message):
 
 
 def test_without_the_extra_it_says_what_to_install(monkeypatch):
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: name != "laspy")
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "laspy" else True)
     assert '(laspy not found): pip install ".[lidar]"' in refusal()
+
+
+def test_what_cannot_be_exported(monkeypatch):
+    assert "format version 1" in refusal("--load", RECORDED / "model", "--onnx")
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "onnx" else True)
+    assert "extra `export`" in refusal("--train", "a.laz", "--onnx")

@@ -27,7 +27,7 @@ class Inputs:
         self._options, self._rules = options, rules
         self._last: tuple[Path, Input] | None = None
         self._remarked: set[object] = {METRE, None}
-        self.simulated = not options.inputs
+        self.simulated = not (options.train or options.load)
         self.tests = [Path("simulated")] if self.simulated else list(_distinct(options.test))
 
     def training(self) -> list[Input]:

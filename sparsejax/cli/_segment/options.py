@@ -11,6 +11,7 @@ from sparsejax.cli._segment.files.scan import UNITS, Unit
 
 SUMMARY = "train a network on labelled point clouds, and classify others; with no files, on a simulated scene"
 _LARGEST_CODE = 2**31 - 1
+_ONNX_POINTS, _MOST_ONNX_POINTS = 2**17, 2**22
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Options:
     resume: bool
     confidence: bool
     int8: bool
+    onnx: int | None
 
     @property
     def inputs(self) -> list[Path]:
@@ -76,6 +78,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("results").add_argument
     add("--confidence", action="store_true", help="also write the probability of each point's class")
     add("--int8", action="store_true", help="also score the model quantised to int8")
+    exporting = f"also write model.onnx, for clouds of up to so many points ({_ONNX_POINTS})"
+    add("--onnx", nargs="?", const=_ONNX_POINTS, type=_at_least(1), metavar="POINTS", help=exporting)
     # For examples/segment.py, whose --voxel-size is not in metres.
     add("--file-units", dest="voxel_size_in_file_units", action="store_true", help=argparse.SUPPRESS)
 
@@ -84,10 +88,11 @@ def checked_options(parser: argparse.ArgumentParser, given: argparse.Namespace) 
     """Ends the program, as `parser` does, if the options contradict each other."""
     for wrong, message in [
         (given.test and not (given.train or given.load), "--test needs --train or --load"),
-        (given.load and not (given.test or given.train), "--load needs --test or --train"),
+        (given.load and not (given.test or given.train or given.onnx), "--load needs --test, --train or --onnx"),
+        ((given.onnx or 0) > _MOST_ONNX_POINTS, f"--onnx can take at most {_MOST_ONNX_POINTS} points"),
         (given.validate and not given.train, "--validate needs --train"),
         (given.resume and given.load and not given.train, "--resume needs the --train of the run that was stopped"),
-        (given.int8 and given.train and not given.test, "--int8 needs --test"),
+        (given.int8 and (given.train or given.load) and not given.test, "--int8 needs --test"),
     ]:
         if wrong:
             parser.error(message)

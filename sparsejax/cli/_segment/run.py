@@ -7,6 +7,7 @@ import sparsejax as sj
 from sparsejax.cli._segment import prediction, version_1
 from sparsejax.cli._segment.classes import Merger, Rules
 from sparsejax.cli._segment.errors import Refusal, warn
+from sparsejax.cli._segment.exporting import check_exporter, save_onnx
 from sparsejax.cli._segment.files.las_writing import ClassifiedCopy
 from sparsejax.cli._segment.inputs import Input, Inputs
 from sparsejax.cli._segment.network import Design, Segmenter
@@ -48,6 +49,8 @@ def run(options: Options) -> None:
         largest = _check(model, merger, inputs, placed, options)
         _train(model, training, validation, options)
 
+    if options.onnx and isinstance(model, Segmenter):
+        save_onnx(options.out / "model.onnx", model, merger, options.onnx)
     classifier = _classifier(model, largest)
     examples = training or map(inputs.test, inputs.tests)
     seen = ((scan, roles.seen) for scan, roles in examples if roles.seen.any())
@@ -64,6 +67,8 @@ def _load(folder: Path, options: Options) -> AnyModel:
     model = load_model(folder)
     if options.voxel_size not in (None, size := model.design.voxel_size):
         raise Refusal("--voxel-size", f"the model of --load was trained with {size:g}, and works with no other")
+    if options.onnx and not options.train and isinstance(model, version_1.Segmenter):
+        raise Refusal("--onnx", f"{folder} has format version 1, which cannot be exported; fine-tune it with --train")
     if not options.train and (options.steps or options.window):
         warn("--load", "--steps and --window do nothing without --train")
     if not options.train and len(model.design.classes) < 2:
@@ -85,7 +90,7 @@ def _rules(options: Options, saved: Design | None) -> tuple[Rules, Merger]:
 
 def _check(model: AnyModel, merger: Merger, inputs: Inputs, placed: Mapping[Path, Outputs], options: Options) -> int:
     """Raises what would stop the results from being written. Returns the most points that a test file has."""
-    size, largest, code = _MODEL_BYTES if options.trains else 0, 1, max(merger.classes)
+    size, largest, code = _MODEL_BYTES if options.trains or options.onnx else 0, 1, max(merger.classes)
     for path, outputs in placed.items():
         scan, roles = test = inputs.test(path, thorough=True)
         if roles.seen.any():
@@ -101,6 +106,9 @@ def _check(model: AnyModel, merger: Merger, inputs: Inputs, placed: Mapping[Path
         largest = max(largest, len(scan))
         del scan, roles, test  # or two files would be in memory
     paths = [options.out / "scores.json", *(path for outputs in placed.values() for path in outputs.paths)]
+    if options.onnx:
+        check_exporter()
+        paths.append(options.out / "model.onnx")
     if options.trains:
         paths += [
             _checkpoint(options),

@@ -9,6 +9,7 @@ from sparsejax.cli._segment.errors import Refusal
 from sparsejax.cli._segment.files.scan import Rows, Scan
 
 POINT_FEATURES = 7
+INTENSITY_LIMIT = 4  # standard deviations
 _WIDEST = 2**28  # voxels
 
 
@@ -35,7 +36,7 @@ class Cloud:
 
     def attributes(self, rows: Rows) -> np.ndarray:
         """float32 `[n, 3]`: the standardised intensity, and the two flags of `Scan.echoes`."""
-        intensity = ((self._intensity[rows] - self._mean) / self._deviation).clip(-4, 4)
+        intensity = ((self._intensity[rows] - self._mean) / self._deviation).clip(-INTENSITY_LIMIT, INTENSITY_LIMIT)
         return np.column_stack([intensity.astype(np.float32), self._echoes[rows]])
 
 

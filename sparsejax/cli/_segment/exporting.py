@@ -1,0 +1,66 @@
+"""A trained segmenter as an ONNX file, from a cloud's own columns to its classes."""
+
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import sparsejax as sj
+from sparsejax import interop, nn
+from sparsejax.cli._segment.classes import Merger
+from sparsejax.cli._segment.errors import Refusal
+from sparsejax.cli._segment.files.drafts import whole_file
+from sparsejax.cli._segment.files.scan import NO_CODE
+from sparsejax.cli._segment.network import Segmenter
+from sparsejax.cli._segment.voxels import INTENSITY_LIMIT, point_features
+
+_FARTHEST = 2**17  # voxels from 0; beyond, float32 is coarser than 1/64 of one
+
+
+def check_exporter() -> None:
+    try:
+        interop.export_onnx(jnp.negative, np.zeros(1, np.float32))
+    except ImportError as error:
+        raise Refusal("--onnx", error) from None
+
+
+def save_onnx(path: Path, model: Segmenter, merger: Merger, capacity: int) -> None:
+    """For clouds of up to `capacity` points."""
+    # A file cannot grow a layer, so each has as many rows as its input.
+    model = nn.set_capacities(nnx.clone(model), dict.fromkeys(nn.get_capacities(model), 1.0))
+
+    def classify(
+        points: jax.Array, intensity: jax.Array, return_number: jax.Array, returns: jax.Array, mask: jax.Array
+    ) -> dict[str, jax.Array]:
+        points = jnp.where(mask[:, None], points, 0) / model.design.voxel_size
+        sound = (abs(points) <= _FARTHEST).all() & (jnp.isfinite(intensity) | ~mask).all()
+        positions = points - points.min(0, initial=_FARTHEST, where=mask[:, None])
+        attributes = jnp.column_stack([_standardised(intensity, mask), returns > 1, return_number < returns])
+        features = point_features(positions, attributes)
+        voxels, rows = sj.voxelize(positions, features, 1.0, mask=mask)
+        described = model(voxels)
+        probabilities = jax.nn.softmax(model.head(described.gather(rows), features)) @ merger.matrix
+        ok = described.grid.ok & sound
+        codes = jnp.asarray(merger.classes, jnp.int32)[probabilities.argmax(1)]
+        return {
+            "classes": jnp.where(ok & mask, codes, NO_CODE),
+            "probabilities": jnp.where(ok, jnp.where(mask[:, None], probabilities, 0), jnp.nan),
+            "ok": ok,
+        }
+
+    columns = [jax.ShapeDtypeStruct((capacity,), dtype) for dtype in ("float32", "int32", "int32", "bool")]
+    exported = interop.export_onnx(classify, jax.ShapeDtypeStruct((capacity, 3), "float32"), *columns)
+    exported.metadata_props.add(key="classes", value=json.dumps(merger.classes))
+    with whole_file(path) as file:
+        file.write(exported.SerializeToString())
+
+
+def _standardised(intensity: jax.Array, mask: jax.Array) -> jax.Array:
+    """As `Cloud` does. The shift makes equal values exactly 0, where a rounded mean would leave noise to magnify."""
+    shifted = jnp.where(mask, intensity - intensity.min(initial=jnp.inf, where=mask), 0)
+    count = jnp.maximum(mask.sum(), 1)
+    centred = jnp.where(mask, shifted - shifted.sum() / count, 0)
+    return (centred / (jnp.sqrt((centred**2).sum() / count) + 1e-9)).clip(-INTENSITY_LIMIT, INTENSITY_LIMIT)
