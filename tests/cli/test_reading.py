@@ -1,9 +1,14 @@
 """What the segmenter takes from each kind of file."""
 
+import io
+
+import laspy
 import numpy as np
 import pytest
+from laspy.vlrs.vlrlist import VLRList
 
 from sparsejax.cli._segment.errors import Refusal
+from sparsejax.cli._segment.files.las_writing import ClassifiedCopy
 from sparsejax.cli._segment.files.reading import read_scan, refuse_unnamed_degrees, strays
 from sparsejax.cli._segment.files.scan import UNITS
 from support.surveys import LABELS, POINTS, refusal, write_bin, write_las
@@ -113,3 +118,31 @@ def test_an_absurd_count_is_refused(tmp_path, offset):
     path.write_bytes(contents)
     with pytest.raises(Refusal, match="cut off"):
         read_scan(path)
+
+
+@pytest.mark.parametrize("suffix", [".las", ".laz"])
+@pytest.mark.parametrize("extended", [False, True])
+def test_a_file_that_laspy_would_misread(tmp_path, suffix, extended):
+    """It has texts in Latin-1, a dimension with a standard one's name, no valid date, and only the legacy count."""
+    las = laspy.read(write_las(path := tmp_path / f"a{suffix}", crs="EPSG:2992"))
+    las.add_extra_dims([laspy.ExtraBytesParams(name, "f4") for name in ("deviation", "intensitX")])
+    las.vlrs.append(laspy.VLR("societe", 1, "", b""))
+    if extended:
+        las.evlrs = VLRList(las.vlrs.extract("WktCoordinateSystemVlr"))
+    las.write(path)
+    contents = bytearray(path.read_bytes())
+    for plain, odd in [("Oregon", "Orégon"), ("deviation", "déviation"), ("societe", "société"), ("itX", "ity")]:
+        contents = contents.replace(plain.encode(), odd.encode("latin-1"), 1)
+    contents[90:94], contents[107:111], contents[247:255] = b"\0\0\1\0", contents[247:251], bytes(8)
+    path.write_bytes(contents)
+    scan = read_scan(path)
+    assert scan.unit.name == "foot" and not scan.remarks and np.array_equal(scan.codes, LABELS)
+    ClassifiedCopy(path, 6).write(scan.codes, copy := io.BytesIO())
+    assert copy.getvalue() == contents
+
+
+def test_what_is_doubtful_is_remarked_on(tmp_path):
+    path = write_las(tmp_path / "a.las", crs="EPSG:2992")
+    path.write_bytes(path.read_bytes().replace(b"PROJCRS", b"UNKNOWN") + bytes(90))
+    surplus, unit = read_scan(path).remarks
+    assert "room for 2003 points" in surplus and "--unit" in unit

@@ -62,9 +62,11 @@ class Inputs:
         far = strays(scan) & ~scan.aside
         scan.aside |= far
         refuse_unnamed_degrees(scan)
-        if far.any() and self._is_new(path):
-            distance = f"{STRAY_DISTANCE / 1000:.0f} km"
-            warn(path, f"outliers over {distance} from the rest are set aside: {far.sum()}, from point {far.argmax()}")
+        if far.any():
+            where = f"over {STRAY_DISTANCE / 1000:.0f} km from the rest"
+            scan.remarks.append(f"outliers {where} are set aside: {far.sum()}, from point {far.argmax()}")
+        for remark in scan.remarks if self._is_new(path) else ():
+            warn(path, remark)
         if self._is_new(scan.unit) and scan.unit:
             print(f"{path.name}: its unit is the {scan.unit.name}.")
         return Input(scan, self._rules.roles(scan))

@@ -9,10 +9,11 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-# Of the header of LAS 1.4, the fields that a copy may have to change, with their offsets. Older headers end earlier.
+# Of the header of LAS 1.4, the fields that are needed here, with their offsets. Older headers end earlier.
 _FIELDS: Any = {
     "encoding": ("<u2", 6),
     "minor_version": ("u1", 25),
+    "date": ("<u4", 90),
     "size": ("<u2", 94),
     "points_at": ("<u4", 96),
     "record_count": ("<u4", 100),
@@ -33,6 +34,8 @@ _HEADER_SIZES = (227, 227, 227, 235, 375, 393)  # by minor version
 INTERNAL_WAVEFORMS, EXTERNAL_WAVEFORMS, WKT = 1 << 1, 1 << 2, 1 << 4  # bits of "encoding"
 
 Kind = tuple[bytes, int]  # a record's user and number
+LASZIP, WKT_RECORD = (b"laszip encoded", 22204), (b"LASF_Projection", 2112)
+GEOTIFF = {(b"LASF_Projection", number) for number in (34735, 34736, 34737)}
 
 
 class Record(NamedTuple):
@@ -57,6 +60,9 @@ class Extended(NamedTuple):
     start: int
     end: int
 
+    def read(self, file: BinaryIO) -> bytes:
+        return file.read(self.end - file.seek(self.start + _EXTENDED.itemsize))
+
 
 @dataclasses.dataclass
 class Envelope:
@@ -65,12 +71,18 @@ class Envelope:
     records: list[Record]
     padding: bytes
     extended: list[Extended]
+    waveforms: Extended | None  # where the header says that they are, if a record is there
     file_size: int
 
     @property
     def header(self) -> np.ndarray:
         """A view, whose fields can be set."""
         return np.frombuffer(self.standard_header, _HEADER, 1).reshape(())
+
+    @property
+    def after_points(self) -> int:
+        """Where the first record after the points starts, or the file ends."""
+        return min([self.file_size, *(record.start for record in [*self.extended, self.waveforms] if record)])
 
     def before_points(self) -> bytes:
         size = _HEADER_SIZES[self.header["minor_version"]]
@@ -94,7 +106,7 @@ def read_envelope(file: BinaryIO) -> Envelope:
     if not start.startswith(b"LASF") or start[25] >= len(_HEADER_SIZES):
         raise ValueError("it does not start as LAS 1.0 to 1.5 do")
     start += take(_HEADER_SIZES[start[25]] - len(start), file_size)
-    envelope = Envelope(bytearray(start.ljust(_HEADER_SIZES[-1], b"\0")), b"", [], b"", [], file_size)
+    envelope = Envelope(bytearray(start.ljust(_HEADER_SIZES[-1], b"\0")), b"", [], b"", [], None, file_size)
     header, points_at = envelope.header, int(envelope.header["points_at"])
     envelope.custom_header = take(int(header["size"]) - len(start), points_at)
     for _ in range(header["record_count"]):
@@ -104,14 +116,15 @@ def read_envelope(file: BinaryIO) -> Envelope:
 
     place = int(header["extended_at"])
     for _ in range(header["extended_count"]):
-        if not (record := extended_at(file, place, envelope)):
+        if not (record := _extended_at(file, place, envelope)):
             raise EOFError("its extended records are incomplete")
         envelope.extended.append(record)
         place = record.end
+    envelope.waveforms = _extended_at(file, int(header["waveforms_at"]), envelope)
     return envelope
 
 
-def extended_at(file: BinaryIO, place: int, envelope: Envelope) -> Extended | None:
+def _extended_at(file: BinaryIO, place: int, envelope: Envelope) -> Extended | None:
     """`None` unless a whole record starts there."""
     if not int(envelope.header["points_at"]) <= place <= envelope.file_size - _EXTENDED.itemsize:
         return None

@@ -1,15 +1,13 @@
 """Reads LAS and LAZ in chunks, and keeps only the columns that a classifier needs."""
 
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 
 import laspy
 import numpy as np
 
 from sparsejax.cli._segment.errors import Refusal
-from sparsejax.cli._segment.files.las_envelope import read_envelope
-from sparsejax.cli._segment.files.las_units import read_unit
+from sparsejax.cli._segment.files.las_opening import open_las
+from sparsejax.cli._segment.files.las_units import has_system, read_unit
 from sparsejax.cli._segment.files.scan import CHUNK, Scan, Unit, echoes_of
 
 _Layer = laspy.DecompressionSelection
@@ -18,23 +16,25 @@ _NEEDED = _Layer.XY_RETURNS_CHANNEL | _Layer.Z | _Layer.CLASSIFICATION | _Layer.
 
 def read_las(path: Path, unit: Unit | None, thorough: bool) -> Scan:
     """`unit` overrules the file's. If `thorough`, the other columns are decoded too, to find any damage in them."""
-    with as_refusal(path), path.open("rb") as file:
-        read_envelope(file)  # laspy trusts the counts of records, and reads those that are cut off as shorter ones
-    with as_refusal(path), laspy.open(path, decompression_selection=_Layer.all() if thorough else _NEEDED) as reader:
-        header = reader.header
-        # It does the same with a file that ends between two points.
-        size = 0 if header.are_points_compressed else header.point_count * header.point_format.size
-        if path.stat().st_size < header.offset_to_point_data + size:
-            raise EOFError(f"its header promises at least {header.offset_to_point_data + size} bytes")
+    with open_las(path, _Layer.all() if thorough else _NEEDED) as (reader, envelope):
+        header, remarks = reader.header, []
+        if not header.are_points_compressed:
+            room = (envelope.after_points - header.offset_to_point_data) // header.point_format.size
+            if room < header.point_count:  # laspy would read it as a shorter file
+                raise EOFError(f"its header promises {header.point_count} points, and it holds {room}")
+            if room > header.point_count:
+                remarks.append(f"it has room for {room} points, but only the header's {header.point_count} are read")
         if not header.point_count:
             raise Refusal(path, "it holds no points")
         if not (np.isfinite([header.scales, header.offsets]).all() and header.scales.all()):
             raise Refusal(path, f"its scales {header.scales} or offsets {header.offsets} are damaged")
         unit = unit or read_unit(path, header)
+        if not unit and has_system(header):
+            remarks.append("no unit can be read from its coordinate system; it is taken for metres without --unit")
         # The header's count sizes nothing, since it may be damaged.
         parts = [_columns(points) for points in reader.chunk_iterator(CHUNK)]
     columns = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
-    return Scan(path, "las", **columns, scale=header.scales, offset=header.offsets, unit=unit)
+    return Scan(path, "las", **columns, scale=header.scales, offset=header.offsets, unit=unit, remarks=remarks)
 
 
 def _columns(points: laspy.PackedPointRecord) -> dict[str, np.ndarray]:
@@ -45,13 +45,3 @@ def _columns(points: laspy.PackedPointRecord) -> dict[str, np.ndarray]:
         "echoes": echoes_of(np.asarray(points["return_number"]), np.asarray(points["number_of_returns"])),
         "aside": np.asarray(points["withheld"]).astype(bool),
     }
-
-
-@contextlib.contextmanager
-def as_refusal(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (Refusal, KeyboardInterrupt, SystemExit, GeneratorExit):
-        raise
-    except BaseException as error:  # laspy's decoders have no common exception, and a panic of lazrs is no Exception
-        raise Refusal(path, f"cut off, or not a LAS file ({error})") from None

@@ -45,10 +45,9 @@ def read_unit(path: Path, header: laspy.LasHeader) -> Unit | None:
 
 
 def wkt_system(header: laspy.LasHeader) -> pyproj.CRS | None:
-    for record in [*header.vlrs, *(header.evlrs or [])]:
-        if isinstance(record, WktCoordinateSystemVlr):
-            with contextlib.suppress(pyproj.exceptions.CRSError):
-                return record.parse_crs()
+    for record in header.vlrs.get(WktCoordinateSystemVlr.__name__):
+        with contextlib.suppress(pyproj.exceptions.CRSError):
+            return record.parse_crs()
     return None
 
 
@@ -65,6 +64,11 @@ def geotiff_system(header: laspy.LasHeader) -> pyproj.CRS | None:
         heights = pyproj.CRS.from_epsg(keys[_VERTICAL_SYSTEM])
         return pyproj.crs.CompoundCRS(f"{system.name} + {heights.name}", [system, heights])
     return system
+
+
+def has_system(header: laspy.LasHeader) -> bool:
+    """Even one that cannot be read."""
+    return bool(header.vlrs.get(WktCoordinateSystemVlr.__name__)) or names_geotiff_system(header)
 
 
 def names_geotiff_system(header: laspy.LasHeader) -> bool:

@@ -8,13 +8,11 @@ import numpy as np
 import pyproj
 
 from sparsejax.cli._segment.errors import Refusal
-from sparsejax.cli._segment.files.las_envelope import WKT, Envelope, Record
+from sparsejax.cli._segment.files.las_envelope import GEOTIFF, WKT, WKT_RECORD, Envelope, Record
 from sparsejax.cli._segment.files.las_units import geotiff_system, names_geotiff_system, read_unit, wkt_system
 
 LARGEST_LEGACY_CODE = 31
 WIDER = {0: 6, 1: 6, 2: 7, 3: 7, 4: 9, 5: 10}
-GEOTIFF = {(b"LASF_Projection", number) for number in (34735, 34736, 34737)}
-_WKT_RECORD = (b"LASF_Projection", 2112)
 _ANGLE_STEP = 0.006  # degrees
 
 
@@ -26,12 +24,14 @@ def widen_envelope(path: Path, envelope: Envelope, header: laspy.LasHeader) -> N
     envelope.header["point_size"] += wide.size - narrow.size
     envelope.header["encoding"] |= WKT
     envelope.header["legacy_counts"] = 0
+    if envelope.waveforms and not envelope.extended:  # LAS 1.3 has this one record, and does not count it
+        envelope.extended = [envelope.waveforms]
     envelope.records = [record for record in envelope.records if record.kind not in GEOTIFF]
     for record in envelope.records:
         record.head["reserved"] = 0
     if not wkt_system(header) and names_geotiff_system(header):
-        envelope.records = [record for record in envelope.records if record.kind != _WKT_RECORD]
-        envelope.records.append(Record.new(_WKT_RECORD, b"OGC WKT", _wkt(path, header).encode() + b"\0"))
+        envelope.records = [record for record in envelope.records if record.kind != WKT_RECORD]
+        envelope.records.append(Record.new(WKT_RECORD, b"OGC WKT", _wkt(path, header).encode() + b"\0"))
 
 
 def widen_points(points: laspy.PackedPointRecord) -> laspy.PackedPointRecord:

@@ -11,18 +11,11 @@ import lazrs
 import numpy as np
 
 from sparsejax.cli._segment.errors import Refusal, warn
-from sparsejax.cli._segment.files.las_envelope import (
-    EXTERNAL_WAVEFORMS,
-    INTERNAL_WAVEFORMS,
-    Record,
-    extended_at,
-    read_envelope,
-)
-from sparsejax.cli._segment.files.las_reading import as_refusal
-from sparsejax.cli._segment.files.las_widening import GEOTIFF, LARGEST_LEGACY_CODE, WIDER, widen_envelope, widen_points
+from sparsejax.cli._segment.files.las_envelope import EXTERNAL_WAVEFORMS, GEOTIFF, INTERNAL_WAVEFORMS, LASZIP, Record
+from sparsejax.cli._segment.files.las_opening import open_las
+from sparsejax.cli._segment.files.las_widening import LARGEST_LEGACY_CODE, WIDER, widen_envelope, widen_points
 from sparsejax.cli._segment.files.scan import CHUNK
 
-_LASZIP = (b"laszip encoded", 22204)
 _COPC = b"copc"  # its records locate chunks, which move when they are compressed again
 _LARGEST_CODE = 255
 _BUFFER = 1 << 24  # bytes
@@ -40,16 +33,12 @@ class ClassifiedCopy:
         if largest > _LARGEST_CODE:
             raise Refusal(path, f"LAS cannot hold the model's class code {largest}; give it another with --map")
         self._path = path
-        with as_refusal(path), path.open("rb") as file:
-            self._envelope = envelope = read_envelope(file)
-            self._waveforms = extended_at(file, int(envelope.header["waveforms_at"]), envelope)
-            file.seek(0)
-            self._header = header = laspy.LasHeader.read_from(file, read_evlrs=True)
+        with open_las(path) as (reader, envelope):
+            header = reader.header
+        self._header, self._envelope = header, envelope
         self._widens = largest > LARGEST_LEGACY_CODE and header.point_format.id in WIDER
         if self._widens:
             widen_envelope(path, envelope, header)
-            if self._waveforms and not envelope.extended:  # LAS 1.3 has this one record, and does not count it
-                envelope.extended = [self._waveforms]
         envelope.records = [record for record in envelope.records if record.kind[0] != _COPC]
         self._dropped = [
             record
@@ -82,7 +71,7 @@ class ClassifiedCopy:
         """lazrs garbles the waveform fields of some files from scanners with several channels."""
         if not self._codec or self._header.point_format.id not in (9, 10):
             return
-        with as_refusal(self._path), laspy.open(self._path, read_evlrs=False) as reader:
+        with open_las(self._path) as (reader, _):
             for chunk in reader.chunk_iterator(CHUNK):
                 original, again = np.frombuffer(chunk.array, np.uint8), np.empty(chunk.array.nbytes, np.uint8)
                 self._compress([original], compressed := io.BytesIO())
@@ -105,7 +94,7 @@ class ClassifiedCopy:
         number = WIDER[point_format.id] if self._widens else point_format.id
         codec = lazrs.LazVlr.new_for_compression(number, point_format.num_extra_bytes)
         for place, record in enumerate(self._envelope.records):
-            if record.kind == _LASZIP:
+            if record.kind == LASZIP:
                 record.head["length"] = len(contents := bytes(codec.record_data()))
                 self._envelope.records[place] = Record(record.head, contents)
         return codec
@@ -113,7 +102,7 @@ class ClassifiedCopy:
     def _points(self, codes: np.ndarray) -> Iterator[np.ndarray]:
         """Chunks of uint8 `[n, point size]`. Extra dimensions are carried along unread."""
         standard, done, by_return = laspy.PointFormat(self._header.point_format.id), 0, np.zeros(16, np.int64)
-        with as_refusal(self._path), laspy.open(self._path, read_evlrs=False) as reader:
+        with open_las(self._path) as (reader, _):
             for chunk in reader.chunk_iterator(CHUNK):
                 rows = np.frombuffer(chunk.array, np.uint8).reshape(len(chunk), -1)
                 points = laspy.PackedPointRecord.from_buffer(rows[:, : standard.size].copy(), standard)
@@ -131,7 +120,7 @@ class ClassifiedCopy:
         """Copies what follows the points, and makes the header point at it."""
         envelope, header, base = self._envelope, self._header, copy.seek(0, os.SEEK_END)
         if header.are_points_compressed:
-            first = min([envelope.file_size, *(each.start for each in [*envelope.extended, self._waveforms] if each)])
+            first = envelope.after_points
         else:
             first = header.offset_to_point_data + header.point_count * header.point_format.size
         edges = [first, *(edge for record in self._dropped for edge in (record.start, record.end)), envelope.file_size]
@@ -147,8 +136,8 @@ class ClassifiedCopy:
             kept = [record for record in envelope.extended if record not in self._dropped]
             envelope.header["extended_at"] = moved(kept[0].start) if kept else 0
             envelope.header["extended_count"] = len(kept)
-        if self._waveforms and self._waveforms.start >= first:
-            envelope.header["waveforms_at"] = moved(self._waveforms.start)
+        if envelope.waveforms and envelope.waveforms.start >= first:
+            envelope.header["waveforms_at"] = moved(envelope.waveforms.start)
         elif envelope.header["waveforms_at"] and envelope.header["encoding"] & INTERNAL_WAVEFORMS:
             warn(self._path, "its header points at waveforms that it does not hold, and that of the copy does not")
             envelope.header["waveforms_at"] = 0

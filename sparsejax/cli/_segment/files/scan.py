@@ -42,6 +42,7 @@ class Scan:
     scale: np.ndarray = dataclasses.field(default_factory=lambda: np.ones(3))
     offset: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(3))
     unit: Unit | None = None  # `None` if the file names none
+    remarks: list[str] = dataclasses.field(default_factory=list)  # what its user should be warned of
 
     def __len__(self) -> int:
         return len(self.stored)

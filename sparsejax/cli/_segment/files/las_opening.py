@@ -1,0 +1,69 @@
+"""Opens a LAS file for laspy, which is shown only the records that it needs.
+
+It fails on, or skips, those with text that is not UTF-8, and it would load all waveforms.
+"""
+
+import contextlib
+import dataclasses
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import laspy
+from laspy.vlrs.known import WktCoordinateSystemVlr
+
+from sparsejax.cli._segment.errors import Refusal
+from sparsejax.cli._segment.files.las_envelope import GEOTIFF, LASZIP, WKT_RECORD, Envelope, read_envelope
+
+_ALL_LAYERS = laspy.DecompressionSelection.all()
+
+
+@contextlib.contextmanager
+def open_las(
+    path: Path, layers: laspy.DecompressionSelection = _ALL_LAYERS
+) -> Iterator[tuple[laspy.LasReader, Envelope]]:
+    """The reader sees extra dimensions as nameless bytes. Any failure in the block is taken for damage to the file."""
+    try:
+        with _Overlaid(path) as file:
+            envelope = read_envelope(file)
+            systems = [WktCoordinateSystemVlr(text) for text in _wkt_texts(file, envelope) if text]
+            file.start = _plain_start(envelope)
+            file.seek(0)
+            reader = laspy.LasReader(file, closefd=False, read_evlrs=False, decompression_selection=layers)
+            reader.header.vlrs.extend(systems)
+            yield reader, envelope
+    except (Refusal, KeyboardInterrupt, SystemExit, GeneratorExit):
+        raise
+    except BaseException as error:  # laspy's decoders have no common exception, and a panic of lazrs is no Exception
+        raise Refusal(path, f"cut off, or not a LAS file ({error})") from None
+
+
+class _Overlaid(io.BufferedReader):
+    """A file in which `read` finds `start` in place of the first bytes."""
+
+    start = b""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path))
+
+    def read(self, size: Any = -1) -> bytes:
+        place, contents = self.tell(), super().read(size)
+        cover = self.start[place : place + len(contents)]
+        return cover + contents[len(cover) :]
+
+
+def _plain_start(envelope: Envelope) -> bytes:
+    """As long as the true one, so that the points lie where they did."""
+    needed = [record for record in envelope.records if record.kind in {LASZIP, *GEOTIFF}]
+    plain = dataclasses.replace(envelope, standard_header=envelope.standard_header.copy(), records=needed)
+    plain.padding += bytes(int(envelope.header["points_at"]) - len(plain.before_points()))
+    plain.header["date"] = 0
+    plain.header["counts"][0] = envelope.header["counts"][0] or envelope.header["legacy_counts"][0]
+    return plain.before_points()
+
+
+def _wkt_texts(file: BinaryIO, envelope: Envelope) -> list[str]:
+    found = [record.contents for record in envelope.records if record.kind == WKT_RECORD]
+    found += [record.read(file) for record in envelope.extended if record.kind == WKT_RECORD]
+    return [contents.split(b"\0")[0].decode(errors="replace").strip("'\" \n") for contents in found]
