@@ -86,8 +86,9 @@ def test_a_large_code_gives_a_valid_las_1_4(tmp_path, rng, narrow, wide, suffix)
         np.testing.assert_array_equal(copy[name], las[name], name)
 
 
-def test_wkt_keeps_the_units_of_the_geotiff_keys(tmp_path):
-    path = write_las(tmp_path / "a.las", point_format=1, keys={1024: 1, 3072: 26910, 3076: 9002, 4099: 9003})
+@pytest.mark.parametrize("system", [{3072: 26910}, {3072: 26910, 4096: 5703}, {}])
+def test_wkt_keeps_the_units_of_the_geotiff_keys(tmp_path, system):
+    path = write_las(tmp_path / "a.las", point_format=1, keys={1024: 1, 3076: 9002, 4099: 9003} | system)
     factors = [axis.unit_conversion_factor for axis in parsed(copied(path, 64)).header.parse_crs().axis_info]
     np.testing.assert_allclose(factors, [0.3048, 0.3048, 1200 / 3937], rtol=1e-9)
 

@@ -14,6 +14,8 @@ from sparsejax.cli._segment.files.las_units import geotiff_system, names_geotiff
 LARGEST_LEGACY_CODE = 31
 WIDER = {0: 6, 1: 6, 2: 7, 3: 7, 4: 9, 5: 10}
 _ANGLE_STEP = 0.006  # degrees
+_UNKNOWN_PLANE = 'LOCAL_CS["unknown",UNIT["metre",1],AXIS["Easting",EAST],AXIS["Northing",NORTH]]'
+_UNKNOWN_HEIGHTS = 'VERT_CS["unknown",VERT_DATUM["unknown",2005],UNIT["metre",1],AXIS["Up",UP]]'
 
 
 def widen_envelope(path: Path, envelope: Envelope, header: laspy.LasHeader) -> None:
@@ -29,7 +31,7 @@ def widen_envelope(path: Path, envelope: Envelope, header: laspy.LasHeader) -> N
     envelope.records = [record for record in envelope.records if record.kind not in GEOTIFF]
     for record in envelope.records:
         record.head["reserved"] = 0
-    if not wkt_system(header) and names_geotiff_system(header):
+    if not wkt_system(header) and (names_geotiff_system(header) or read_unit(path, header)):
         envelope.records = [record for record in envelope.records if record.kind != WKT_RECORD]
         envelope.records.append(Record.new(WKT_RECORD, b"OGC WKT", _wkt(path, header).encode() + b"\0"))
 
@@ -42,13 +44,14 @@ def widen_points(points: laspy.PackedPointRecord) -> laspy.PackedPointRecord:
 
 def _wkt(path: Path, header: laspy.LasHeader) -> str:
     """Of the system that the GeoTIFF keys give. Their units may be other than that system's own."""
-    system, unit = geotiff_system(header), read_unit(path, header)
+    system = geotiff_system(header) if names_geotiff_system(header) else pyproj.CRS(_UNKNOWN_PLANE)
+    unit = read_unit(path, header)
     try:
         if system and unit:
             plane, *heights = system.sub_crs_list or [system]
             parts = [_in_unit(plane, unit.horizontal)]
             if heights or unit.vertical != unit.horizontal:
-                parts.append(_in_unit(heights[0] if heights else _unknown_heights(), unit.vertical))
+                parts.append(_in_unit(heights[0] if heights else pyproj.CRS(_UNKNOWN_HEIGHTS), unit.vertical))
             whole = pyproj.crs.CompoundCRS(system.name, parts) if parts[1:] else parts[0]
             return whole.to_wkt("WKT1_GDAL")  # the dialect that LAS 1.4 names
     except pyproj.exceptions.CRSError:
@@ -58,10 +61,6 @@ def _wkt(path: Path, header: laspy.LasHeader) -> str:
         f"classes above {LARGEST_LEGACY_CODE} need LAS 1.4, but its GeoTIFF coordinate system has no EPSG code from "
         "which to write WKT; convert the file to LAS 1.4, or give those classes lower codes with --map",
     )
-
-
-def _unknown_heights() -> pyproj.CRS:
-    return pyproj.CRS('VERT_CS["unknown",VERT_DATUM["unknown",2005],UNIT["metre",1],AXIS["Up",UP]]')
 
 
 def _in_unit(system: pyproj.CRS, metres: float) -> pyproj.CRS:
