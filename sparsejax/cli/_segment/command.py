@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib.util
+import io
 import signal
 import sys
 import threading
@@ -24,6 +25,8 @@ def segment(parser: argparse.ArgumentParser, given: argparse.Namespace) -> int:
         )
     from sparsejax.cli._segment.run import run
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name must not stop a run
     try:
         with _interruptible():
             run(options)
