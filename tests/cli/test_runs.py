@@ -69,6 +69,7 @@ def test_the_demo_learns_and_its_saved_model_classifies_other_files(tmp_path, rn
 
     # Cut into blocks and windows, a cloud gets the same classes.
     monkeypatch.setattr(prediction, "_BLOCK_POINTS", 30_000)
+    monkeypatch.setattr("sparsejax.cli._segment.files.scan.CHUNK", 7000)
     monkeypatch.setattr(prediction, "WINDOW_VOXELS", 9000)
     codes[100:] = 1
     gaps = write_las(tmp_path / "gaps.las", feet, codes, 1, "EPSG:2992", withheld=codes == 31)

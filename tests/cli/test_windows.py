@@ -9,7 +9,7 @@ from sparsejax.cli._segment.crops import WINDOWS, Crops
 from sparsejax.cli._segment.files.scan import make_scan
 from sparsejax.cli._segment.scene import simulate_scene
 from sparsejax.cli._segment.tiling import MARGIN, tiles
-from sparsejax.cli._segment.voxels import Cloud
+from sparsejax.cli._segment.voxels import Cloud, joined, voxelise
 
 
 def crops_of(points, targets, width):
@@ -42,3 +42,12 @@ def test_each_wanted_row_is_in_one_core_with_its_surroundings(rng, extent):
         core = cells[tile.rows[tile.core]]
         near = ((cells >= core.min(0) - MARGIN) & (cells <= core.max(0) + MARGIN)).all(1)
         assert len(tile.rows) <= 500 and sorted(tile.rows) == np.flatnonzero(near).tolist()
+
+
+def test_voxels_are_the_same_in_parts(rng):
+    positions, features = rng.uniform(-3, 3, (900, 3)), rng.random((900, 2), np.float32)
+    coords, chosen, inverse, counts = np.unique(np.floor(positions), True, True, True, axis=0)
+    means = [features[inverse == voxel].mean(0) for voxel in range(len(coords))]
+    parts = [voxelise(positions[rows], features[rows]) for rows in np.split(np.arange(900), [1, 500])]
+    for got, want in zip(joined(parts), (coords, means, counts, chosen, inverse), strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-6)

@@ -19,11 +19,12 @@ from sparsejax.cli._segment.errors import Refusal
 from sparsejax.cli._segment.files.scan import Scan, chunks
 from sparsejax.cli._segment.network import Batch, Head, Segmenter, as_tensor
 from sparsejax.cli._segment.tiling import MARGIN, Tile, tiles
-from sparsejax.cli._segment.voxels import POINT_FEATURES, Cloud, Voxels, point_features, voxelise
+from sparsejax.cli._segment.voxels import POINT_FEATURES, Cloud, Voxels, joined, point_features, voxelise
 
 WINDOW_VOXELS = 131_072
 BATCH_SIZE = 64  # small windows share a batch
 _BLOCK_POINTS = 2_000_000  # are turned into voxels at once
+_NARROWEST_BLOCK = 6 * MARGIN  # voxels; a dense cloud is not cut into blocks that are mostly margin
 _HEAD_POINTS = 65_536
 _CALIBRATION_FILES, _CALIBRATION_BATCHES = 4, 4
 _PERIOD = 64  # the network gives the same for a window that is moved by a multiple of this
@@ -74,8 +75,8 @@ def predict(model: Segmenter, cloud: Cloud, capacity: int, merger: np.ndarray, q
             _descriptions(model, lone, np.ones(1, bool), capacity)
         for block, features, voxels in blocks:
             descriptions = _descriptions(model, voxels, block.core, capacity)
-            for start in range(0, len(own := np.flatnonzero(block.core)), _HEAD_POINTS):
-                part = own[start : start + _HEAD_POINTS]
+            for start in range(0, len(block.rows), _HEAD_POINTS):
+                part = start + np.flatnonzero(block.core[start : start + _HEAD_POINTS])
                 points = {"descriptions": descriptions[voxels.inverse[part]], "features": features[part]}
                 results = _classify(model.head, data.collate([points], capacity=_HEAD_POINTS), merger)
                 choices[block.rows[part]], confidence[block.rows[part]] = (np.asarray(x)[: len(part)] for x in results)
@@ -90,10 +91,14 @@ def _blocks(cloud: Cloud) -> Iterator[tuple[Tile, np.ndarray, Voxels]]:
     cells = np.empty((3, len(cloud)), np.int32)
     for rows in chunks(len(cloud)):
         cells[:, rows] = np.floor(cloud.positions(rows)).T
-    for block in tiles(cells, np.ones(len(cloud), bool), _BLOCK_POINTS, narrowest=2 * MARGIN):
-        positions = cloud.positions(block.rows)
-        features = point_features(positions, cloud.attributes(block.rows))
-        yield block, features, voxelise(positions, features)
+    for block in tiles(cells, np.ones(len(cloud), bool), _BLOCK_POINTS, _NARROWEST_BLOCK):
+        features = np.empty((len(block.rows), POINT_FEATURES), np.float32)
+        parts = []
+        for part in chunks(len(block.rows)):
+            positions = cloud.positions(block.rows[part])
+            features[part] = point_features(positions, cloud.attributes(block.rows[part]))
+            parts.append(voxelise(positions, features[part]))
+        yield block, features, joined(parts)
 
 
 def _batches(voxels: Voxels, wanted_points: np.ndarray, capacity: int) -> Iterator[dict[str, np.ndarray]]:
