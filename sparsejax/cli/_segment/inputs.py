@@ -27,6 +27,7 @@ class Inputs:
         self._options, self._rules = options, rules
         self._last: tuple[Path, Input] | None = None
         self._remarked: set[object] = {METRE, None}
+        self.most_test_points = 1  # of the files read so far
         self.simulated = not (options.train or options.load)
         self.tests = [Path("simulated")] if self.simulated else list(_distinct(options.test))
 
@@ -42,6 +43,7 @@ class Inputs:
         if not self._last or self._last[0] != path:
             self._last = None
             self._last = path, self._simulate(2) if self.simulated else self._read(path, thorough)
+            self.most_test_points = max(self.most_test_points, len(self._last[1].scan))
         return self._last[1]
 
     def _simulate(self, seed: int) -> Input:

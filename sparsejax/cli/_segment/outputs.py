@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +27,19 @@ class Outputs(NamedTuple):
     @property
     def paths(self) -> list[Path]:
         return [path for path in self if isinstance(path, Path)]
+
+
+class RunOutputs(NamedTuple):
+    """Those that belong to no one file."""
+
+    model: Path
+    checkpoint: Path
+    onnx: Path
+    scores: Path
+
+    @classmethod
+    def under(cls, out: Path) -> "RunOutputs":
+        return cls(out / "model", out / "training.checkpoint", out / "model.onnx", out / "scores.json")
 
 
 def place_outputs(tests: Sequence[Path], options: Options) -> dict[Path, Outputs]:
@@ -72,7 +85,7 @@ def refuse_overwriting(inputs: Sequence[Path], placed: Mapping[Path, Outputs]) -
 
 def check_writable(paths: Sequence[Path], out: Path, size: int) -> None:
     """Makes the files' folders. `size` is the bytes that all of them need."""
-    for folder in _unique([out, *(path.parent for path in paths)]):
+    for folder in dict.fromkeys([out, *(path.parent for path in paths)]):
         try:
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
@@ -87,10 +100,6 @@ def check_writable(paths: Sequence[Path], out: Path, size: int) -> None:
             raise Refusal(path, "a folder has the name of this result; choose another --out")
     if (free := shutil.disk_usage(out).free) < size:
         raise Refusal(out, f"the results need about {size / 1e6:,.0f} MB, and its disk has {free / 1e6:,.0f} MB free")
-
-
-def _unique(paths: Iterable[Path]) -> list[Path]:
-    return list(dict.fromkeys(paths))
 
 
 def _identity(path: Path) -> tuple[int, int] | None:

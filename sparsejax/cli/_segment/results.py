@@ -8,7 +8,6 @@ import numpy as np
 
 from sparsejax.cli._segment import prediction, version_1
 from sparsejax.cli._segment.classes import Merger
-from sparsejax.cli._segment.errors import warn
 from sparsejax.cli._segment.files.drafts import save_array, whole_file
 from sparsejax.cli._segment.files.las_writing import ClassifiedCopy
 from sparsejax.cli._segment.files.scan import NO_CODE
@@ -51,13 +50,6 @@ def deliver(test: Input, outputs: Outputs, merger: Merger, model: AnyClassifier,
         print(f"{outputs.name} in int8: {(rounded == predicted).mean():.2%} of the points keep their class")
     save_json(outputs.scores, report)
     return scores
-
-
-def warn_of_unknown_classes(test: Input, merger: Merger) -> None:
-    scan, roles = test
-    lost = (roles.truth != NO_CODE) & ~roles.fixed & ~np.isin(roles.truth, merger.classes)
-    if codes := ",".join(map(str, np.unique(scan.codes[lost]))):
-        warn(scan.path, f"the model has no class {codes}, so {lost.sum()} points will lose it; --keep {codes} keeps it")
 
 
 def save_json(path: Path, contents: dict[str, Any]) -> None:
