@@ -71,8 +71,18 @@ def _views(scan: Scan, shown: np.ndarray) -> tuple[_View, _View, tuple[float, fl
     middle, half = float(np.quantile(y, 0.5, method="nearest")), max(min(y.max() / 12, 10), 0.5)
     ends = sorted((corner[1] + middle + way * half) / scan.metres[1] for way in (-1, 1))
     inside = _thinned(shown & (scan.stored[:, 1] >= ends[0]) & (scan.stored[:, 1] <= ends[1]))
-    along, depth, height = (scan.stored[inside] * scan.metres - corner).T
-    return _view(rows, x, y, z), _view(inside, along, height, -depth), (middle - half, middle + half)
+    side = _side_view(inside, scan.stored[inside] * scan.metres - corner)
+    return _view(rows, x, y, z), side, (middle - half, middle + half)
+
+
+def _side_view(rows: np.ndarray, points: np.ndarray) -> _View:
+    """Heights are stretched to fill the panel. Stray echoes from far above or below would flatten the rest."""
+    low, high = np.quantile(points[:, 2], [0.001, 0.999], method="nearest")
+    near = abs(points[:, 2] - (low + high) / 2) <= high - low
+    along, depth, height = points[near].T
+    stretch = max(1, 0.4 * np.ptp(along) / max(np.ptp(height), 1))
+    shown, (left, right, bottom, top) = _view(rows[near], along, height * stretch, -depth)
+    return _View(shown, (left, right, bottom / stretch, top / stretch))
 
 
 def _thinned(shown: np.ndarray) -> np.ndarray:
