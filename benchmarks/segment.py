@@ -21,20 +21,24 @@ ROUNDS = 3
 
 class Cost(NamedTuple):
     seconds: float
+    predicting: float  # the seconds for which the test file's progress bar runs, which include compilation
     gigabytes: float  # the most that was resident
 
 
 def run(checkout: Path, *words: object) -> Cost:
     """Through `examples/segment.py`, which every release has."""
     command = [sys.executable, str(checkout / "examples/segment.py"), *map(str, words)]
-    with tempfile.TemporaryFile("w+") as log:
-        start = time.perf_counter()
-        process = subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(checkout)}, stdout=log, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            log.seek(0)
-            sys.exit(log.read()[-2000:])
-    return Cost(time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9)
+    start, lines, bar = time.perf_counter(), [], []
+    environment = os.environ | {"PYTHONPATH": str(checkout)}
+    process = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+    while process.stderr and (line := os.read(process.stderr.fileno(), 4096)):
+        lines.append(line)
+        if b"point/s" in line:
+            bar.append(time.perf_counter())
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(b"".join(lines).decode(errors="replace")[-2000:])
+    return Cost(time.perf_counter() - start, bar[-1] - bar[0] if bar else 0, usage.ru_maxrss * 1024 / 1e9)
 
 
 def repeat(tiles: list[Path], points: int, path: Path, stacked: bool = False) -> int:
@@ -72,14 +76,16 @@ def speed(tiles: list[Path], scratch: Path, other: Path, least: int) -> None:
     points = repeat(tiles, least, large := scratch / "large.laz")
     models = {each: briefly_trained(each, tiles, scratch / name) for name, each in [("ours", HERE), ("theirs", other)]}
     rounds = [
-        [
-            run(checkout, "--load", model, "--test", large, "--out", scratch).seconds
-            for checkout, model in models.items()
-        ]
+        [run(checkout, "--load", model, "--test", large, "--out", scratch) for checkout, model in models.items()]
         for _ in range(ROUNDS)
     ]
-    ours, theirs = np.min(rounds, 0)
-    print(f"{points:,} points: {ours:.1f} s here and {theirs:.1f} s in {other}, or {theirs / ours:.1f} times as fast")
+    ours, theirs = (Cost(*least) for least in np.min(rounds, 0))
+    print(f"| {points:,} points | this | other | times as fast |\n|---|---|---|---|")
+    for name, mine, others in [
+        ("prediction", ours.predicting, theirs.predicting),
+        ("the whole command", ours.seconds, theirs.seconds),
+    ]:
+        print(f"| {name} | {mine:.1f} s | {others:.1f} s | {others / mine:.1f} |")
 
 
 def memory(tiles: list[Path], scratch: Path) -> None:
@@ -91,7 +97,7 @@ def memory(tiles: list[Path], scratch: Path) -> None:
 
 
 def briefly_trained(checkout: Path, tiles: list[Path], out: Path) -> Path:
-    run(checkout, "--train", *tiles, "--steps", 20, "--out", out)
+    run(checkout, "--train", *tiles, "--steps", 100, "--out", out)
     return out / "model"
 
 
