@@ -1,4 +1,4 @@
-"""The convolution as one matrix product for each tile: its gathered sources, by the weights of its taps."""
+"""The convolution as a matrix product for each tap of each tile, on just the pairs that there are."""
 
 import dataclasses
 import functools
@@ -14,7 +14,7 @@ from sparsejax._core.epilogue import Epilogue
 from sparsejax.backends._backend import Call, Declined
 from sparsejax.backends.onnx._graph import Graph, Value
 from sparsejax.backends.onnx._nodes import nodes
-from sparsejax.backends.onnx._tiles import Tile, map_tiles, with_last_row
+from sparsejax.backends.onnx._tiles import Tile, map_tiles
 
 
 def conv(
@@ -30,11 +30,11 @@ def conv(
     if edges.is_list:
         raise Declined
     dtype = accumulator_dtype(features.dtype)
-    epilogue = dataclasses.replace(epilogue.with_fault_in_shift(kernel.shape[2], dtype), dtype=None)
+    # A runtime multiplies constants once, as it loads the file.
+    kernel = Epilogue(epilogue.fault, epilogue.scale).affine(kernel.astype(dtype))
+    epilogue = dataclasses.replace(epilogue.with_fault_in_shift(kernel.shape[2], dtype), scale=None, dtype=None)
     build, result = functools.partial(_conv, groups, dtype), jax.ShapeDtypeStruct(call.results.shape, dtype)
-    return nodes(build, result, features.astype(dtype), kernel.astype(dtype), epilogue, edges).astype(
-        call.results.dtype
-    )
+    return nodes(build, result, features.astype(dtype), kernel, epilogue, edges).astype(call.results.dtype)
 
 
 def integer_conv(
@@ -48,11 +48,17 @@ def integer_conv(
 def _conv(
     groups: int, sums_dtype: np.dtype, graph: Graph, features: Value, kernel: Value, epilogue: Any, edges: Edges
 ) -> Value:
-    sources, (_, inputs, outputs) = with_last_row(features, 0), kernel.shape
+    taps, _, outputs = kernel.shape
+    weights = graph.split(kernel.reshape(-1, outputs), [kernel.shape[1]] * taps, taps)
 
     def on_tile(tile: Tile) -> Value:
-        size = tile.targets.shape[0]
-        sums = _products(sources[tile.sources], kernel[tile.taps], size, groups, inputs, outputs)
+        size, sources = tile.targets.shape[0], graph.split(tile.sources, tile.tap_sizes, taps)
+        products = [
+            _product(features[own], each, groups, *kernel.shape[1:]) for own, each in zip(sources, weights, strict=True)
+        ]
+        terms = tile.by_target(products, 0, outputs).reshape(-1, size * outputs)
+        ones = graph.add("Expand", np.ones((), terms.dtype), graph.add("Shape", terms, end=1))
+        sums = graph.add("MatMul", ones, terms).reshape(size, outputs)  # several times faster than `ReduceSum`
         residual = epilogue.residual and epilogue.residual[tile.targets].shaped(size, outputs)
         own = dataclasses.replace(epilogue, residual=residual)
         return graph.call(_finished, own, sums.astype(sums_dtype).shaped(size, outputs))
@@ -60,16 +66,16 @@ def _conv(
     return map_tiles(graph, edges, outputs, on_tile)
 
 
-def _products(rows: Value, weights: Value, size: int, groups: int, inputs: int, outputs: int) -> Value:
-    """`[size, taps, groups * inputs]` and `[taps, inputs, outputs]` give `[size, outputs]`."""
+def _product(rows: Value, weights: Value, groups: int, inputs: int, outputs: int) -> Value:
+    """`[pairs, groups * inputs]` and `[inputs, outputs]` give `[pairs, outputs]`."""
     add = rows.graph.add
     if groups == 1:
-        return add("MatMul", rows.reshape(size, -1), weights.reshape(-1, outputs))
+        return add("MatMul", rows, weights)
     if (inputs, outputs) == (1, groups):
-        return add("ReduceSum", rows * weights.reshape(-1, outputs), [1], keepdims=0)
-    rows = add("Transpose", rows.reshape(size, -1, groups, inputs), perm=(2, 0, 1, 3)).reshape(groups, size, -1)
-    weights = add("Transpose", weights.reshape(-1, groups, outputs // groups), perm=(1, 0, 2))
-    return add("Transpose", add("MatMul", rows, weights), perm=(1, 0, 2)).reshape(size, outputs)
+        return rows * weights
+    rows = add("Transpose", rows.reshape(-1, groups, inputs), perm=(1, 0, 2))
+    weights = add("Transpose", weights.reshape(inputs, groups, -1), perm=(1, 0, 2))
+    return add("Transpose", add("MatMul", rows, weights), perm=(1, 0, 2)).reshape(-1, outputs)
 
 
 def _finished(epilogue: Epilogue, sums: jax.Array) -> jax.Array:

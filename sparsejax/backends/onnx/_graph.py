@@ -43,7 +43,7 @@ class Value:
         return dataclasses.replace(cast, dtype=np.dtype(dtype), shape=self.shape)
 
     def reshape(self, *shape: int) -> "Value":
-        return self.graph.add("Reshape", self, shape)
+        return self.graph.add("Reshape", self, np.array(shape, np.int64))
 
     def __getitem__(self, rows: "Value | slice") -> "Value":
         """Along the first axis. The rows must be in range, and the ends of a slice are ints or int64 `[1]`."""
@@ -114,14 +114,19 @@ class Graph:
         return self.add_many(op_type, operands, [helper.make_attribute(*each) for each in attributes.items()], 1)[0]
 
     def add_many(
-        self, op_type: str, operands: Sequence[Operand], attributes: Sequence[onnx.AttributeProto], outputs: int
+        self,
+        op_type: str,
+        operands: Sequence[Operand],
+        attributes: Sequence[onnx.AttributeProto],
+        outputs: int,
+        label: str = "",
     ) -> list[Value]:
         """A node. Its outputs count as having the dtype of its first input, but for the few in `_RESULT_DTYPES`."""
         values = [each if each is None or isinstance(each, Value) else self.constant(each) for each in operands]
         names, given = tuple(each.name if each else "" for each in values), [each for each in values if each]
         key = op_type, names, tuple(each.SerializeToString() for each in attributes), outputs
         if key not in self._known:
-            made = [self._name(op_type) for _ in range(outputs)]
+            made = [self._name(label or op_type) for _ in range(outputs)]
             node = helper.make_node(op_type, names, made, made[0])
             node.attribute.extend(attributes)
             depth = max(each.depth for each in given)
@@ -129,6 +134,10 @@ class Graph:
             self._known[key] = [Value(self, name, given[0].dtype, None, depth) for name in made]
         dtype = np.dtype(_RESULT_DTYPES.get(op_type, given[op_type == "Where"].dtype))
         return [dataclasses.replace(each, dtype=dtype) for each in self._known[key]]
+
+    def split(self, rows: Value, sizes: Operand, parts: int) -> list[Value]:
+        """Along the first axis, by the int64 `sizes [parts]`."""
+        return self.add_many("Split", (rows, sizes), [], parts)
 
     def order(self, keys: Value, count: Operand) -> Value:
         """The int64 indices that sort the last axis, whose length is `count [1]`. Equal keys keep their order."""

@@ -10,7 +10,7 @@ from sparsejax._core.epilogue import Epilogue
 from sparsejax.backends._backend import Call, Declined
 from sparsejax.backends.onnx._graph import Graph, Value
 from sparsejax.backends.onnx._nodes import nodes
-from sparsejax.backends.onnx._tiles import Tile, map_tiles, with_last_row
+from sparsejax.backends.onnx._tiles import Tile, map_tiles
 
 
 def max_pool(
@@ -24,16 +24,16 @@ def max_pool(
 
 
 def _max_pool(graph: Graph, features: Value, fault: Value, edges: Edges) -> Value:
-    sources, (capacity, channels) = with_last_row(features, -np.inf), features.shape
+    channels = features.shape[1]
 
     def on_tile(tile: Tile) -> Value:
-        rows, size = sources[tile.sources], tile.targets.shape[0]
+        rows, size = tile.by_target([features[tile.sources]], -np.inf, channels), tile.targets.shape[0]
         # `ReduceMax` may pass over a NaN.
         greatest, spoiled = (
-            graph.add("ReduceMax", each, [1], keepdims=0).shaped(size, channels)
+            graph.add("ReduceMax", each, [0], keepdims=0).shaped(size, channels)
             for each in (rows, graph.add("IsNaN", rows).astype(rows.dtype))
         )
-        reached = graph.add("ReduceMin", tile.sources, [1]).combined("Less", capacity).shaped(size, 1)
+        reached = tile.table[:1].combined("Greater", 0).reshape(size, 1).shaped(size, 1)
         return graph.call(_finished, greatest, spoiled, reached, fault)
 
     return map_tiles(graph, edges, channels, on_tile)

@@ -1,59 +1,58 @@
-"""Goes through a lattice's targets a tile at a time, and in each tile through only the taps that it has.
+"""Goes through a lattice's targets a tile at a time.
 
-ONNX has no fast way to add rows into an array, so each target gathers all its sources at once. The targets are sorted
-by which taps they have, which leaves few gaps in a tile. All of that depends on the pairs alone, so the layers that
-share a plan share those nodes.
+ONNX has no fast way to add rows into an array. So a tile computes a row for each of its pairs, and then each target
+gathers its own. The targets are sorted by how many pairs they have, which leaves few gaps in that gather. The tables
+depend on the pairs alone, so the layers that share a plan share those nodes.
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from sparsejax._core.edges import Edges
 from sparsejax.backends.onnx._graph import Graph, Value
 
-_MOST_ROWS, _LEAST_ROWS, _MOST_ENTRIES = 256, 8, 2**15  # of a tile
-_KEY_BITS = 62
+_MOST_ROWS, _LEAST_ROWS, _MOST_PAIRS = 2048, 8, 2**16  # of a tile
+_REGION_TILES = 4  # Targets are sorted only within a region, so that its sources stay in the cache.
 
 
 class Tile(NamedTuple):
-    """The last tile ends with rows whose results are dropped."""
+    """Its pairs are in order of tap. The last tile ends with targets whose results are dropped."""
 
     targets: Value  # [rows]
-    taps: Value  # [its taps], at least one
-    sources: Value  # [rows, its taps]; one past the last row where there is no pair
+    sources: Value  # [pairs]
+    tap_sizes: Value  # [taps]; how many pairs each has
+    table: Value  # [most pairs of a target, rows]; each target's pairs, counted from 1, and then zeros
+
+    def by_target(self, parts: list[Value], fill: float, channels: int) -> Value:
+        """From the parts of an array `[pairs, channels]` to `[most pairs of a target, rows, channels]`."""
+        gap = np.full((1, channels), fill, parts[0].dtype)
+        return self.table.graph.add("Concat", gap, *parts, axis=0)[self.table]
 
 
 def map_tiles(graph: Graph, edges: Any, channels: int, on_tile: Callable[[Tile], Value]) -> Value:
     """Puts each tile's `[rows, channels]` in its targets' rows, and zeros in the padding. `edges` holds values."""
     capacity = edges.target.capacity
-    size = min(max(_MOST_ENTRIES // edges.taps, _LEAST_ROWS), _MOST_ROWS, capacity)
+    size = min(max(_MOST_PAIRS // edges.taps, _LEAST_ROWS), _MOST_ROWS, capacity)
     active = edges.target.active.combined("Clip", 0, capacity).astype(np.int64).reshape(1)
     # Runtimes disagree on the shape of a stack of no tiles.
     count = (active + (size - 1)).combined("Max", size) // size
     taps, sources, targets = _pairs(graph, edges, active)
-    order = _by_taps(graph, edges, taps, targets, active)
+    regions = _up_to(graph, active) // (_REGION_TILES * size) * (edges.taps + 1)
+    keys = graph.add("ScatterElements", regions, targets, _ones(taps, np.int64), reduction="add")
+    order = graph.order(keys, active) if edges.taps > 1 else _up_to(graph, active)
     places = _scattered(graph, 0, count * size, order, _up_to(graph, active))
-    bounds, tile_taps, table = _table(graph, edges, size, count, taps, sources, _entries(places, targets))
+    tile_at = _tiles(graph, edges.taps, size, count, taps, sources, _entries(places, targets))
 
     rows = _entries(edges.target.rows, order)
     tile_rows = _scattered(graph, np.int32(0), count * size, _up_to(graph, active), rows).reshape(-1, size)
 
     def body(turn: Value) -> tuple[None, list[Value], list[Value]]:
-        own = slice(bounds[:-1].reshape(-1, 1)[turn], bounds[1:].reshape(-1, 1)[turn])
-        tile = Tile(tile_rows[turn].shaped(size), tile_taps[own], table[own].reshape(size, -1))
-        return None, [], [on_tile(tile)]
+        return None, [], [on_tile(Tile(tile_rows[turn].shaped(size), *tile_at(turn)))]
 
     results = graph.loop(body, graph.add("Squeeze", count))[1][0].reshape(-1, channels)
     origins = _scattered(graph, -1, [capacity], rows, _up_to(graph, active))
-    return with_last_row(results, 0)[origins]
-
-
-def with_last_row(rows: Value, fill: float) -> Value:
-    return rows.graph.add("Pad", rows, [0, 0, 1, 0], np.array(fill, rows.dtype))
+    return graph.add("Pad", results, [0, 0, 1, 0])[origins]
 
 
 def _pairs(graph: Graph, edges: Any, active: Value) -> tuple[Value, Value, Value]:
@@ -69,41 +68,48 @@ def _pairs(graph: Graph, edges: Any, active: Value) -> tuple[Value, Value, Value
     return graph.add("CumSum", marks[:-1], 0), _entries(edges.source.rows, sources), targets
 
 
-def _by_taps(graph: Graph, edges: Edges, taps: Value, targets: Value, active: Value) -> Value:
-    """The active slots, in the Gray-code order of a word that has a bit for each of their taps."""
-    if edges.taps == 1:
-        return _up_to(graph, active)
-    words = _scattered(graph, 0, active, targets, _entries(graph.call(_tap_bits, edges.tap_starts), taps), "add")
-    for shift in (1, 2, 4, 8, 16, 32):
-        if shift < edges.taps:
-            words = words.combined("BitwiseXor", words // (1 << shift))
-    return graph.order(words, active)
+def _tiles(
+    graph: Graph, window: int, size: int, count: Value, taps: Value, sources: Value, places: Value
+) -> Callable[[Value], tuple[Value, Value, Value]]:
+    """From each pair's tap, source and place among the sorted targets, to what gives a tile's last three fields."""
+    add, tiles = graph.add, places // size
+    rows = places - tiles * size
+    spots = (tiles * window + taps) * size + rows
+    present = _scattered(graph, np.int32(0), count * (window * size), spots, _ones(spots, np.int32))
+
+    # The pairs in order of tile, tap and target.
+    totals = add("CumSum", present, 0)
+    numbers = _entries(totals, spots).astype(np.int64)
+    tap_ends = _every(totals, size).astype(np.int64)
+    tap_sizes = (tap_ends - _after_zero(tap_ends)[:-1]).reshape(-1, window)
+    pair_bounds = _after_zero(_every(tap_ends, window))
+    listed = _scattered(graph, np.int32(0), pair_bounds[-1:], numbers - 1, sources)
+
+    # The tiles' tables, one below the other.
+    ranks = add("CumSum", present.reshape(-1, window, size), 1)
+    heights = add("ReduceMax", add("Gather", ranks, window - 1, axis=1), [1], keepdims=0).combined("Max", 1)
+    table_bounds = _after_zero(add("CumSum", heights.astype(np.int64), 0))
+    lines = _entries(table_bounds, tiles) + _entries(ranks.reshape(-1), spots).astype(np.int64) - 1
+    own_numbers = numbers - _entries(pair_bounds, tiles)
+    tables = _scattered(graph, 0, table_bounds[-1:] * size, lines * size + rows, own_numbers).reshape(-1, size)
+
+    def run(bounds: Value, turn: Value) -> slice:
+        return slice(bounds[:-1].reshape(-1, 1)[turn], bounds[1:].reshape(-1, 1)[turn])
+
+    return lambda turn: (listed[run(pair_bounds, turn)], tap_sizes[turn], tables[run(table_bounds, turn)])
 
 
-def _tap_bits(tap_starts: jax.Array) -> jax.Array:
-    """The rarer a tap, the higher its bit. Where taps must share one, carries only make the order less good."""
-    taps = len(tap_starts) - 1
-    bits = 1 << (np.arange(taps, dtype=np.int64) * min(taps, _KEY_BITS - (taps // _KEY_BITS).bit_length()) // taps)
-    return jnp.zeros(taps, np.int64).at[jnp.argsort(-jnp.diff(tap_starts))].set(bits)
+def _every(vector: Value, step: int) -> Value:
+    """The last entry of each `step`."""
+    return vector.graph.add("Gather", vector.reshape(-1, step), step - 1, axis=1)
 
 
-def _table(
-    graph: Graph, edges: Edges, size: int, count: Value, taps: Value, sources: Value, places: Value
-) -> tuple[Value, Value, Value]:
-    """Where each tile starts `[count + 1]` in a list of all the tiles' taps, that list, and `size` sources for each."""
-    tiles = places // size
-    cells = tiles * edges.taps + taps
-    used = _scattered(graph, 0, count * edges.taps, cells, cells * 0 + 1)
-    used = used.reshape(-1, edges.taps)
-    unused = graph.add("ReduceSum", used, [1]).combined("Equal", 0).astype(np.int64)
-    used += unused * (np.arange(edges.taps) == 0)
-    widths = graph.add("ReduceSum", used, [1], keepdims=0)
-    bounds = graph.add("Pad", graph.add("CumSum", widths, 0), [1, 0])
-    columns = _entries(graph.add("CumSum", used, 1, exclusive=1).reshape(-1), cells)
-    spots = _entries(bounds, tiles) * size + (places - tiles * size) * _entries(widths, tiles) + columns
-    table = _scattered(graph, np.int32(edges.source.capacity), bounds[-1:] * size, spots, sources)
-    tile_taps = graph.add("NonZero", used)[1:].reshape(-1)
-    return bounds, tile_taps, table.reshape(-1, size)
+def _after_zero(vector: Value) -> Value:
+    return vector.graph.add("Pad", vector, [1, 0])
+
+
+def _ones(like: Value, dtype: type) -> Value:
+    return like.graph.add("Expand", np.ones((), dtype), like.graph.add("Shape", like))
 
 
 def _up_to(graph: Graph, count: Value) -> Value:

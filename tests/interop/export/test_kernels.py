@@ -1,9 +1,12 @@
 """The ONNX table's kernels, against their definitions and on clouds that fill many tiles."""
 
 import functools
+import json
+from pathlib import Path
 
 import jax
 import numpy as np
+import onnxruntime
 import pytest
 
 import sparsejax as sj
@@ -11,7 +14,7 @@ from sparsejax import interop
 from sparsejax._kernels.kernel import KERNELS
 from sparsejax.backends import reference
 from sparsejax.backends._settings import Settings
-from sparsejax.backends.onnx import BACKEND
+from sparsejax.backends.onnx import BACKEND, _tiles
 from support import oracle
 from support.exporting import assert_same, check_against_jax, exported, graphs_of
 from support.oracle import assert_close, assert_equal, normal, random_sites
@@ -26,6 +29,11 @@ PLANS = {
     "inverse": lambda grid: sj.conv_plan(grid, 2, stride=2).inverse(),
     "large stride": lambda grid: sj.conv_plan(grid, 4, stride=4),
 }
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    monkeypatch.setattr(_tiles, "_MOST_ROWS", 60)
 
 
 @pytest.mark.parametrize("name", TRANSLATED)
@@ -51,6 +59,7 @@ def plan_of(kind, coords, batch, mask):
     return PLANS[kind](sj.make_grid(coords, batch, batch_size=2, mask=mask))
 
 
+@pytest.mark.usefixtures("small_tiles")
 @pytest.mark.parametrize("kind", PLANS)
 def test_convolutions_and_pools(rng, kind):
     cases, planned = list(clouds(rng)), jax.jit(functools.partial(plan_of, kind))
@@ -127,3 +136,23 @@ def test_layers_share_the_work_on_their_plan():
         return sum(node.op_type == "TopK" for graph in graphs_of(file.graph) for node in graph.node)
 
     assert sorts(3) == sorts(1) > 0
+
+
+@pytest.mark.usefixtures("small_tiles")
+def test_no_array_has_a_row_for_each_pair(rng, tmp_path):
+    """The block is solid, so most rows have all 27 pairs."""
+    coords, features = np.int32(np.argwhere(np.ones((12, 12, 12)))), normal(rng, 12**3, 64)
+
+    def layers(features, kernel, coords):
+        plan = sj.submanifold_plan(sj.make_grid(coords), 3)
+        return sj.max_pool(sj.conv(features, kernel, plan), plan)
+
+    inputs = {"features": features, "kernel": normal(rng, 3, 3, 3, 64, 64), "coords": coords}
+    options = onnxruntime.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+    session = onnxruntime.InferenceSession(interop.export_onnx(layers, *inputs.values()).SerializeToString(), options)
+    session.run(None, inputs)
+    sizes = [
+        int(event["args"].get("output_size", 0)) for event in json.loads(Path(session.end_profiling()).read_text())
+    ]
+    assert features.nbytes <= max(sizes) < 2 * features.nbytes
