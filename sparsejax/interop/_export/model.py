@@ -11,6 +11,7 @@ import onnx
 from sparsejax import __version__
 from sparsejax._core.jax_compat import Program
 from sparsejax.backends.onnx._graph import OPSET, Graph, Value
+from sparsejax.interop._export.guard import guarded
 from sparsejax.interop._export.refusal import Refused
 from sparsejax.interop._export.translator import Translator
 
@@ -31,7 +32,7 @@ def model_of(function: Callable[..., Any], examples: Sequence[Any]) -> onnx.Mode
     names = _distinct([name for name, _ in arguments] + _output_names(results))
     inputs = [Value(graph, name, each.dtype, each.shape) for name, each in zip(names, types, strict=False)]
     try:
-        outputs = translator.run(graph, Program.of(traced).pruned(), inputs)
+        outputs = guarded(graph, inputs, translator.run(graph, Program.of(traced).pruned(), inputs))
     except Refused as refusal:
         raise ValueError(f"export_onnx cannot export {refusal}") from refusal.__cause__
     model = onnx.helper.make_model(

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 
 import sparsejax as sj
 from sparsejax import interop, nn
@@ -128,3 +130,14 @@ def test_exporting_does_not_load_onnxruntime():
     code = "import sys, jax.numpy as jnp; from sparsejax import interop; interop.export_onnx(jnp.sin, jnp.ones(1))"
     loaded = subprocess.check_output([sys.executable, "-c", f"{code}; print(*sys.modules)"], text=True).split()
     assert "jax2onnx" in loaded and "onnxruntime" not in loaded
+
+
+def test_a_runtime_that_narrows_int64_fails():
+    class Mul(OpRun):
+        def _run(self, a, b):
+            return ((a * b).astype(np.int32).astype(a.dtype),)
+
+    file = interop.export_onnx(lambda x: -x, X)
+    assert_same(ReferenceEvaluator(file).run(None, {"x": X}), -X)
+    with pytest.raises(ValueError, match="cannot reshape"):
+        ReferenceEvaluator(file, new_ops=[Mul]).run(None, {"x": X})
