@@ -19,6 +19,7 @@ import numpy as np
 import sparsejax as sj
 from benchmarks.attention import attention
 from benchmarks.clouds import load_clouds
+from benchmarks.exported import exported
 from benchmarks.host import host
 from benchmarks.instruction_sets import instruction_sets
 from benchmarks.int8 import int8
@@ -181,7 +182,7 @@ SUITES = {
 # Only these run on the shuffled clouds too.
 ROW_ORDER_SUITES = ("layers", "plans")
 # These take the folder of scans, and not each cloud's voxels.
-SCAN_SUITES = {suite.__name__: suite for suite in (second, models, attention, points, host)}
+SCAN_SUITES = {suite.__name__: suite for suite in (second, models, attention, points, host, exported)}
 
 
 def draw_chart(speedups: dict[str, float], path: Path) -> None:
