@@ -27,7 +27,7 @@ from sparsejax.interop._export.refusal import Refused
 TRUSTED = frozenset(
     """
     abs acos acosh add add_any and asin asinh atan atanh broadcast_in_dim cbrt ceil clamp concatenate
-    conv_general_dilated copy cos cosh cumsum device_put dot_general eq erf erfc exp exp2 floor ge gt integer_pow iota
+    conv_general_dilated copy cos cosh cumsum device_put eq erf erfc exp exp2 floor ge gt integer_pow iota
     is_finite le log logistic lt max min mul ne neg not optimization_barrier or pad pow reduce_and reduce_or reduce_prod
     reduce_sum reshape rev round rsqrt select_n sign sin sinh slice split sqrt square squeeze stop_gradient sub tan tanh
     transpose xor

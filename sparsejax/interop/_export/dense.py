@@ -35,13 +35,14 @@ def _reshape(
     return operand.transpose(dimensions).reshape(new_sizes)
 
 
-def _integer_dot(
+def _dot(
     left: jax.Array, right: jax.Array, *, dimension_numbers: Any, preferred_element_type: Any, **_: object
 ) -> jax.Array:
-    """The converter writes `Gemm`, which onnxruntime has only for floats."""
+    """The converter forgets to transpose the left one of two matrices, and its `Gemm` does not run on integers."""
     dtype = preferred_element_type or left.dtype
-    if not jnp.issubdtype(dtype, jnp.integer):
-        raise Declined
+    if not (left.size and right.size):
+        result = jax.eval_shape(lambda: lax.dot_general(left, right, dimension_numbers))
+        return jnp.zeros(result.shape, dtype)
 
     def as_matrices(array: jax.Array, summed: Sequence[int], batch: Sequence[int]) -> tuple[jax.Array, list[int]]:
         """`[batch, free, summed]`, and the sizes of the free axes."""
@@ -78,9 +79,9 @@ def _convolution(
     batch_group_count: int,
     **_: object,
 ) -> jax.Array:
-    """On three axes, with negative padding, or both transposed and strided."""
-    is_plain = image.ndim <= 4 and np.min(padding) >= 0 and 1 in (max(window_strides), max(lhs_dilation))
-    if is_plain or batch_group_count > 1:
+    """The converter lacks three axes and negative padding. It gets the transposed ones that it can do with no zeros."""
+    is_plainly_transposed = max(lhs_dilation) > max(window_strides) == 1 and image.ndim <= 4 and np.min(padding) >= 0
+    if is_plainly_transposed or batch_group_count > 1:
         raise Declined
     spaces = [(*ends, step - 1) for ends, step in zip(padding, lhs_dilation, strict=True)]
     image = lax.pad(image.transpose(dimension_numbers.lhs_spec), np.zeros((), image.dtype), [(0, 0, 0)] * 2 + spaces)
@@ -120,7 +121,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "reshape": _reshape,
     "pad": _pad,
     "conv_general_dilated": _convolution,
-    "dot_general": _integer_dot,
+    "dot_general": _dot,
     "reduce_window_sum": functools.partial(_pool, lax.add),
     "reduce_window_max": functools.partial(_pool, lax.max),
     "reduce_window_min": functools.partial(_pool, lax.min),

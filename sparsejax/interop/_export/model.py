@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 import onnx
+from flax.errors import TraceContextError
 
 from sparsejax import __version__
 from sparsejax._core.jax_compat import Program
@@ -22,9 +23,11 @@ def model_of(function: Callable[..., Any], examples: Sequence[Any]) -> onnx.Mode
     arguments = _named_arguments(function, examples)
     types = [_input_type(name, leaf) for name, leaf in arguments]
     # A new function, since JAX would reuse an earlier trace of this one, with the weights that it had then.
-    traced, results = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(
-        *jax.tree.unflatten(jax.tree.structure(tuple(examples)), types)
-    )
+    trace = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)
+    try:
+        traced, results = trace(*jax.tree.unflatten(jax.tree.structure(tuple(examples)), types))
+    except TraceContextError as error:
+        raise ValueError("function must not write to a model: call `model.eval()`, and use no `nnx.jit`") from error
     if not traced.out_avals:
         raise ValueError(f"function must return at least one array; got {results!r}")
     translator = Translator()

@@ -160,10 +160,13 @@ def _integer_product(operand: jax.Array, *, axes: Sequence[int], **_: object) ->
     return operand
 
 
+def _only_of_bools(name: str, operand: jax.Array, **_: object) -> jax.Array:
+    """The converter would take integers for truth values."""
+    raise Declined if operand.dtype == bool else Refused(f"`{name}` on the bits of {operand.dtype}")
+
+
 def _reduce_extreme(op_type: str, operand: jax.Array, *, axes: Sequence[int], **_: object) -> jax.Array:
     """The operator may pass over a NaN."""
-    if not axes:
-        return operand
     shape = tuple(size for axis, size in enumerate(operand.shape) if axis not in axes)
     result = node(op_type, shape, operand.dtype, operand, np.array(axes, np.int64), keepdims=0)
     return jnp.where(jnp.isnan(operand).any(axes), np.nan, result) if _is_float(operand) else result
@@ -187,6 +190,7 @@ def _running(combine: Callable[..., jax.Array], operand: jax.Array, *, axis: int
 
 
 REWRITES: dict[str, Callable[..., Any]] = {
+    "name": lambda operand, **_: operand,  # for `jax.checkpoint`
     "convert_element_type": _convert,
     "bitcast_convert_type": _bitcast,
     "shift_left": functools.partial(_shift, "LEFT"),
@@ -201,6 +205,8 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "one_minus_square": lambda operand: (1 + operand) * (1 - operand),
     "atan2": _atan2,
     "round": _round,
+    "reduce_and": functools.partial(_only_of_bools, "reduce_and"),
+    "reduce_or": functools.partial(_only_of_bools, "reduce_or"),
     "reduce_sum": _integer_sum,
     "reduce_prod": _integer_product,
     "reduce_max": functools.partial(_reduce_extreme, "ReduceMax"),

@@ -57,6 +57,8 @@ class Translator:
         types = [each.aval for each in equation.outvars]
         if types and not any(each.size for each in types):
             return [graph.constant(np.zeros(each.shape, each.dtype)) for each in types]
+        if name.startswith("reduce_") and parameters.get("axes") == ():
+            return operands  # in ONNX, no axes means all
         if equation.primitive is NODES:
             return parameters["build"](graph, *operands)
         if name in control_flow.WRITERS:

@@ -81,6 +81,7 @@ def test_vmap_and_gradients(rng):
         (lambda x: jax.pure_callback(np.sin, x, x), "`pure_callback`"),
         (lambda x: jax.random.normal(jax.random.key(x[0].astype(int))), "`random_seed`"),
         (lambda x: jnp.fft.fft(x).real, "complex64"),
+        (lambda x: jax.lax.reduce_or(x.astype(int), [0]), "`reduce_or` on the bits of int32"),
         (jax.lax.digamma, "`digamma`"),
         (lambda x: x.at[0].apply(jnp.sin), "`scatter` with a function"),
         (lambda x: jax.lax.bitcast_convert_type(x, np.int8), "`bitcast_convert_type` from float32 to int8"),
@@ -110,6 +111,12 @@ def test_what_cannot_be_exported_is_named(function, named):
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
         interop.export_onnx(*arguments)
+
+
+def test_a_model_in_training_mode_is_refused():
+    norm = nn.BatchNorm(1, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match=r"call `model.eval\(\)`"):
+        interop.export_onnx(lambda x: norm(sj.sparse_tensor(x[:, None], column([0, 1, 5]))).features, X)
 
 
 @pytest.mark.parametrize("version", [(0, 10, 1), (0, 12, 2)])

@@ -1,11 +1,14 @@
 """What users write around the layers gives JAX's numbers, also at the ends of each dtype's range."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 from support.exporting import assert_same, check_against_jax, exported
 from support.oracle import normal
@@ -113,6 +116,34 @@ def test_shapes(rng):
     functions += [lambda x: jnp.cumsum(x, 1), lambda x: lax.cumsum(x, 1, reverse=True), lambda x: x.var((0, 2))]
     functions += [lambda x: lax.cummin(x, 2, reverse=True), nnx.softmax, nnx.log_softmax, jnp.linalg.norm]
     check_each(functions, normal(rng, 5, 4, 3))
+
+
+def test_equal_sizes_hide_no_wrong_axis(rng):
+    products = ["ab,ac->bc", "ab,ca->bc", "ab,bc->ac", "ab,cb->ac", "ab,ab->a", "ab,ba->", "ab,cd->acbd", "ab,cb->bca"]
+    functions = [lambda x, each=each: jnp.einsum(each, x[0, 0], x[1, 1]) for each in products]
+    functions += [lambda x: jnp.einsum("abcd,cead->cabe", x, -x), lambda x: x[0, 0, 0] @ x[1], lambda x: x @ x[0, 0, 0]]
+    for layout in itertools.product(("NCHW", "NHWC"), ("OIHW", "HWIO"), ("NCHW", "NHWC")):
+        for spread in ((1, 1), (2, 1)):
+            window = (1, 1), [(1, 0), (2, 1)], spread, None, layout
+            functions += [lambda x, window=window: lax.conv_general_dilated(x, x[::-1], *window)]
+    functions += [lambda x: lax.conv_general_dilated(x, x[::-1], (1, 2), "SAME", None, None, ("WCHN", "IOWH", "CNWH"))]
+    functions += [
+        lambda x: lax.broadcast_in_dim(x[0, 0], x.shape, (0, 2)),
+        lambda x: lax.slice(x, (0, 1, 0, 1), x.shape, (2, 1, 3, 2)),
+    ]
+    functions += [lambda x: x + lax.broadcasted_iota(x.dtype, x.shape, 2), lambda x: lax.rev(x, (0, 2))]
+    functions += [
+        lambda x: lax.select_n(jnp.abs(x).astype(int) % 3, x, -x, x.T),
+        lambda x: lax.pow(x, x.astype(int) % 3),
+    ]
+    functions += [
+        lambda x: x.prod((1, 3)),
+        lambda x: (x > 0).all((0, 2)),
+        lambda x: jax.image.resize(x[0, 0], (3, 5), "linear"),
+    ]
+    functions += [lambda x: lax.reduce_sum(x, ()), lambda x: lax.reduce_max(x, ()), lambda x: lax.reduce_or(x > 0, ())]
+    functions += [lambda x: checkpoint_name(x, "kept")]
+    check_each(functions, np.round(3 * normal(rng, 3, 3, 3, 3)))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.int8])
