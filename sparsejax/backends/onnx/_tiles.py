@@ -17,7 +17,7 @@ _REGION_TILES = 4  # Targets are sorted only within a region, so that its source
 
 
 class Tile(NamedTuple):
-    """Its pairs are in order of tap. The last tile ends with targets whose results are dropped."""
+    """Its pairs are in order of tap. The results of targets that are padding are dropped."""
 
     targets: Value  # [rows]
     sources: Value  # [pairs]
@@ -34,48 +34,51 @@ def map_tiles(graph: Graph, edges: Any, channels: int, on_tile: Callable[[Tile],
     """Puts each tile's `[rows, channels]` in its targets' rows, and zeros in the padding. `edges` holds values."""
     capacity = edges.target.capacity
     size = min(max(_MOST_PAIRS // edges.taps, _LEAST_ROWS), _MOST_ROWS, capacity)
-    active = edges.target.active.combined("Clip", 0, capacity).astype(np.int64).reshape(1)
-    # Runtimes disagree on the shape of a stack of no tiles.
-    count = (active + (size - 1)).combined("Max", size) // size
-    taps, sources, targets = _pairs(graph, edges, active)
-    regions = _up_to(graph, active) // (_REGION_TILES * size) * (edges.taps + 1)
-    keys = graph.add("ScatterElements", regions, targets, _ones(taps, np.int64), reduction="add")
-    order = graph.order(keys, active) if edges.taps > 1 else _up_to(graph, active)
-    places = _scattered(graph, 0, count * size, order, _up_to(graph, active))
+    count, region = -(-capacity // size), _REGION_TILES * size
+    taps, sources, targets = _pairs(graph, edges)
+    order = slots = _up_to(graph, capacity)
+    if edges.taps > 1:
+        keys = slots // region * (edges.taps + 1)
+        keys = graph.add("ScatterElements", keys, targets, _ones(taps, np.int64), reduction="add")
+        order = graph.order(keys, [capacity])
+    places = _scattered(graph, 0, [capacity], order, slots)
     tile_at = _tiles(graph, edges.taps, size, count, taps, sources, _entries(places, targets))
-
-    rows = _entries(edges.target.rows, order)
-    tile_rows = _scattered(graph, np.int32(0), count * size, _up_to(graph, active), rows).reshape(-1, size)
+    tile_rows = graph.add("Pad", _entries(edges.target.rows, order), [0, count * size - capacity]).reshape(-1, size)
 
     def body(turn: Value) -> tuple[None, list[Value], list[Value]]:
         return None, [], [on_tile(Tile(tile_rows[turn].shaped(size), *tile_at(turn)))]
 
-    results = graph.loop(body, graph.add("Squeeze", count))[1][0].reshape(-1, channels)
-    origins = _scattered(graph, -1, [capacity], rows, _up_to(graph, active))
+    # Nothing above reads this, since each layer has its own: a fault may revive a row.
+    active = edges.target.active.combined("Clip", 0, capacity).astype(np.int64)
+    # Runtimes disagree on the shape of a stack of no tiles.
+    turns = ((active + (region - 1)) // region * _REGION_TILES).combined("Clip", 1, count)
+    results = graph.loop(body, turns)[1][0].reshape(-1, channels)
+    origins = _scattered(graph, -1, [capacity], edges.target.rows[: active.reshape(1)], places[: active.reshape(1)])
     return graph.add("Pad", results, [0, 0, 1, 0])[origins]
 
 
-def _pairs(graph: Graph, edges: Any, active: Value) -> tuple[Value, Value, Value]:
+def _pairs(graph: Graph, edges: Any) -> tuple[Value, Value, Value]:
     """Each pair's tap, source row and target slot. They are in range even if the plan is faulty."""
     if edges.centre is not None and edges.taps == 1:  # each row is its own pair, so the search is left out
-        slots = _up_to(graph, active)
-        return slots * 0, edges.source.rows[:active], slots
+        slots = _up_to(graph, edges.target.capacity)
+        return slots * 0, edges.source.rows, slots
     ends = edges.tap_starts[1:].combined("Clip", 0, edges.capacity).astype(np.int64)
-    count = ends[-1:] * active.combined("Min", 1)
+    count = ends[-1:]
     marks = _scattered(graph, 0, count + 1, ends.combined("Min", count), np.ones(edges.taps, np.int64), "add")
-    sources = edges.source.slots[:count].combined("Clip", 0, edges.source.capacity - 1)
-    targets = edges.target.slots[:count].combined("Clip", 0, graph.add("Squeeze", (active - 1).astype(np.int32)))
+    sources, targets = (
+        side.slots[:count].combined("Clip", 0, side.capacity - 1) for side in (edges.source, edges.target)
+    )
     return graph.add("CumSum", marks[:-1], 0), _entries(edges.source.rows, sources), targets
 
 
 def _tiles(
-    graph: Graph, window: int, size: int, count: Value, taps: Value, sources: Value, places: Value
+    graph: Graph, window: int, size: int, count: int, taps: Value, sources: Value, places: Value
 ) -> Callable[[Value], tuple[Value, Value, Value]]:
     """From each pair's tap, source and place among the sorted targets, to what gives a tile's last three fields."""
     add, tiles = graph.add, places // size
     rows = places - tiles * size
     spots = (tiles * window + taps) * size + rows
-    present = _scattered(graph, np.int32(0), count * (window * size), spots, _ones(spots, np.int32))
+    present = _scattered(graph, np.int32(0), [count * window * size], spots, _ones(spots, np.int32))
 
     # The pairs in order of tile, tap and target.
     totals = add("CumSum", present, 0)
@@ -112,8 +115,8 @@ def _ones(like: Value, dtype: type) -> Value:
     return like.graph.add("Expand", np.ones((), dtype), like.graph.add("Shape", like))
 
 
-def _up_to(graph: Graph, count: Value) -> Value:
-    return graph.add("Range", 0, graph.add("Squeeze", count), 1)
+def _up_to(graph: Graph, count: int) -> Value:
+    return graph.add("Range", 0, count, 1)
 
 
 def _entries(vector: Value, places: Value) -> Value:

@@ -8,9 +8,10 @@ import jax
 import numpy as np
 import onnxruntime
 import pytest
+from flax import nnx
 
 import sparsejax as sj
-from sparsejax import interop
+from sparsejax import interop, nn
 from sparsejax._kernels.kernel import KERNELS
 from sparsejax.backends import reference
 from sparsejax.backends._settings import Settings
@@ -125,12 +126,14 @@ def test_attention_in_patches(rng, size):
 
 
 def test_layers_share_the_work_on_their_plan():
+    stack = [nn.SubMConv1d(1, 1, indice_key="shared", rngs=nnx.Rngs(seed)) for seed in range(3)]
+
     def sorts(layers):
         def run(features, coords):
-            plan = sj.submanifold_plan(sj.make_grid(coords), 3)
-            for layer in range(layers):
-                features = sj.conv(features, np.full((3, 1, 1), layer, "f"), plan)
-            return features
+            x, other = sj.sparse_tensor(features, coords), sj.sparse_tensor(features, abs(coords))
+            for layer in stack[:layers]:
+                x = layer(x) + other  # which may add a fault to the grid
+            return x.features
 
         file = interop.export_onnx(run, np.zeros((9, 1), "f"), np.zeros((9, 1), np.int32))
         return sum(node.op_type == "TopK" for graph in graphs_of(file.graph) for node in graph.node)
