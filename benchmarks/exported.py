@@ -1,5 +1,6 @@
 """The U-Nets as ONNX files, from coordinates to logits."""
 
+import functools
 import json
 import os
 import tempfile
@@ -38,17 +39,16 @@ def exported(folder: Path | None) -> Figures:
         ours, native = in_onnxruntime(file, inputs), from_coordinates(model, features, coords)
         padded = in_onnxruntime(*export(roomy, features, coords, _SPARE * len(coords)))
         peer = spconv_peer.Peer().unet(model, coords, features)
-        verify([ours(), padded()[: len(coords)], native()], [spconv_peer.on_one_thread(peer)] * 3)
-        times = take_turns(ours, padded, native, peer, rounds=5)
-        print("  seconds: onnxruntime {:.2f}, with spare rows {:.2f}, native {:.2f}, spconv {:.2f}".format(*times))
-        yield "exported U-Net in onnxruntime: speed over spconv", network, times[3] / times[0]
-        yield "exported U-Net in onnxruntime: time over native", network, times[0] / times[2]
-        yield "exported U-Net with twice every capacity: time over an exact fit", network, times[1] / times[0]
-        yield (
-            "exported U-Net: bytes of the largest array for each voxel",
-            network,
-            largest_array(file, inputs) / len(coords),
-        )
+        alone = in_onnxruntime(file, inputs, threads=1), functools.partial(spconv_peer.on_one_thread, peer)
+        verify([ours(), padded()[: len(coords)], native()], [alone[1]()] * 3)
+        times = take_turns(ours, peer, native, padded, *alone, rounds=5, patience=60)
+        print("  seconds: onnxruntime {:.2f}, spconv {:.2f}, native {:.2f}".format(*times))
+        yield "exported U-Net: speed over spconv", network, times[1] / times[0]
+        yield "exported U-Net: speed over spconv, both on one thread", network, times[5] / times[4]
+        yield "exported U-Net: time over native", network, times[0] / times[2]
+        yield "exported U-Net with twice every capacity: time over an exact fit", network, times[3] / times[0]
+        widest = largest_array(file, inputs) / (4 * len(coords))
+        yield "exported U-Net: largest array, in floats for each voxel", network, widest
 
 
 def export(model: Any, features: np.ndarray, coords: np.ndarray, capacity: int) -> tuple[bytes, dict[str, np.ndarray]]:
@@ -63,10 +63,13 @@ def export(model: Any, features: np.ndarray, coords: np.ndarray, capacity: int) 
     return interop.export_onnx(logits, *inputs.values()).SerializeToString(), inputs
 
 
-def in_onnxruntime(file: bytes, inputs: dict[str, np.ndarray]) -> Callable[[], np.ndarray]:
+def in_onnxruntime(file: bytes, inputs: dict[str, np.ndarray], threads: int = 0) -> Callable[[], np.ndarray]:
+    """With 0 `threads`, it takes one for each core."""
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(file)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(file, options)
     return lambda: session.run(None, inputs)[0]
 
 

@@ -17,12 +17,12 @@ T = TypeVar("T")
 PATIENCE = 10  # seconds, after which two rounds will do
 
 
-def take_turns(*sides: Callable[[], Any], rounds: int = 7) -> list[float]:
+def take_turns(*sides: Callable[[], Any], rounds: int = 7, patience: float = PATIENCE) -> list[float]:
     """Each side's least time in seconds. The sides alternate, so that a slow spell costs them all."""
     for side in sides:
         jax.block_until_ready(side())  # compiles
     best = [float("inf")] * len(sides)
-    enough = time.perf_counter() + PATIENCE
+    enough = time.perf_counter() + patience
     for done in range(rounds):
         if done >= 2 and time.perf_counter() > enough:
             break
