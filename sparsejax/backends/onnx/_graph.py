@@ -96,6 +96,7 @@ class Graph:
         self._scopes: list[list[_Node]] = [[]]  # the main graph, then the subgraphs being built
         self._constants: dict[str, np.ndarray] = {}
         self._known: dict[Hashable, list[Value]] = {}
+        self._before_expand: dict[str, Value] = {}
 
     def call(self, function: Callable[..., Any], *operands: Any) -> Any:
         """Adds the nodes of a JAX function. The operands are pytrees of values with stated shapes."""
@@ -132,8 +133,14 @@ class Graph:
             depth = max(each.depth for each in given)
             self._scopes[depth].append(_Node(node, frozenset(names)))
             self._known[key] = [Value(self, name, given[0].dtype, None, depth) for name in made]
+            if op_type == "Expand":
+                self._before_expand[made[0]] = self.unexpanded(given[0])
         dtype = np.dtype(_RESULT_DTYPES.get(op_type, given[op_type == "Where"].dtype))
         return [dataclasses.replace(each, dtype=dtype) for each in self._known[key]]
+
+    def unexpanded(self, value: Value) -> Value:
+        """What the value is a broadcast of, or else itself."""
+        return self._before_expand.get(value.name, value)
 
     def split(self, rows: Value, sizes: Operand, parts: int) -> list[Value]:
         """Along the first axis, by the int64 `sizes [parts]`."""

@@ -1,4 +1,4 @@
-"""Shapes, products and windows of dense arrays, in the forms that the converter lacks."""
+"""Shapes, products and windows of dense arrays, in the forms that the converter lacks, gets wrong or makes slow."""
 
 import functools
 import math
@@ -11,7 +11,8 @@ import numpy as np
 from jax import lax
 
 from sparsejax.backends._backend import Declined
-from sparsejax.backends.onnx._nodes import node
+from sparsejax.backends.onnx._graph import Graph, Value
+from sparsejax.backends.onnx._nodes import node, nodes
 
 
 def _stack(*operands: jax.Array, axis: int) -> jax.Array:
@@ -33,6 +34,20 @@ def _reshape(
     if dimensions is None:
         raise Declined
     return operand.transpose(dimensions).reshape(new_sizes)
+
+
+def _select(which: jax.Array, *cases: jax.Array) -> jax.Array:
+    """`Where` is over twice as fast on a mask of rows as on its broadcast, which is what JAX gives it."""
+    if which.dtype != bool or len(cases) != 2:
+        raise Declined
+
+    def build(graph: Graph, *operands: Value) -> Value:
+        narrow = list(map(graph.unexpanded, operands))
+        chosen, shape = graph.add("Where", *narrow), cases[0].shape
+        is_whole = any(each is given and each.shape == shape for each, given in zip(narrow, operands, strict=True))
+        return chosen if is_whole else graph.add("Expand", chosen, np.array(shape, np.int64))
+
+    return nodes(build, cases[0], which, *cases[::-1])
 
 
 def _dot(
@@ -121,6 +136,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "reshape": _reshape,
     "pad": _pad,
     "conv_general_dilated": _convolution,
+    "select_n": _select,
     "dot_general": _dot,
     "reduce_window_sum": functools.partial(_pool, lax.add),
     "reduce_window_max": functools.partial(_pool, lax.max),
