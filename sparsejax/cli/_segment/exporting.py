@@ -6,15 +6,14 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 import sparsejax as sj
-from sparsejax import interop, nn
+from sparsejax import interop
 from sparsejax.cli._segment.classes import Merger
 from sparsejax.cli._segment.errors import Refusal
 from sparsejax.cli._segment.files.drafts import whole_file
 from sparsejax.cli._segment.files.scan import NO_CODE
-from sparsejax.cli._segment.network import Segmenter
+from sparsejax.cli._segment.network import Segmenter, with_room
 from sparsejax.cli._segment.voxels import INTENSITY_LIMIT, point_features
 
 _FARTHEST = 2**17  # voxels from 0; beyond, float32 is coarser than 1/64 of one
@@ -29,8 +28,7 @@ def check_exporter() -> None:
 
 def save_onnx(path: Path, model: Segmenter, merger: Merger, capacity: int) -> None:
     """For clouds of up to `capacity` points."""
-    # A file cannot grow a layer, so each has as many rows as its input.
-    model = nn.set_capacities(nnx.clone(model), dict.fromkeys(nn.get_capacities(model), 1.0))
+    model = with_room(model)
 
     def classify(
         points: jax.Array, intensity: jax.Array, return_number: jax.Array, returns: jax.Array, mask: jax.Array

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 import sparsejax as sj
-from sparsejax import models
+from sparsejax import models, nn
 from sparsejax.cli._segment.voxels import POINT_FEATURES
 
 # A voxel is told its height above the lowest one in a square: the square's side and a typical height, in voxels.
@@ -64,6 +64,11 @@ class Segmenter(nnx.Module):
         spread = jnp.sqrt(jnp.maximum(square - level**2, 0) + 1e-3)
         features = [jnp.ones_like(level), x.features[:, :3], 2 * spread, x.features[:, 4:], *_above_floors(x, level)]
         return self.unet(x.with_features(jnp.concatenate(features, 1)))
+
+
+def with_room(model: Segmenter) -> Segmenter:
+    """A copy that cannot overflow, for where nothing grows a layer: each has as many rows as its input."""
+    return nn.set_capacities(nnx.clone(model), dict.fromkeys(nn.get_capacities(model), 1.0))
 
 
 def _above_floors(x: sj.SparseTensor, level: jax.Array) -> list[jax.Array]:

@@ -17,7 +17,7 @@ from sparsejax.cli._segment.ahead import one_ahead
 from sparsejax.cli._segment.crops import WINDOWS, Crops
 from sparsejax.cli._segment.errors import Refusal
 from sparsejax.cli._segment.files.scan import Scan, chunks
-from sparsejax.cli._segment.network import Batch, Head, Segmenter, as_tensor
+from sparsejax.cli._segment.network import Batch, Head, Segmenter, as_tensor, with_room
 from sparsejax.cli._segment.tiling import MARGIN, Tile, tiles
 from sparsejax.cli._segment.voxels import POINT_FEATURES, Cloud, Voxels, joined, point_features, voxelise
 
@@ -57,10 +57,8 @@ class Classifier(NamedTuple):
             raise Refusal("--int8", "the files have no points to calibrate on")
         crops = Crops([(cloud, np.zeros(len(cloud), np.int32)) for cloud in clouds], _PERIOD, seed)
         samples = [as_tensor(crops.batch(step), WINDOWS) for step in range(_CALIBRATION_BATCHES)]
-        # Calibration runs eagerly, where nothing grows a layer, so each gets as many rows as its input.
-        capacities = nn.get_capacities(self.model)
-        roomy = nn.set_capacities(nnx.clone(self.model), dict.fromkeys(capacities, 1.0))
-        return self._replace(model=nn.set_capacities(quant.quantize(roomy, samples, skip=["head"]), capacities))
+        small = quant.quantize(with_room(self.model), samples, skip=["head"])  # which runs it eagerly
+        return self._replace(model=nn.set_capacities(small, nn.get_capacities(self.model)))
 
 
 def predict(model: Segmenter, cloud: Cloud, capacity: int, merger: np.ndarray, quiet: bool = False) -> Prediction:
