@@ -57,7 +57,7 @@ class Rules:
 
     def roles(self, scan: Scan) -> Roles:
         def among(codes: set[int] | frozenset[int]) -> np.ndarray:
-            return translate(scan.codes, codes.__contains__, bool)
+            return np.isin(scan.codes, list(codes), kind="sort")
 
         def label(code: int) -> int:
             merged = self.class_of(code, scan.format)
