@@ -20,6 +20,10 @@ def _is_float(array: jax.Array) -> bool:
     return jnp.issubdtype(array.dtype, jnp.floating)
 
 
+def _is_negative(array: jax.Array) -> jax.Array:
+    return (array < 0) | (1 / array < 0)  # -0 too
+
+
 def _binary(op_type: str, left: jax.Array, right: jax.Array, **attributes: Any) -> jax.Array:
     return node(op_type, np.broadcast_shapes(left.shape, right.shape), left.dtype, left, right, **attributes)
 
@@ -73,7 +77,7 @@ def _bits_of_float(value: jax.Array) -> jax.Array:
         trial = jnp.minimum(exponent + step, _NOT_FINITE)
         exponent = jnp.where(size >= entries(jnp.asarray(_STEPS * 2**_FRACTION_BITS), trial), trial, exponent)
     bits = (exponent - 1) * 2**_FRACTION_BITS + (size / entries(jnp.asarray(_STEPS), exponent)).astype(np.int32)
-    return jnp.where((value < 0) | (1 / value < 0), bits | np.int32(-(2**31)), bits)
+    return jnp.where(_is_negative(value), bits | np.int32(-(2**31)), bits)
 
 
 def _unsigned(operand: jax.Array) -> jax.Array:
@@ -128,12 +132,9 @@ def _expm1(operand: jax.Array, **_: object) -> jax.Array:
 
 
 def _atan2(y: jax.Array, x: jax.Array) -> jax.Array:
-    def is_negative(array: jax.Array) -> jax.Array:
-        return (array < 0) | (1 / array < 0)  # -0 too
-
     slope = jnp.where(abs(y) == abs(x), (y != 0).astype(y.dtype), abs(y / x))  # not 0 / 0 or inf / inf
-    angle = jnp.where(is_negative(x), np.pi - jnp.arctan(slope), jnp.arctan(slope))
-    return jnp.where(is_negative(y), -angle, angle)
+    angle = jnp.where(_is_negative(x), np.pi - jnp.arctan(slope), jnp.arctan(slope))
+    return jnp.where(_is_negative(y), -angle, angle)
 
 
 def _round(operand: jax.Array, *, rounding_method: lax.RoundingMethod) -> jax.Array:
