@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from sparsejax._core.epilogue import Epilogue
 from sparsejax.backends._backend import Call, Declined
 from sparsejax.backends.onnx._graph import Graph, Value
 from sparsejax.backends.onnx._nodes import nodes
+from sparsejax.backends.onnx._rows import longer
 from sparsejax.backends.onnx._tiles import Tile, map_tiles
 
 
@@ -33,7 +35,7 @@ def conv(
     # A runtime multiplies constants once, as it loads the file.
     kernel = Epilogue(epilogue.fault, epilogue.scale).affine(kernel.astype(dtype))
     epilogue = dataclasses.replace(epilogue.with_fault_in_shift(kernel.shape[2], dtype), scale=None, dtype=None)
-    build, result = functools.partial(_conv, groups, dtype), jax.ShapeDtypeStruct(call.results.shape, dtype)
+    build, result = functools.partial(_conv, groups, dtype, dtype), jax.ShapeDtypeStruct(call.results.shape, dtype)
     return nodes(build, result, features.astype(dtype), kernel, epilogue, edges).astype(call.results.dtype)
 
 
@@ -41,29 +43,41 @@ def integer_conv(
     call: Call, codes: jax.Array, kernel: jax.Array, epilogue: Epilogue, edges: Edges, *, groups: int
 ) -> jax.Array:
     """float64 holds the sums exactly, which a runtime's products of bytes need not."""
-    build = functools.partial(_conv, groups, np.dtype(np.int32))
+    build = functools.partial(_conv, groups, np.dtype(np.int32), call.results.dtype)
     return nodes(build, call.results, codes.astype(np.float64), kernel.astype(np.float64), epilogue, edges)
 
 
 def _conv(
-    groups: int, sums_dtype: np.dtype, graph: Graph, features: Value, kernel: Value, epilogue: Any, edges: Edges
+    groups: int,
+    sums_dtype: np.dtype,
+    dtype: np.dtype,
+    graph: Graph,
+    features: Value,
+    kernel: Value,
+    epilogue: Any,
+    edges: Edges,
 ) -> Value:
     taps, _, outputs = kernel.shape
     weights = graph.split(kernel.reshape(-1, outputs), [kernel.shape[1]] * taps, taps)
+    # The centre pairs each row with itself, so it needs no gather and no table.
+    centre = None if edges.centre is None else weights.pop(edges.centre)
+    own_rows = [features] * (centre is not None) + [epilogue.residual] * (epilogue.residual is not None)
+
+    def product(rows: Value, weights: Value) -> Value:
+        return _product(rows, weights, groups, *kernel.shape[1:]).shaped(None, outputs)
+
+    def summed(terms: Value, height: int) -> Value:
+        return graph.add("MatMul", np.ones(height, terms.dtype), terms)  # several times faster than `ReduceSum`
 
     def on_tile(tile: Tile) -> Value:
-        size, sources = tile.targets.shape[0], graph.split(tile.sources, tile.tap_sizes, taps)
-        products = [
-            _product(features[own], each, groups, *kernel.shape[1:]) for own, each in zip(sources, weights, strict=True)
-        ]
-        terms = tile.by_target(products, 0, outputs).reshape(-1, size * outputs)
-        ones = graph.add("Expand", np.ones((), terms.dtype), graph.add("Shape", terms, end=1))
-        sums = graph.add("MatMul", ones, terms).reshape(size, outputs)  # several times faster than `ReduceSum`
-        residual = epilogue.residual and epilogue.residual[tile.targets].shaped(size, outputs)
-        own = dataclasses.replace(epilogue, residual=residual)
-        return graph.call(_finished, own, sums.astype(sums_dtype).shaped(size, outputs))
+        parts = [product(longer(features)[rows], each) for rows, each in zip(tile.sources, weights, strict=True)]
+        terms = [tile.by_target(parts, 0, summed)] if parts else []
+        terms += [] if centre is None else [product(tile.own_rows[0], centre)]
+        sums = functools.reduce(operator.add, terms).astype(sums_dtype).shaped(*tile.slots.shape, outputs)
+        own = dataclasses.replace(epilogue, residual=epilogue.residual and tile.own_rows[-1])
+        return tile.finished(functools.partial(graph.call, _finished, own), sums)
 
-    return map_tiles(graph, edges, outputs, on_tile)
+    return map_tiles(edges, on_tile, outputs, dtype, own_rows, edges.centre)
 
 
 def _product(rows: Value, weights: Value, groups: int, inputs: int, outputs: int) -> Value:

@@ -33,7 +33,7 @@ class Value:
     def typed(self, like: Any) -> "Value":
         return dataclasses.replace(self, shape=tuple(like.shape), dtype=np.dtype(like.dtype))
 
-    def shaped(self, *shape: int) -> "Value":
+    def shaped(self, *shape: int | None) -> "Value":
         return dataclasses.replace(self, shape=shape)
 
     def astype(self, dtype: DTypeLike) -> "Value":
@@ -97,6 +97,7 @@ class Graph:
         self._constants: dict[str, np.ndarray] = {}
         self._known: dict[Hashable, list[Value]] = {}
         self._before_expand: dict[str, Value] = {}
+        self.before_shortening: dict[str, Value] = {}  # for `_rows`
 
     def call(self, function: Callable[..., Any], *operands: Any) -> Any:
         """Adds the nodes of a JAX function. The operands are pytrees of values with stated shapes."""
@@ -168,13 +169,19 @@ class Graph:
         made = self._add_holder("Loop", [count, go or always, *start], inner.results[1:], body=inner)
         return made[: len(start)], made[len(start) :]
 
+    def scan(self, body: Callable[..., Sequence[Value]], stacks: Sequence[Value]) -> list[Value]:
+        """Stacks the results of `body(*parts)` along the first axis. Unlike a loop, it copies no part or result."""
+        inner = self._subgraph(body, [each.shaped(*each.shape[1:]) for each in stacks])
+        return self._add_holder("Scan", stacks, inner.results, body=inner, num_scan_inputs=len(stacks))
+
     def choose(self, condition: Value, then: Branch, otherwise: Branch, operands: Sequence[Value]) -> list[Value]:
         """The results of one of the two functions of the operands. The other does not run."""
         first, second = (
             self._subgraph(lambda branch=branch: branch([self._copied_here(each) for each in operands]), [])
             for branch in (then, otherwise)
         )
-        return self._add_holder("If", [condition], first.results, then_branch=first, else_branch=second)
+        made = self._add_holder("If", [condition], first.results, then_branch=first, else_branch=second)
+        return [dataclasses.replace(each, shape=like.shape) for each, like in zip(made, first.results, strict=True)]
 
     def finished(self, name: str, inputs: Sequence[Value], outputs: Mapping[str, Value]) -> onnx.GraphProto:
         """The graph, with only the nodes and constants that the outputs need."""
@@ -188,19 +195,24 @@ class Graph:
         """Of `build(*inputs)`, whose inputs have the types of `likes`."""
         inputs = [dataclasses.replace(each, name=self._name("input"), depth=len(self._scopes)) for each in likes]
         self._scopes.append([])
-        results = [self._copied_here(each) for each in build(*inputs)]  # ONNX wants a node there for each
+        results: list[Value] = []
+        for result in build(*inputs):  # ONNX wants a node of its own there for each
+            is_own = result.depth == len(self._scopes) - 1 and result.name not in {v.name for v in inputs + results}
+            results.append(result if is_own else self._copied_here(result))
         nodes, reads = _needed(self._scopes.pop(), results)
         described = [each.described() for each in inputs], [each.described() for each in results]
         return _Subgraph(helper.make_graph(nodes, self._name("graph"), *described), results, reads)
 
     def _add_holder(
-        self, op_type: str, operands: Sequence[Value | None], likes: Sequence[Value], **subgraphs: _Subgraph
+        self, op_type: str, operands: Sequence[Value | None], likes: Sequence[Value], **attributes: _Subgraph | int
     ) -> list[Value]:
         """A node with subgraphs. It stays in the innermost scope, since a loop that JAX would not run may never end."""
         names = [each.name if each else "" for each in operands]
         made = [Value(self, self._name(op_type), each.dtype, None, len(self._scopes) - 1) for each in likes]
         node = helper.make_node(op_type, names, [each.name for each in made], made[0].name)
-        node.attribute.extend(helper.make_attribute(key, each.proto) for key, each in subgraphs.items())
+        subgraphs = {key: each for key, each in attributes.items() if isinstance(each, _Subgraph)}
+        protos = attributes | {key: each.proto for key, each in subgraphs.items()}
+        node.attribute.extend(helper.make_attribute(*each) for each in protos.items())
         self._scopes[-1].append(_Node(node, frozenset(names).union(*(each.reads for each in subgraphs.values()))))
         return made
 

@@ -1,7 +1,9 @@
 """Max pooling, a tile at a time."""
 
+import functools
+from typing import Any
+
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from sparsejax._core.dtypes import accumulator_dtype
@@ -10,6 +12,7 @@ from sparsejax._core.epilogue import Epilogue
 from sparsejax.backends._backend import Call, Declined
 from sparsejax.backends.onnx._graph import Graph, Value
 from sparsejax.backends.onnx._nodes import nodes
+from sparsejax.backends.onnx._rows import longer
 from sparsejax.backends.onnx._tiles import Tile, map_tiles
 
 
@@ -23,21 +26,20 @@ def max_pool(
     return nodes(_max_pool, result, wide, fault, edges).astype(features.dtype), None
 
 
-def _max_pool(graph: Graph, features: Value, fault: Value, edges: Edges) -> Value:
+def _max_pool(graph: Graph, features: Value, fault: Any, edges: Edges) -> Value:
     channels = features.shape[1]
 
-    def on_tile(tile: Tile) -> Value:
-        rows, size = tile.by_target([features[tile.sources]], -np.inf, channels), tile.targets.shape[0]
+    def greatest(terms: Value, height: int) -> Value:
         # `ReduceMax` may pass over a NaN.
-        greatest, spoiled = (
-            graph.add("ReduceMax", each, [0], keepdims=0).shaped(size, channels)
-            for each in (rows, graph.add("IsNaN", rows).astype(rows.dtype))
+        value, spoiled = (
+            graph.add("ReduceMax", each, [0], keepdims=0)
+            for each in (terms, graph.add("IsNaN", terms).astype(terms.dtype))
         )
-        reached = tile.table[:1].combined("Greater", 0).reshape(size, 1).shaped(size, 1)
-        return graph.call(_finished, greatest, spoiled, reached, fault)
+        return graph.add("Where", spoiled.combined("Greater", 0), np.array(np.nan, terms.dtype), value)
 
-    return map_tiles(graph, edges, channels, on_tile)
+    def on_tile(tile: Tile) -> Value:
+        parts = [longer(features)[graph.add("Concat", *tile.sources, axis=0)].shaped(None, channels)]
+        finish = functools.partial(graph.call, Epilogue.finish, Epilogue(fault))
+        return tile.finished(finish, tile.by_target(parts, -np.inf, greatest))
 
-
-def _finished(greatest: jax.Array, spoiled: jax.Array, reached: jax.Array, fault: jax.Array) -> jax.Array:
-    return Epilogue(fault).finish(jnp.where(spoiled > 0, np.nan, jnp.where(reached, greatest, 0)))
+    return map_tiles(edges, on_tile, channels, features.dtype)

@@ -34,7 +34,7 @@ PLANS = {
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(_tiles, "_MOST_ROWS", 60)
+    monkeypatch.setattr(_tiles, "_MOST_ROWS", 64)
 
 
 @pytest.mark.parametrize("name", TRANSLATED)
