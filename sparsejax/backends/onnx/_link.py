@@ -1,6 +1,7 @@
 """Finds each tap's pairs by a binary search on keys of one word."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +12,13 @@ from sparsejax._core import site_keys
 from sparsejax._core.rows import fit_rows
 from sparsejax._core.window import Window
 from sparsejax.backends._backend import Call, Declined
+from sparsejax.backends.onnx import _vectors as vectors
 from sparsejax.backends.onnx._graph import Graph, Value
 from sparsejax.backends.onnx._nodes import entries, nodes
 from sparsejax.backends.reference._link import Pairs, looks_from_fine, strips
 
+Grid = tuple[Any, Any]  # its keys and its box, as arrays or as values
+Found = tuple[jax.Array, jax.Array]  # both `[taps, coarse rows]`: whether there is a fine site, and if so its slot
 _PAST_ALL = np.int64(2**62)  # a sound box has at most 2^60 cells
 
 
@@ -29,31 +33,76 @@ def link(
 ) -> Pairs:
     if looks_from_fine(window, fine_keys.shape[1], coarse_keys.shape[1]):
         raise Declined
+    build = functools.partial(_link, window, call.results[0].shape[0])
+    return nodes(build, call.results, (fine_keys, fine_box), (coarse_keys, coarse_box))
+
+
+def _link(window: Window, capacity: int, graph: Graph, fine: Grid, coarse: Grid) -> list[Value]:
+    rows, one_grid = coarse[0].shape[1], all(a.name == b.name for a, b in zip(fine, coarse, strict=True))
+    mirrored = one_grid and window.taps > 1 and all(_is_centred(*axis) for axis in window.axes())
+    found, slots = graph.call(functools.partial(_past_centre if mirrored else _all_taps, window), fine, coarse)
+    places = graph.add("NonZero", found.reshape(-1)).reshape(-1)
+    sizes = graph.call(lambda found: found.sum(1, np.int32), found)
+    sides = [vectors.entries(slots.reshape(-1), places), (places - places // rows * rows).astype(np.int32)]
+    if mirrored:  # a tap before the centre has the pairs of one past it, the other way round
+        sites = graph.call(lambda keys: site_keys.is_site(keys).sum(dtype=np.int32), coarse[0])
+        centre = graph.add("Range", np.int32(0), sites, np.int32(1))
+        before = [graph.split(side, sizes.astype(np.int64), window.taps // 2)[::-1] for side in sides[::-1]]
+        sides = [graph.add("Concat", *each, centre, side, axis=0) for each, side in zip(before, sides, strict=True)]
+        sizes = graph.call(lambda sizes, sites: jnp.concatenate([sizes[::-1], sites[None], sizes]), sizes, sites)
+    starts = vectors.after_zero(graph.add("CumSum", sizes, 0)).combined("Min", capacity)
+    spare = graph.add("Concat", [0], graph.constant([capacity]) - starts[-1:].astype(np.int64), axis=0)
+    return [*(graph.add("Pad", side[:capacity], spare, np.int32(-1)) for side in sides), starts]
+
+
+def _is_centred(size: int, stride: int, padding: int, dilation: int) -> bool:
+    return size % 2 == 1 and stride == 1 and padding == size // 2 * dilation
+
+
+def _all_taps(window: Window, fine: Grid, coarse: Grid) -> Found:
+    return _search(window, *strips(window), fine, coarse)
+
+
+def _past_centre(window: Window, fine: Grid, coarse: Grid) -> Found:
+    strip, offsets = strips(window)
+    middle, parts = len(offsets) // 2, []
+    if strip > 1:  # The centre's own strip goes on in the next slot.
+        rest = offsets[middle, None] + np.eye(len(window.stride), dtype=np.int32)[-1] * (strip // 2 + 1)
+        next_slots = jnp.arange(1, coarse[0].shape[1] + 1, dtype=np.int32)
+        parts.append(_search(window, strip // 2, rest, fine, coarse, next_slots[None]))
+    if middle:
+        parts.append(_search(window, strip, offsets[middle + 1 :], fine, coarse))
+    found, slots = map(jnp.concatenate, zip(*parts, strict=True))
+    return found, slots
+
+
+def _search(
+    window: Window, strip: int, offsets: np.ndarray, fine: Grid, coarse: Grid, start: jax.Array | None = None
+) -> Found:
+    """Looks along the strips that begin at `offsets`, from the slots in `start` if those are known."""
+    (fine_keys, fine_box), (coarse_keys, coarse_box) = fine, coarse
     cells = _cell_numbers(site_keys.unpack(fine_keys, fine_box), fine_box)
     cells = jnp.where(site_keys.is_site(fine_keys), cells, _PAST_ALL)
     cells = fit_rows(cells, 1 << len(cells).bit_length(), _PAST_ALL)
 
-    strip, offsets = strips(window)
-    sample, *coarse = site_keys.unpack(coarse_keys, coarse_box)
+    sample, *sites = site_keys.unpack(coarse_keys, coarse_box)
     # Each is `[strips, coarse rows]`, or broadcasts to that.
-    corner = (window.first_fine(column, axis)[None] + offsets[:, axis, None] for axis, column in enumerate(coarse))
+    corner = (window.first_fine(column, axis)[None] + offsets[:, axis, None] for axis, column in enumerate(sites))
     *leading, last = sample[None], *corner
     on_a_line = site_keys.inside(leading, fine_box[:, :-1]) & site_keys.is_site(coarse_keys)[None]
     least, greatest = fine_box[:, -1]
     first = _cell_numbers([*leading, last], fine_box)
 
-    def search_tap(slot: jax.Array, step: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    def search_tap(slot: jax.Array, step: jax.Array) -> tuple[jax.Array, Found]:
         found = on_a_line & (last >= least - step) & (last <= greatest - step)
         found &= entries(cells, slot) == first + step.astype(np.int64)
         return jnp.minimum(slot + found.astype(np.int32), len(cells) - 1), (found, slot)
 
-    start = _lower_bound(cells, first + (jnp.maximum(last, least) - last).astype(np.int64))
-    found, slots = (each.swapaxes(0, 1) for each in lax.scan(search_tap, start, jnp.arange(strip, dtype=np.int32))[1])
-    capacity, rows = call.results[0].shape[0], len(sample)
-    ends = jnp.cumsum(found.reshape(window.taps, rows).sum(1, np.int32), dtype=np.int32)
-    compacted = functools.partial(_compacted, rows, capacity)
-    fine_slots, coarse_slots = nodes(compacted, call.results[:2], found.ravel(), slots.ravel())
-    return fine_slots, coarse_slots, jnp.pad(jnp.minimum(ends, capacity), (1, 0))
+    if start is None:
+        start = _lower_bound(cells, first + (jnp.maximum(last, least) - last).astype(np.int64))
+    by_step = lax.scan(search_tap, start, jnp.arange(strip, dtype=np.int32))[1]
+    found, slots = (each.swapaxes(0, 1).reshape(-1, len(sample)) for each in by_step)
+    return found, slots
 
 
 def _cell_numbers(fields: list[jax.Array], box: jax.Array) -> jax.Array:
@@ -71,11 +120,3 @@ def _lower_bound(cells: jax.Array, queries: jax.Array) -> jax.Array:
         smaller = entries(cells[step - 1 :: 2 * step], below) < queries.ravel()
         below, step = below + below + smaller.astype(np.int32), step // 2
     return below.reshape(queries.shape)
-
-
-def _compacted(rows: int, capacity: int, graph: Graph, found: Value, slots: Value) -> list[Value]:
-    """The fine and the coarse slots of the entries that were found, then -1. There are `rows` entries for each tap."""
-    places = graph.add("NonZero", found).reshape(-1)[:capacity]
-    spare = graph.add("Concat", [0], graph.constant([capacity]) - graph.add("Size", places), axis=0)
-    sides = graph.add("GatherElements", slots, places), places.combined("Mod", rows).astype(np.int32)
-    return [graph.add("Pad", side, spare, np.int32(-1)) for side in sides]
