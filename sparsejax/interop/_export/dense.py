@@ -13,6 +13,7 @@ from jax import lax
 from sparsejax.backends._backend import Declined
 from sparsejax.backends.onnx._graph import Graph, Value
 from sparsejax.backends.onnx._nodes import node, nodes
+from sparsejax.backends.onnx._rows import masked
 
 
 def _stack(*operands: jax.Array, axis: int) -> jax.Array:
@@ -36,6 +37,17 @@ def _reshape(
     return operand.transpose(dimensions).reshape(new_sizes)
 
 
+def _broadcast(
+    operand: jax.Array, *, shape: tuple[int, ...], broadcast_dimensions: Sequence[int], **_: object
+) -> jax.Array:
+    """Unlike the converter's, this lets `Graph.unexpanded` tell the shape from before."""
+    if list(broadcast_dimensions) != sorted(broadcast_dimensions):
+        raise Declined
+    sizes = dict(zip(broadcast_dimensions, operand.shape, strict=True))
+    narrow = operand.reshape([sizes.get(axis, 1) for axis in range(len(shape))]) if operand.ndim else operand
+    return narrow if narrow.shape == shape else node("Expand", shape, operand.dtype, narrow, np.array(shape, np.int64))
+
+
 def _select(which: jax.Array, *cases: jax.Array) -> jax.Array:
     """`Where` is over twice as fast on a mask of rows as on its broadcast, which is what JAX gives it."""
     if which.dtype != bool or len(cases) != 2:
@@ -43,7 +55,10 @@ def _select(which: jax.Array, *cases: jax.Array) -> jax.Array:
 
     def build(graph: Graph, *operands: Value) -> Value:
         narrow = list(map(graph.unexpanded, operands))
-        chosen, shape = graph.add("Where", *narrow), cases[0].shape
+        (kept, matrix, fill), shape = narrow, cases[0].shape
+        if len(shape) == 2 and (kept.shape, matrix.shape) == ((shape[0], 1), shape) and fill.shape in ((), (1, 1)):
+            return masked(matrix, kept, fill)
+        chosen = graph.add("Where", *narrow)
         is_whole = any(each is given and each.shape == shape for each, given in zip(narrow, operands, strict=True))
         return chosen if is_whole else graph.add("Expand", chosen, np.array(shape, np.int64))
 
@@ -136,6 +151,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "reshape": _reshape,
     "pad": _pad,
     "conv_general_dilated": _convolution,
+    "broadcast_in_dim": _broadcast,
     "select_n": _select,
     "dot_general": _dot,
     "reduce_window_sum": functools.partial(_pool, lax.add),
