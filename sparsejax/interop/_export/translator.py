@@ -16,7 +16,7 @@ from sparsejax.backends._backend import Declined
 from sparsejax.backends.onnx import BACKEND
 from sparsejax.backends.onnx._graph import Graph, Value
 from sparsejax.backends.onnx._nodes import NODES
-from sparsejax.interop._export import control_flow, converter, dense, indexing, numbers, widening
+from sparsejax.interop._export import control_flow, converter, dense, indexing, numbers, row_wise, widening
 from sparsejax.interop._export.refusal import Refused
 
 # JAX functions that stand in for a primitive, where the converter has none or gives other numbers than JAX.
@@ -63,6 +63,8 @@ class Translator:
             return parameters["build"](graph, *operands)
         if name in control_flow.WRITERS:
             return control_flow.WRITERS[name](functools.partial(self.run, graph), graph, operands, types, **parameters)
+        if row_wise.applies(equation, operands):
+            return row_wise.written(graph, equation, operands)
         key = name, tuple(parameters.items()), tuple((each.shape, each.dtype) for each in operands)
         if key not in self._writers:
             self._writers[key] = self._writer(equation, operands)
