@@ -70,11 +70,15 @@ def _conv(
         return graph.add("MatMul", np.ones(height, terms.dtype), terms)  # several times faster than `ReduceSum`
 
     def on_tile(tile: Tile) -> Value:
-        parts = [product(longer(features)[rows], each) for rows, each in zip(tile.sources, weights, strict=True)]
-        terms = [tile.by_target(parts, 0, summed)] if parts else []
-        terms += [] if centre is None else [product(tile.own_rows[0], centre)]
+        own, terms = dataclasses.replace(epilogue, residual=epilogue.residual and tile.own_rows[-1]), []
+        if centre is not None:  # first, since it brings most of the other taps' sources into the cache
+            terms.append(product(tile.own_rows[0], centre))
+            if jnp.issubdtype(sums_dtype, jnp.floating):  # a runtime can start the product from the shift
+                terms, own = [terms[0] + own.shift], dataclasses.replace(own, shift=None)
+        if weights:
+            parts = [product(longer(features)[rows], each) for rows, each in zip(tile.sources, weights, strict=True)]
+            terms.append(tile.by_target(parts, 0, summed))
         sums = functools.reduce(operator.add, terms).astype(sums_dtype).shaped(*tile.slots.shape, outputs)
-        own = dataclasses.replace(epilogue, residual=epilogue.residual and tile.own_rows[-1])
         return tile.finished(functools.partial(graph.call, _finished, own), sums)
 
     return map_tiles(edges, on_tile, outputs, dtype, own_rows, edges.centre)
