@@ -42,7 +42,7 @@ def tables(graph: Graph, edges: Any, skipped: int | None, tiles: int, rows: int)
     pair_taps, sources, targets = _pairs(graph, edges, skipped)
     tile_of_pair = targets // rows
     pairs = _Numbering(graph, tiles, taps, rows, targets + (tile_of_pair * (taps - 1) + pair_taps) * rows)
-    listed = scattered(graph, 0, pairs.bounds[-1:], pairs.numbers - 1, sources.astype(np.int64))
+    listed = scattered(graph, np.int32(0), pairs.bounds[-1:], pairs.numbers - 1, sources)
     so_far = graph.add("CumSum", pairs.present.reshape(tiles, taps, rows), 1)
 
     ladder = [0, *heights(taps)]
@@ -62,7 +62,7 @@ def tables(graph: Graph, edges: Any, skipped: int | None, tiles: int, rows: int)
     ranks = entries(so_far.reshape(-1), pairs.spots).astype(np.int64)
     places = entries(origins, targets) + ranks * entries(widths, targets)
     own_numbers = pairs.numbers - entries(_each_tile(pairs.bounds, taps), tile_of_pair)
-    filled = scattered(graph, 0, table_bounds[-1:], places, own_numbers)
+    filled = scattered(graph, np.int32(0), table_bounds[-1:], places, own_numbers.astype(np.int32))
 
     pairless = graph.add("Slice", by_table.bounds[1:].reshape(tiles, -1), [0], [1], [1])
     return Tables(

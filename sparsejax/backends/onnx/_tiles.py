@@ -12,8 +12,9 @@ from sparsejax.backends.onnx._rows import lengthened, masked, shortened
 from sparsejax.backends.onnx._tables import heights, tables
 from sparsejax.backends.onnx._vectors import scattered, up_to
 
-_MOST_ROWS, _LEAST_ROWS = 8192, 8  # of a tile; powers of two
-_MOST_TERMS = 2**23  # the numbers that a tile's pairs make, if it has all that it can
+_MOST_ROWS = 8192  # of a tile
+_GRAIN = 64  # its rows are a multiple of this, so that it can be halved
+_MOST_TERMS = 2**24  # the numbers that a tile's pairs make, if it has all that it can
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,11 +75,8 @@ def map_tiles(
         skipped: a tap to leave out.
     """
     graph, capacity, taps = edges.tap_starts.graph, edges.target.capacity, edges.taps - (skipped is not None)
-    # Every layer on a grid pads to the same length, so one reads another's result with no copy.
-    largest = min(_MOST_ROWS, 1 << (capacity - 1).bit_length())
-    length = -(-capacity // largest) * largest
-    rows = min(largest, 1 << max(_MOST_TERMS // (edges.taps * channels), _LEAST_ROWS).bit_length() - 1)
-    tiles = length // rows
+    tiles, rows = _tiling(capacity, edges.taps * channels)
+    length = tiles * rows
 
     slots = scattered(graph, capacity, [length], edges.target.rows, up_to(graph, capacity)).reshape(tiles, rows)
     # The tables do not read this, since each layer has its own: a fault may revive a row.
@@ -110,3 +108,16 @@ def map_tiles(
 
     (results,) = graph.scan(lambda wanted, *parts: graph.choose(wanted, visit, skip, parts), [has_any, *stacks])
     return shortened(results.reshape(length, channels).shaped(length, channels), capacity)
+
+
+def _tiling(capacity: int, terms: int) -> tuple[int, int]:
+    """How many tiles there are, and the rows of each, if a row has up to so many `terms`.
+
+    Together they have the same rows whatever the terms, so one layer reads another's result with no copy.
+    """
+    tiles = -(-capacity // _MOST_ROWS)
+    rows = -(-capacity // (tiles * _GRAIN)) * _GRAIN
+    length = tiles * rows
+    while rows * terms > _MOST_TERMS and rows % 2 == 0:
+        rows //= 2
+    return length // rows, rows
