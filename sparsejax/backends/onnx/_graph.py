@@ -96,8 +96,10 @@ class Graph:
         self._scopes: list[list[_Node]] = [[]]  # the main graph, then the subgraphs being built
         self._constants: dict[str, np.ndarray] = {}
         self._known: dict[Hashable, list[Value]] = {}
-        self._before_expand: dict[str, Value] = {}
-        self.before_shortening: dict[str, Value] = {}  # for `_rows`
+        self._makers: dict[str, tuple[str, list[Value]]] = {}
+        # By name, what `_rows` knows of a matrix: a longer one, and a mask with one that is equal where that is true.
+        self.before_shortening: dict[str, Value] = {}
+        self.before_masking: dict[str, tuple[Value, Value]] = {}
 
     def call(self, function: Callable[..., Any], *operands: Any) -> Any:
         """Adds the nodes of a JAX function. The operands are pytrees of values with stated shapes."""
@@ -134,14 +136,24 @@ class Graph:
             depth = max(each.depth for each in given)
             self._scopes[depth].append(_Node(node, frozenset(names)))
             self._known[key] = [Value(self, name, given[0].dtype, None, depth) for name in made]
-            if op_type == "Expand":
-                self._before_expand[made[0]] = self.unexpanded(given[0])
+            self._makers[made[0]] = op_type, given
         dtype = np.dtype(_RESULT_DTYPES.get(op_type, given[op_type == "Where"].dtype))
         return [dataclasses.replace(each, dtype=dtype) for each in self._known[key]]
 
+    def operands_of(self, op_type: str, value: Value) -> list[Value]:
+        """Those of the node that made the value, if it is of this type. Otherwise none."""
+        maker, operands = self._makers.get(value.name, ("", []))
+        return operands if maker == op_type else []
+
+    def is_zero(self, value: Value) -> bool:
+        """Whether it is known to hold only zeros."""
+        numbers = self._constants.get(self.unexpanded(value).name)
+        return numbers is not None and not numbers.any()
+
     def unexpanded(self, value: Value) -> Value:
         """What the value is a broadcast of, or else itself."""
-        return self._before_expand.get(value.name, value)
+        operands = self.operands_of("Expand", value)
+        return self.unexpanded(operands[0]) if operands else value
 
     def split(self, rows: Value, sizes: Operand, parts: int) -> list[Value]:
         """Along the first axis, by the int64 `sizes [parts]`."""

@@ -1,7 +1,8 @@
 """Spare rows at the end of a matrix, and masks on rows.
 
 A convolution's result has whole tiles, and so more rows than JAX's array. To cut them off, and to add them again for
-the next layer, would copy it twice. So whatever can read the longer matrix does, and the cut is dropped if none needs it.
+the next layer, would copy it twice. So whatever can read the longer matrix does, and a cut that no node reads is
+dropped.
 """
 
 from sparsejax.backends.onnx._graph import Operand, Value
@@ -35,6 +36,15 @@ def lengthened(matrix: Value, rows: int) -> Value:
 def masked(matrix: Value, kept: Value, fill: Operand) -> Value:
     """The matrix with the number `fill` outside the rows that are `kept`. `Where` takes several times as long."""
     add = matrix.graph.add
+    matrix = unmasked(matrix, kept)
     rows = add("NonZero", add("Not", kept.reshape(-1))).reshape(-1, 1)
     shape = add("Concat", add("Shape", rows, end=1), [matrix.shape[1]], axis=0)
-    return add("ScatterND", matrix, rows, add("Expand", fill, shape)).typed(matrix)
+    result = add("ScatterND", matrix, rows, add("Expand", fill, shape)).typed(matrix)
+    matrix.graph.before_masking[result.name] = kept, matrix
+    return result
+
+
+def unmasked(matrix: Value, kept: Value) -> Value:
+    """A matrix that equals this one in the rows that are `kept`, and needs no such mask on the way if it can."""
+    mask, earlier = matrix.graph.before_masking.get(matrix.name, (kept, matrix))
+    return earlier if mask.name == kept.name else matrix

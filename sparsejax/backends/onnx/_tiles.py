@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jax.typing import DTypeLike
 
-from sparsejax.backends.onnx._graph import Graph, Value
+from sparsejax.backends.onnx._graph import Value
 from sparsejax.backends.onnx._rows import lengthened, masked, shortened
 from sparsejax.backends.onnx._tables import heights, tables
 from sparsejax.backends.onnx._vectors import scattered, up_to

@@ -11,9 +11,7 @@ import numpy as np
 from jax import lax
 
 from sparsejax.backends._backend import Declined
-from sparsejax.backends.onnx._graph import Graph, Value
-from sparsejax.backends.onnx._nodes import node, nodes
-from sparsejax.backends.onnx._rows import masked
+from sparsejax.backends.onnx._nodes import node
 
 
 def _stack(*operands: jax.Array, axis: int) -> jax.Array:
@@ -46,23 +44,6 @@ def _broadcast(
     sizes = dict(zip(broadcast_dimensions, operand.shape, strict=True))
     narrow = operand.reshape([sizes.get(axis, 1) for axis in range(len(shape))]) if operand.ndim else operand
     return narrow if narrow.shape == shape else node("Expand", shape, operand.dtype, narrow, np.array(shape, np.int64))
-
-
-def _select(which: jax.Array, *cases: jax.Array) -> jax.Array:
-    """`Where` is over twice as fast on a mask of rows as on its broadcast, which is what JAX gives it."""
-    if which.dtype != bool or len(cases) != 2:
-        raise Declined
-
-    def build(graph: Graph, *operands: Value) -> Value:
-        narrow = list(map(graph.unexpanded, operands))
-        (kept, matrix, fill), shape = narrow, cases[0].shape
-        if len(shape) == 2 and (kept.shape, matrix.shape) == ((shape[0], 1), shape) and fill.shape in ((), (1, 1)):
-            return masked(matrix, kept, fill)
-        chosen = graph.add("Where", *narrow)
-        is_whole = any(each is given and each.shape == shape for each, given in zip(narrow, operands, strict=True))
-        return chosen if is_whole else graph.add("Expand", chosen, np.array(shape, np.int64))
-
-    return nodes(build, cases[0], which, *cases[::-1])
 
 
 def _dot(
@@ -152,7 +133,6 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "pad": _pad,
     "conv_general_dilated": _convolution,
     "broadcast_in_dim": _broadcast,
-    "select_n": _select,
     "dot_general": _dot,
     "reduce_window_sum": functools.partial(_pool, lax.add),
     "reduce_window_max": functools.partial(_pool, lax.max),

@@ -1,12 +1,13 @@
-"""Runs an operation on a convolution's result as it lies, with its spare rows, if each row of it stands alone."""
+"""Saves passes over the features, for the operations in which each row of a matrix stands alone."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from sparsejax._core.jax_compat import Equation
 from sparsejax.backends.onnx._graph import Graph, Value
-from sparsejax.backends.onnx._rows import lengthened, longer, shortened
+from sparsejax.backends.onnx._rows import lengthened, longer, shortened, unmasked
 
+Writer = Callable[[Graph, Sequence[Value]], Sequence[Value]]
 _ELEMENTWISE = frozenset(
     """
     abs add convert_element_type div erf erfc exp ge gt integer_pow le logistic lt max min mul neg select_n sub tanh
@@ -14,13 +15,22 @@ _ELEMENTWISE = frozenset(
 )
 
 
-def applies(equation: Equation, operands: Sequence[Value]) -> bool:
+def applies(equation: Equation) -> bool:
     name = equation.primitive.name
     is_row_wise = name in _ELEMENTWISE or (name == "concatenate" and equation.params["dimension"] == 1)
-    return is_row_wise and any(longer(each) is not each for each in operands)
+    return is_row_wise and equation.outvars[0].aval.ndim == 2
 
 
-def written(graph: Graph, equation: Equation, operands: Sequence[Value]) -> list[Value]:
-    rows, length = equation.outvars[0].aval.shape[0], max(longer(each).shape[0] for each in operands if each.shape)
-    whole = [lengthened(each, length) if each.shape[:1] == (rows,) else each for each in operands]
-    return [shortened(graph.call(functools.partial(equation.primitive.bind, **equation.params), *whole), rows)]
+def written(graph: Graph, equation: Equation, operands: Sequence[Value], plainly: Writer) -> list[Value]:
+    """The result, which `plainly` would give too."""
+    on = functools.partial(graph.call, functools.partial(equation.primitive.bind, **equation.params))
+    if lengths := [longer(each).shape[0] for each in operands if longer(each) is not each]:
+        rows = equation.outvars[0].aval.shape[0]
+        whole = (lengthened(each, max(lengths)) if each.shape[:1] == (rows,) else each for each in operands)
+        return [shortened(on(*whole), rows)]
+    (result,) = plainly(graph, operands)
+    # A mask that only guards a gradient is followed by the same one, which can then start from this instead.
+    masks = [graph.before_masking[each.name][0] for each in operands if each.name in graph.before_masking]
+    if masks and result.name not in graph.before_masking:
+        graph.before_masking[result.name] = masks[0], on(*(unmasked(each, masks[0]) for each in operands))
+    return [result]

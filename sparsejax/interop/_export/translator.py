@@ -16,13 +16,13 @@ from sparsejax.backends._backend import Declined
 from sparsejax.backends.onnx import BACKEND
 from sparsejax.backends.onnx._graph import Graph, Value
 from sparsejax.backends.onnx._nodes import NODES
-from sparsejax.interop._export import control_flow, converter, dense, indexing, numbers, row_wise, widening
+from sparsejax.interop._export import control_flow, converter, dense, indexing, numbers, row_wise, selection, widening
 from sparsejax.interop._export.refusal import Refused
+from sparsejax.interop._export.row_wise import Writer
 
 # JAX functions that stand in for a primitive, where the converter has none or gives other numbers than JAX.
 # One leaves an equation to the converter by raising `Declined`.
-_REWRITES = dense.REWRITES | indexing.REWRITES | numbers.REWRITES
-Writer = Callable[[Graph, Sequence[Value]], Sequence[Value]]
+_REWRITES = dense.REWRITES | indexing.REWRITES | numbers.REWRITES | selection.REWRITES
 
 
 class Translator:
@@ -63,9 +63,14 @@ class Translator:
             return parameters["build"](graph, *operands)
         if name in control_flow.WRITERS:
             return control_flow.WRITERS[name](functools.partial(self.run, graph), graph, operands, types, **parameters)
-        if row_wise.applies(equation, operands):
-            return row_wise.written(graph, equation, operands)
-        key = name, tuple(parameters.items()), tuple((each.shape, each.dtype) for each in operands)
+        plainly = functools.partial(self._write_plainly, equation)
+        if row_wise.applies(equation):
+            return row_wise.written(graph, equation, operands, plainly)
+        return plainly(graph, operands)
+
+    def _write_plainly(self, equation: Equation, graph: Graph, operands: Sequence[Value]) -> Sequence[Value]:
+        name = equation.primitive.name
+        key = name, tuple(equation.params.items()), tuple((each.shape, each.dtype) for each in operands)
         if key not in self._writers:
             self._writers[key] = self._writer(equation, operands)
         try:
