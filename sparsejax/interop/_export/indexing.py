@@ -163,18 +163,25 @@ def _sort(*operands: jax.Array, dimension: int, num_keys: int, **_: object) -> l
         return array if order is None else node("GatherElements", shape, array.dtype, array, order, axis=-1)
 
     order = None
-    for key in reversed([part for each in arrays[:num_keys] for part in _comparable(each)]):
+    for key in reversed(_comparable(arrays[:num_keys])):
         result = jax.ShapeDtypeStruct(shape, np.int64)
         step = nodes(lambda graph, key: graph.order(key, shape[-1:]), result, in_order(key, order))
         order = step if order is None else in_order(order, step)
     return [jnp.moveaxis(in_order(each, order), -1, dimension) for each in arrays]
 
 
-def _comparable(key: jax.Array) -> list[jax.Array]:
-    """Keys with no NaN, which JAX sorts last."""
-    if not jnp.issubdtype(key.dtype, jnp.floating):
-        return [key]
-    return [jnp.isnan(key).astype(np.int32), jnp.where(jnp.isnan(key), 0, key)]
+def _comparable(keys: Sequence[jax.Array]) -> list[jax.Array]:
+    """As few keys as order the same way, in dtypes that `TopK` takes and with no NaN, which JAX sorts last."""
+    if [each.dtype for each in keys] == [np.uint32, np.uint32]:  # a site's two words
+        high, low = (each.astype(np.int64) for each in keys)
+        return [(high - 2**31) * 2**32 + low]
+    parts = []
+    for key in keys:
+        if jnp.issubdtype(key.dtype, jnp.floating):
+            parts += [jnp.isnan(key).astype(np.int32), jnp.where(jnp.isnan(key), 0, key)]
+        else:
+            parts.append(key.astype(np.int64) if np.can_cast(key.dtype, np.int64) else key)
+    return parts
 
 
 def _sorts_before(left: jax.Array, right: jax.Array) -> jax.Array:

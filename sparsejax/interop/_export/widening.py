@@ -17,7 +17,7 @@ _OF_ANY_DTYPE = {"convert_element_type", "bitcast_convert_type"}
 _ON_BITS = {"and", "or", "xor", "not", "reduce_and", "reduce_or", "clz"}
 _ON_BITS |= {"shift_left", "shift_right_logical", "shift_right_arithmetic"}
 _MOVES = {"broadcast_in_dim", "concatenate", "gather", "reshape", "slice", "split", "squeeze", "stack", "transpose"}
-_MOVES |= {"unstack"}
+_MOVES |= {"sort", "unstack"}
 
 
 def is_needed(equation: Equation) -> bool:
