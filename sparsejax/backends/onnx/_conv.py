@@ -73,13 +73,13 @@ def _conv(
         own, terms = dataclasses.replace(epilogue, residual=epilogue.residual and tile.own_rows[-1]), []
         if centre is not None:  # first, since it brings most of the other taps' sources into the cache
             terms.append(product(tile.own_rows[0], centre))
-            if jnp.issubdtype(sums_dtype, jnp.floating):  # a runtime can start the product from the shift
-                terms, own = [terms[0] + own.shift], dataclasses.replace(own, shift=None)
+        if terms and weights and jnp.issubdtype(sums_dtype, jnp.floating):  # a runtime starts that from the shift
+            terms, own = [terms[0] + own.shift], dataclasses.replace(own, shift=None)
         if weights:
             parts = [product(longer(features)[rows], each) for rows, each in zip(tile.sources, weights, strict=True)]
             terms.append(tile.by_target(parts, 0, summed))
-        sums = functools.reduce(operator.add, terms).astype(sums_dtype).shaped(*tile.slots.shape, outputs)
-        return tile.finished(functools.partial(graph.call, _finished, own), sums)
+        terms = [each.shaped(*tile.slots.shape, outputs) for each in terms]
+        return tile.finished(functools.partial(graph.call, functools.partial(_finished, sums_dtype), own), *terms)
 
     return map_tiles(edges, on_tile, outputs, dtype, own_rows, edges.centre)
 
@@ -96,7 +96,5 @@ def _product(rows: Value, weights: Value, groups: int, inputs: int, outputs: int
     return add("Transpose", add("MatMul", rows, weights), perm=(1, 0, 2)).reshape(-1, outputs)
 
 
-def _finished(epilogue: Epilogue, sums: jax.Array) -> jax.Array:
-    if epilogue.activation == "relu" and jnp.issubdtype(sums.dtype, jnp.floating):
-        return jnp.maximum(epilogue.affine(sums), 0)  # `Max` keeps a NaN, and is much faster than `Where`
-    return epilogue.arithmetic(sums)
+def _finished(sums_dtype: np.dtype, epilogue: Epilogue, *terms: jax.Array) -> jax.Array:
+    return epilogue.arithmetic(functools.reduce(operator.add, terms).astype(sums_dtype))

@@ -14,7 +14,7 @@ from sparsejax.backends.onnx._vectors import scattered, up_to
 
 _MOST_ROWS = 8192  # of a tile
 _GRAIN = 64  # its rows are a multiple of this, so that it can be halved
-_MOST_TERMS = 2**24  # the numbers that a tile's pairs make, if it has all that it can
+_MOST_TERMS = 2**25  # the numbers that a tile's pairs make, if it has all that it can
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,24 +38,24 @@ class Tile:
         add, channels, dtype = self.slots.graph.add, parts[0].shape[1], parts[0].dtype
         terms = add("Concat", np.full((1, channels), gap, dtype), *parts, axis=0)
         reduced = [
-            terms[table] if height == 1 else reduce(terms[table].reshape(height, -1), height).reshape(-1, channels)
+            terms[table].reshape(-1) if height == 1 else reduce(terms[table].reshape(height, -1), height)
             for height, table in self.tables.items()
         ]
-        rows = add("Concat", np.zeros((1, channels), dtype), *reduced, axis=0)[self.columns]
+        rows = add("Concat", np.zeros(channels, dtype), *reduced, axis=0).reshape(-1, channels)[self.columns]
         return rows.shaped(*self.slots.shape, channels)
 
-    def finished(self, finish: Callable[[Value], Value], rows: Value) -> Value:
-        """`finish(rows)`, with zeros in the padding. It runs in the branches, since merely to pass rows on copies them."""
-        graph = rows.graph
+    def finished(self, finish: Callable[..., Value], *operands: Value) -> Value:
+        """`finish(*operands)`, with zeros in the padding. It runs in a branch, which would otherwise have to copy."""
+        graph = self.slots.graph
 
-        def whole(operands: Sequence[Value]) -> list[Value]:
-            return [finish(operands[0])]
+        def whole(inside: Sequence[Value]) -> list[Value]:
+            return [finish(*inside[1:])]
 
-        def padded(operands: Sequence[Value]) -> list[Value]:
-            result = finish(operands[0])
-            return [masked(result, graph.add("Less", operands[1], self.active), np.zeros((), result.dtype))]
+        def padded(inside: Sequence[Value]) -> list[Value]:
+            result = finish(*inside[1:])
+            return [masked(result, graph.add("Less", inside[0], self.active), np.zeros((), result.dtype))]
 
-        return graph.choose(self.is_full, whole, padded, [rows, self.slots])[0]
+        return graph.choose(self.is_full, whole, padded, [self.slots, *operands])[0]
 
 
 def map_tiles(
