@@ -16,6 +16,7 @@ from sparsejax.backends.onnx import _vectors as vectors
 from sparsejax.backends.onnx._graph import Graph, Value
 from sparsejax.backends.onnx._nodes import entries, nodes
 from sparsejax.backends.reference._link import Pairs, looks_from_fine, strips
+from sparsejax.backends.reference._runs import coarse_runs
 
 Grid = tuple[Any, Any]  # its keys and its box, as arrays or as values
 Found = tuple[jax.Array, jax.Array]  # both `[taps, coarse rows]`: whether there is a fine site, and if so its slot
@@ -60,7 +61,30 @@ def _is_centred(size: int, stride: int, padding: int, dilation: int) -> bool:
 
 
 def _all_taps(window: Window, fine: Grid, coarse: Grid) -> Found:
+    if max(window.reach(False)) == 1:
+        return _from_fine(window, fine, coarse)
     return _search(window, *strips(window), fine, coarse)
+
+
+def _from_fine(window: Window, fine: Grid, coarse: Grid) -> Found:
+    """Where windows do not overlap, each fine site needs just one search."""
+    (fine_keys, fine_box), (coarse_keys, coarse_box) = fine, coarse
+    sample, *columns = site_keys.unpack(fine_keys, fine_box)
+    site, taps, found = [sample], jnp.int32(0), site_keys.is_site(fine_keys)
+    for axis, (size, stride, padding, dilation) in enumerate(window.axes()):
+        along = coarse_runs(columns[axis], window, axis)
+        site.append(along.first)
+        taps = taps * size + lax.div(columns[axis] + padding - stride * along.first, np.int32(dilation))
+        found &= along.length > 0
+    cells, wanted = _sorted_cells(coarse), _cell_numbers(site, coarse_box)
+    coarse_slots = _lower_bound(cells, wanted)
+    found &= site_keys.inside(site, coarse_box) & (entries(cells, coarse_slots) == wanted)
+    rows = coarse_keys.shape[1]
+    spots = jnp.where(found, taps.astype(np.int64) * rows + coarse_slots.astype(np.int64), window.taps * rows)
+    slots = (
+        jnp.full(window.taps * rows, -1, np.int32).at[spots].set(jnp.arange(len(sample), dtype=np.int32), mode="drop")
+    )
+    return slots.reshape(-1, rows) >= 0, slots.reshape(-1, rows)
 
 
 def _past_centre(window: Window, fine: Grid, coarse: Grid) -> Found:
@@ -80,21 +104,18 @@ def _search(
     window: Window, strip: int, offsets: np.ndarray, fine: Grid, coarse: Grid, start: jax.Array | None = None
 ) -> Found:
     """Looks along the strips that begin at `offsets`, from the slots in `start` if those are known."""
-    (fine_keys, fine_box), (coarse_keys, coarse_box) = fine, coarse
-    cells = _cell_numbers(site_keys.unpack(fine_keys, fine_box), fine_box)
-    cells = jnp.where(site_keys.is_site(fine_keys), cells, _PAST_ALL)
-    cells = fit_rows(cells, 1 << len(cells).bit_length(), _PAST_ALL)
-
+    cells, fine_box, (coarse_keys, coarse_box) = _sorted_cells(fine), fine[1], coarse
     sample, *sites = site_keys.unpack(coarse_keys, coarse_box)
     # Each is `[strips, coarse rows]`, or broadcasts to that.
-    corner = (window.first_fine(column, axis)[None] + offsets[:, axis, None] for axis, column in enumerate(sites))
+    steps = [each[:1] if (each == each[0]).all() else each for each in offsets.T]
+    corner = (window.first_fine(column, axis)[None] + steps[axis][:, None] for axis, column in enumerate(sites))
     *leading, last = sample[None], *corner
     on_a_line = site_keys.inside(leading, fine_box[:, :-1]) & site_keys.is_site(coarse_keys)[None]
     least, greatest = fine_box[:, -1]
     first = _cell_numbers([*leading, last], fine_box)
 
     def search_tap(slot: jax.Array, step: jax.Array) -> tuple[jax.Array, Found]:
-        found = on_a_line & (last >= least - step) & (last <= greatest - step)
+        found = on_a_line & ((last >= least - step) & (last <= greatest - step))
         found &= entries(cells, slot) == first + step.astype(np.int64)
         return jnp.minimum(slot + found.astype(np.int32), len(cells) - 1), (found, slot)
 
@@ -103,6 +124,12 @@ def _search(
     by_step = lax.scan(search_tap, start, jnp.arange(strip, dtype=np.int32))[1]
     found, slots = (each.swapaxes(0, 1).reshape(-1, len(sample)) for each in by_step)
     return found, slots
+
+
+def _sorted_cells(grid: Grid) -> jax.Array:
+    """The cell numbers of its slots, for `_lower_bound`."""
+    cells = jnp.where(site_keys.is_site(grid[0]), _cell_numbers(site_keys.unpack(*grid), grid[1]), _PAST_ALL)
+    return fit_rows(cells, 1 << len(cells).bit_length(), _PAST_ALL)
 
 
 def _cell_numbers(fields: list[jax.Array], box: jax.Array) -> jax.Array:
