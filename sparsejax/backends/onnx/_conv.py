@@ -16,6 +16,7 @@ from sparsejax.backends._backend import Call, Declined
 from sparsejax.backends.onnx._graph import Graph, Value
 from sparsejax.backends.onnx._nodes import nodes
 from sparsejax.backends.onnx._rows import longer
+from sparsejax.backends.onnx._tables import batches
 from sparsejax.backends.onnx._tiles import Tile, map_tiles
 
 
@@ -57,14 +58,17 @@ def _conv(
     epilogue: Any,
     edges: Edges,
 ) -> Value:
-    taps, _, outputs = kernel.shape
-    weights = graph.split(kernel.reshape(-1, outputs), [kernel.shape[1]] * taps, taps)
-    # The centre pairs each row with itself, so it needs no gather and no table.
-    centre = None if edges.centre is None else weights.pop(edges.centre)
-    own_rows = [features] * (centre is not None) + [epilogue.residual] * (epilogue.residual is not None)
+    taps, inputs, outputs = kernel.shape
 
-    def product(rows: Value, weights: Value) -> Value:
-        return _product(rows, weights, groups, *kernel.shape[1:]).shaped(None, outputs)
+    def weights_of(taps: np.ndarray) -> Value:
+        return kernel[graph.constant(taps)].shaped(*taps.shape, inputs, outputs)
+
+    # The centre pairs each row with itself, so it needs no gather and no table.
+    centre = None if edges.centre is None else weights_of(np.array(edges.centre))
+    others = np.array([tap for tap in range(taps) if tap != edges.centre], np.int64)
+    weights = [weights_of(others[batch]) for batch in batches(len(others)).T]
+    own_rows = [features] * (centre is not None) + [epilogue.residual] * (epilogue.residual is not None)
+    product = functools.partial(_product, groups)
 
     def summed(terms: Value, height: int) -> Value:
         return graph.add("MatMul", np.ones(height, terms.dtype), terms)  # several times faster than `ReduceSum`
@@ -84,16 +88,19 @@ def _conv(
     return map_tiles(edges, on_tile, outputs, dtype, own_rows, edges.centre)
 
 
-def _product(rows: Value, weights: Value, groups: int, inputs: int, outputs: int) -> Value:
-    """`[pairs, groups * inputs]` and `[inputs, outputs]` give `[pairs, outputs]`."""
-    add = rows.graph.add
+def _product(groups: int, rows: Value, weights: Value) -> Value:
+    """`[*batch, rows, groups * inputs]` and `[*batch, inputs, outputs]` give `[*batch, rows, outputs]`."""
+    add, (*batch, inputs, outputs) = rows.graph.add, weights.shape
     if groups == 1:
-        return add("MatMul", rows, weights)
-    if (inputs, outputs) == (1, groups):
-        return rows * weights
-    rows = add("Transpose", rows.reshape(-1, groups, inputs), perm=(1, 0, 2))
-    weights = add("Transpose", weights.reshape(inputs, groups, -1), perm=(1, 0, 2))
-    return add("Transpose", add("MatMul", rows, weights), perm=(1, 0, 2)).reshape(-1, outputs)
+        result = add("MatMul", rows, weights)
+    elif (inputs, outputs) == (1, groups):
+        result = rows * weights
+    else:
+        swap = (0, 2, 1, 3) if batch else (1, 0, 2)
+        rows = add("Transpose", rows.reshape(*batch, -1, groups, inputs), perm=swap)
+        weights = add("Transpose", weights.reshape(*batch, inputs, groups, -1), perm=swap)
+        result = add("Transpose", add("MatMul", rows, weights), perm=swap).reshape(*batch, -1, outputs)
+    return result.shaped(*batch, None, outputs)
 
 
 def _finished(sums_dtype: np.dtype, epilogue: Epilogue, *terms: jax.Array) -> jax.Array:

@@ -155,9 +155,9 @@ class Graph:
         operands = self.operands_of("Expand", value)
         return self.unexpanded(operands[0]) if operands else value
 
-    def split(self, rows: Value, sizes: Operand, parts: int) -> list[Value]:
-        """Along the first axis, by the int64 `sizes [parts]`."""
-        return self.add_many("Split", (rows, sizes), [], parts)
+    def split(self, whole: Value, sizes: Operand, parts: int, axis: int = 0) -> list[Value]:
+        """By the int64 `sizes [parts]`."""
+        return self.add_many("Split", (whole, sizes), [helper.make_attribute("axis", axis)], parts)
 
     def order(self, keys: Value, count: Operand) -> Value:
         """The int64 indices that sort the last axis, whose length is `count [1]`. Equal keys keep their order."""

@@ -38,7 +38,7 @@ def _max_pool(graph: Graph, features: Value, fault: Any, edges: Edges) -> Value:
         return graph.add("Where", spoiled.combined("Greater", 0), np.array(np.nan, terms.dtype), value)
 
     def on_tile(tile: Tile) -> Value:
-        parts = [longer(features)[graph.add("Concat", *tile.sources, axis=0)].shaped(None, channels)]
+        parts = [longer(features)[rows].shaped(*rows.shape, channels) for rows in tile.sources]
         finish = functools.partial(graph.call, Epilogue.finish, Epilogue(fault))
         return tile.finished(finish, tile.by_target(parts, -np.inf, greatest))
 

@@ -13,21 +13,28 @@ from sparsejax.backends.onnx._graph import Graph, Value
 from sparsejax.backends.onnx._vectors import after_zero, entries, every, ones_like, scattered
 
 
-class Runs(NamedTuple):
-    """A vector that is cut into tiles, and each tile into the same number of parts."""
+class Cuts(NamedTuple):
+    """How the last axis of an array divides into tiles, and each tile into the same number of parts."""
 
-    values: Value
     begins: Value  # [tiles, 1]
     ends: Value  # [tiles, 1]
     part_sizes: Value  # [tiles, parts]
 
 
 class Tables(NamedTuple):
-    """Each tile's pairs are numbered from 1, in order of tap and then of target."""
+    """A pair's number is its flat place in its tile's `sources`, once a column is put before those."""
 
-    sources: Runs  # a part for each tap: the rows that its pairs read
-    pairs: Runs  # a part for each height: `[height, targets]`, with each target's pairs and then zeros
+    sources: Value  # [taps of a batch, any]; the rows that the pairs read, a part for each batch, filled up with row 0
+    source_cuts: Cuts
+    pairs: Value  # a part `[height, targets]` for each height, flat: each target's pairs, and then zeros
+    pair_cuts: Cuts
     columns: Value  # [tiles, rows]; each target's place in its tile's tables, from 1. It is 0 if it has no pair.
+
+
+def batches(taps: int) -> np.ndarray:
+    """The taps that one node takes together, a column for each. Opposite ones have about as many pairs."""
+    every_tap = np.arange(taps)
+    return every_tap[None] if taps % 2 else np.stack([every_tap, every_tap[::-1]])[:, : taps // 2]
 
 
 def heights(taps: int) -> list[int]:
@@ -41,35 +48,10 @@ def tables(graph: Graph, edges: Any, skipped: int | None, tiles: int, rows: int)
     taps = edges.taps - (skipped is not None)
     pair_taps, sources, targets = _pairs(graph, edges, skipped)
     tile_of_pair = targets // rows
-    pairs = _Numbering(graph, tiles, taps, rows, targets + (tile_of_pair * (taps - 1) + pair_taps) * rows)
-    listed = scattered(graph, np.int32(0), pairs.bounds[-1:], pairs.numbers - 1, sources)
-    so_far = graph.add("CumSum", pairs.present.reshape(tiles, taps, rows), 1)
-
-    ladder = [0, *heights(taps)]
-    counts = graph.add("Gather", so_far, taps - 1, axis=1)
-    tile_starts = graph.add("Range", 0, tiles * len(ladder), len(ladder)).reshape(tiles, 1)
-    rungs = entries(graph.constant(np.searchsorted(ladder, np.arange(taps + 1))), counts.reshape(-1))
-    table_of_target = tile_starts + rungs.reshape(tiles, rows)
-    spots = (table_of_target * rows + graph.add("Range", 0, rows, 1)).reshape(-1)
-    table_of_target = table_of_target.reshape(-1)
-    by_table = _Numbering(graph, tiles, len(ladder), rows, spots)
-
-    table_sizes = by_table.sizes.reshape(tiles, -1) * ladder
-    table_bounds = after_zero(graph.add("CumSum", table_sizes.reshape(-1), 0))
-    # A target's pairs lie a table's width apart, and the first is one width after this.
-    origins = by_table.numbers + entries(table_bounds[:-1] - by_table.bounds[1:] - 1, table_of_target)
-    widths = entries(by_table.sizes, table_of_target)
-    ranks = entries(so_far.reshape(-1), pairs.spots).astype(np.int64)
-    places = entries(origins, targets) + ranks * entries(widths, targets)
-    own_numbers = pairs.numbers - entries(_each_tile(pairs.bounds, taps), tile_of_pair)
-    filled = scattered(graph, np.int32(0), table_bounds[-1:], places, own_numbers.astype(np.int32))
-
-    pairless = graph.add("Slice", by_table.bounds[1:].reshape(tiles, -1), [0], [1], [1])
-    return Tables(
-        _runs(listed, pairs.bounds, taps, pairs.sizes.reshape(tiles, taps)),
-        _runs(filled, table_bounds, len(ladder), graph.add("Slice", table_sizes, [1], [len(ladder)], [1])),
-        (by_table.numbers.reshape(tiles, rows) - pairless).combined("Max", 0),
-    )
+    groups = tile_of_pair * taps + pair_taps
+    pairs = _Numbering(graph, tiles, taps, rows, (groups - tile_of_pair) * rows + targets)
+    listed, source_cuts, numbers = _in_batches(graph, pairs, groups, sources)
+    return Tables(listed, source_cuts, *_by_target(graph, pairs, targets, numbers))
 
 
 class _Numbering:
@@ -78,17 +60,17 @@ class _Numbering:
     Attributes:
         present: int32, 1 at the spots.
         numbers: each thing's place in the order of the spots, from 1.
-        sizes: `[tiles * groups]`; how many things each group has.
-        bounds: `[tiles * groups + 1]`; how many come before each group, and then all.
+        sizes: `[tiles, groups]`; how many things each group has.
+        before: `[tiles, groups]`; how many come before each group.
     """
 
     def __init__(self, graph: Graph, tiles: int, groups: int, rows: int, spots: Value) -> None:
-        self.spots = spots
+        self.shape, self.spots = (tiles, groups, rows), spots
         self.present = scattered(graph, np.int32(0), [tiles * groups * rows], spots, ones_like(spots, np.int32))
         totals = graph.add("CumSum", self.present, 0)
         self.numbers = entries(totals, spots).astype(np.int64)
-        self.bounds = after_zero(every(totals, rows).astype(np.int64))
-        self.sizes = self.bounds[1:] - self.bounds[:-1]
+        bounds = after_zero(every(totals, rows).astype(np.int64))
+        self.sizes, self.before = (each.reshape(tiles, groups) for each in (bounds[1:] - bounds[:-1], bounds[:-1]))
 
 
 def _pairs(graph: Graph, edges: Any, skipped: int | None) -> tuple[Value, Value, Value]:
@@ -96,25 +78,59 @@ def _pairs(graph: Graph, edges: Any, skipped: int | None) -> tuple[Value, Value,
     sizes = graph.call(lambda edges: edges.spans()[1], edges).astype(np.int64)
     bounds = after_zero(graph.add("CumSum", sizes, 0)).combined("Min", edges.capacity)
     first, last = (edges.taps, edges.taps) if skipped is None else (skipped, skipped + 1)
-    kept = slice(bounds[first : first + 1]), slice(bounds[last : last + 1], bounds[-1:])
-    sources, targets = (
-        entries(
-            side.rows,
-            graph.add("Concat", *(side.slots[run] for run in kept), axis=0).combined("Clip", 0, side.capacity - 1),
-        )
-        for side in (edges.source, edges.target)
-    )
-    later = bounds[last + 1 :] - (kept[1].start - kept[0].stop)
-    ends = graph.add("Concat", bounds[1 : first + 1], later, axis=0)
+    cut, resumed = bounds[first : first + 1], bounds[last : last + 1]
+
+    def rows_of(side: Any) -> Value:
+        slots = graph.add("Concat", side.slots[:cut], side.slots[resumed : bounds[-1:]], axis=0)
+        return entries(side.rows, slots.combined("Clip", 0, side.capacity - 1))
+
+    ends = graph.add("Concat", bounds[1 : first + 1], bounds[last + 1 :] - (resumed - cut), axis=0)
     marks = scattered(graph, 0, ends[-1:] + 1, ends, ones_like(ends, np.int64), "add")
-    return graph.add("CumSum", marks[:-1], 0), sources, targets.astype(np.int64)
+    return graph.add("CumSum", marks[:-1], 0), rows_of(edges.source), rows_of(edges.target).astype(np.int64)
 
 
-def _each_tile(bounds: Value, parts: int) -> Value:
-    """From the bounds of the parts to those of the tiles."""
-    return after_zero(every(bounds[1:], parts))
+def _in_batches(graph: Graph, pairs: _Numbering, groups: Value, sources: Value) -> tuple[Value, Cuts, Value]:
+    """`Tables.sources`, its cuts, and each pair's number. `groups` has each pair's flat place in `[tiles, taps]`."""
+    members = batches(pairs.shape[1])
+    line_of_tap, batch_of_tap = np.divmod(np.argsort(members.ravel()), members.shape[1])
+    widths = graph.add("ReduceMax", graph.add("Gather", pairs.sizes, members, axis=1), [1], keepdims=0)
+    cuts, starts, total = _cut(graph, widths)
+    to_column = graph.add("Gather", starts, batch_of_tap, axis=1) - pairs.before - 1
+
+    def moved(offsets: Value) -> Value:
+        return pairs.numbers + entries(offsets.reshape(-1), groups)
+
+    listed = scattered(graph, np.int32(0), total * len(members), moved(to_column + total * line_of_tap), sources)
+    numbers = moved(to_column - cuts.begins + 1 + (cuts.ends - cuts.begins + 1) * line_of_tap)
+    return listed.reshape(len(members), -1), cuts, numbers
 
 
-def _runs(values: Value, bounds: Value, parts: int, part_sizes: Value) -> Runs:
-    of_tiles = _each_tile(bounds, parts).reshape(-1, 1)
-    return Runs(values, of_tiles[:-1], of_tiles[1:], part_sizes)
+def _by_target(graph: Graph, pairs: _Numbering, targets: Value, numbers: Value) -> tuple[Value, Cuts, Value]:
+    """`Tables.pairs`, its cuts, and `Tables.columns`."""
+    tiles, taps, rows = pairs.shape
+    ladder = [0, *heights(taps)]
+    so_far = graph.add("CumSum", pairs.present.reshape(*pairs.shape), 1)
+    counts = graph.add("Gather", so_far, taps - 1, axis=1).reshape(-1)
+    rungs = entries(graph.constant(np.searchsorted(ladder, np.arange(taps + 1))), counts).reshape(tiles, rows)
+    table = rungs + graph.add("Range", 0, tiles * len(ladder), len(ladder)).reshape(tiles, 1)
+    by_table = _Numbering(graph, tiles, len(ladder), rows, (table * rows + graph.add("Range", 0, rows, 1)).reshape(-1))
+    cuts, starts, total = _cut(graph, by_table.sizes * ladder)
+
+    # A target's pairs lie a table's width apart, and the first is one width after its origin.
+    widths = entries(by_table.sizes.reshape(-1), table.reshape(-1))
+    origins = by_table.numbers - widths + entries((starts - by_table.before - 1).reshape(-1), table.reshape(-1))
+    ranks = entries(so_far.reshape(-1), pairs.spots).astype(np.int64)
+    places = entries(origins, targets) + ranks * entries(widths, targets)
+
+    paired = graph.add("Slice", cuts.part_sizes, [1], [len(ladder)], [1])
+    columns = by_table.numbers.reshape(tiles, rows) - graph.add("Gather", by_table.before, [1], axis=1)
+    filled = scattered(graph, np.int32(0), total, places, numbers.astype(np.int32))
+    return filled, cuts._replace(part_sizes=paired), columns.combined("Max", 0)
+
+
+def _cut(graph: Graph, part_sizes: Value) -> tuple[Cuts, Value, Value]:
+    """Lays the parts `[tiles, parts]` end to end. Also gives where each begins, and their whole length `[1]`."""
+    ends = graph.add("Reshape", graph.add("CumSum", part_sizes.reshape(-1), 0), graph.add("Shape", part_sizes))
+    starts = ends - part_sizes
+    cuts = Cuts(graph.add("Gather", starts, [0], axis=1), graph.add("Gather", ends, [-1], axis=1), part_sizes)
+    return cuts, starts, ends.reshape(-1)[-1:]

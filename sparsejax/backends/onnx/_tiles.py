@@ -1,42 +1,43 @@
 """Goes through a lattice's target rows a tile at a time."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.typing import DTypeLike
 
 from sparsejax.backends.onnx._graph import Value
 from sparsejax.backends.onnx._rows import lengthened, masked, shortened
-from sparsejax.backends.onnx._tables import heights, tables
+from sparsejax.backends.onnx._tables import Cuts, batches, heights, tables
 from sparsejax.backends.onnx._vectors import scattered, up_to
 
 _MOST_ROWS = 8192  # of a tile
 _GRAIN = 64  # its rows are a multiple of this, so that it can be halved
-_MOST_TERMS = 2**25  # the numbers that a tile's pairs make, if it has all that it can
+_MOST_TERMS = 2**23  # the numbers that a tile's pairs make, if it has all that it can
 
 
 @dataclasses.dataclass(frozen=True)
 class Tile:
-    """Its rows may be padding, but not all of them. `Tables` says more of the first three fields."""
+    """Some of its rows may be padding, but not all. The last three fields are empty if there is no tap."""
 
-    sources: list[Value]  # for each tap, the rows that its pairs read
-    tables: dict[int, Value]  # by height
-    columns: Value | None  # `None` if there is no tap
-    own_rows: list[Value]  # this tile's part of each array that goes with the targets
+    own_rows: list[Value]  # its part of each array that goes with the targets
     slots: Value  # [rows]
     active: Value  # []; the rows in the slots from here on are padding
-    is_full: Value  # []
+    is_full: Value  # []; whether none is
+    sources: Sequence[Value] = ()  # for each of the `batches`, the rows `[taps, pairs]` that it reads
+    tables: Mapping[int, Value] = dataclasses.field(default_factory=dict)  # the parts of `Tables.pairs`, by height
+    columns: Value | None = None
 
     def by_target(self, parts: Sequence[Value], gap: float, reduce: Callable[[Value, int], Value]) -> Value:
-        """From the parts of an array `[pairs, channels]` to `[rows, channels]`, with zeros for a row with no pair.
+        """From `[taps, pairs, channels]` for each of the `sources` to `[rows, channels]`. A row with no pair is zeros.
 
         `reduce(terms, height)` takes the first axis from `terms [height, any]`, whose columns are filled up with `gap`.
         """
         assert self.columns is not None
-        add, channels, dtype = self.slots.graph.add, parts[0].shape[1], parts[0].dtype
-        terms = add("Concat", np.full((1, channels), gap, dtype), *parts, axis=0)
+        add, (taps, _, channels), dtype = self.slots.graph.add, parts[0].shape, parts[0].dtype
+        terms = add("Concat", np.full((taps, 1, channels), gap, dtype), *parts, axis=1).reshape(-1, channels)
         reduced = [
             terms[table].reshape(-1) if height == 1 else reduce(terms[table].reshape(height, -1), height)
             for height, table in self.tables.items()
@@ -85,29 +86,40 @@ def map_tiles(
         graph.add("Less", graph.add(extreme, slots, [1], keepdims=0), active).shaped(tiles)
         for extreme in ("ReduceMin", "ReduceMax")
     )
-    stacks = [has_all, slots.shaped(tiles, rows)]
-    stacks += [
-        lengthened(each, length).reshape(tiles, rows, -1).shaped(tiles, rows, each.shape[1]) for each in own_rows
-    ]
-    if taps:
-        sources, pairs, columns = tables(graph, edges, skipped, tiles, rows)
-        ladder = heights(taps)
-        stacks += [each.shaped(tiles, None) for each in (*sources[1:], *pairs[1:], columns)]
+    layout = tables(graph, edges, skipped, tiles, rows) if taps else None
+    stacks, structure = jax.tree.flatten(
+        (
+            has_all,
+            slots.shaped(tiles, rows),
+            [lengthened(each, length).reshape(tiles, rows, -1).shaped(tiles, rows, each.shape[1]) for each in own_rows],
+            layout
+            and jax.tree.map(
+                lambda each: each.shaped(tiles, None), (layout.source_cuts, layout.pair_cuts, layout.columns)
+            ),
+        )
+    )
 
     def visit(parts: Sequence[Value]) -> list[Value]:
-        is_full, slots, *parts = parts
-        own, index = parts[: len(own_rows)], parts[len(own_rows) :]
-        if not taps:
-            return [on_tile(Tile([], {}, None, own, slots, active, is_full))]
-        by_tap = graph.split(sources.values[index[0] : index[1]], index[2], taps)
-        by_height = graph.split(pairs.values[index[3] : index[4]], index[5], len(ladder))
-        return [on_tile(Tile(by_tap, dict(zip(ladder, by_height, strict=True)), index[6], own, slots, active, is_full))]
+        is_full, own_slots, own, index = jax.tree.unflatten(structure, parts)
+        tile = Tile(own, own_slots, active, is_full)
+        if layout:
+            lines, count = batches(taps).shape
+            sources = [each.shaped(lines, None) for each in _parts(layout.sources, index[0], count)]
+            by_height = dict(zip(heights(taps), _parts(layout.pairs, index[1], len(heights(taps))), strict=True))
+            tile = dataclasses.replace(tile, sources=sources, tables=by_height, columns=index[2])
+        return [on_tile(tile)]
 
     def skip(parts: Sequence[Value]) -> list[Value]:
         return [graph.add("Expand", np.zeros((), dtype), [rows, channels]).shaped(rows, channels)]
 
     (results,) = graph.scan(lambda wanted, *parts: graph.choose(wanted, visit, skip, parts), [has_any, *stacks])
     return shortened(results.reshape(length, channels).shaped(length, channels), capacity)
+
+
+def _parts(values: Value, cuts: Cuts, count: int) -> list[Value]:
+    """One tile's."""
+    own = values.graph.add("Slice", values, cuts.begins, cuts.ends, [-1])
+    return values.graph.split(own, cuts.part_sizes, count, axis=-1)
 
 
 def _tiling(capacity: int, terms: int) -> tuple[int, int]:
