@@ -61,9 +61,10 @@ def _is_centred(size: int, stride: int, padding: int, dilation: int) -> bool:
 
 
 def _all_taps(window: Window, fine: Grid, coarse: Grid) -> Found:
-    if max(window.reach(False)) == 1:
+    strip, offsets = strips(window)
+    if max(window.reach(False)) == 1 and fine[0].shape[1] < len(offsets) * coarse[0].shape[1]:
         return _from_fine(window, fine, coarse)
-    return _search(window, *strips(window), fine, coarse)
+    return _search(window, strip, offsets, fine, coarse)
 
 
 def _from_fine(window: Window, fine: Grid, coarse: Grid) -> Found:

@@ -5,6 +5,8 @@ the next layer, would copy it twice. So whatever can read the longer matrix does
 dropped.
 """
 
+import numpy as np
+
 from sparsejax.backends.onnx._graph import Operand, Value
 
 
@@ -28,9 +30,10 @@ def lengthened(matrix: Value, rows: int) -> Value:
     if narrow is not matrix and narrow.shape is not None:
         is_tall = len(narrow.shape) == 2 and narrow.shape[0] > 1
         return graph.add("Expand", lengthened(narrow, rows) if is_tall else narrow, shape).shaped(*shape)
-    if longer(matrix).shape == shape:
+    if longer(matrix).shape[0] == rows:
         return longer(matrix)
-    return graph.add("Pad", matrix, [0, 0, rows - matrix.shape[0], 0]).shaped(*shape)
+    spare = graph.add("Expand", np.zeros((), matrix.dtype), [rows - matrix.shape[0], shape[1]])
+    return graph.add("Concat", matrix, spare, axis=0).shaped(*shape)  # `Pad` takes fewer dtypes
 
 
 def masked(matrix: Value, kept: Value, fill: Operand) -> Value:

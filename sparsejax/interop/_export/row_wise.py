@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from sparsejax._core.jax_compat import Equation
 from sparsejax.backends.onnx._graph import Graph, Value
 from sparsejax.backends.onnx._rows import lengthened, longer, shortened, unmasked
+from sparsejax.interop._export import widening
 
 Writer = Callable[[Graph, Sequence[Value]], Sequence[Value]]
 _ELEMENTWISE = frozenset(
@@ -18,16 +19,18 @@ _ELEMENTWISE = frozenset(
 def applies(equation: Equation) -> bool:
     name = equation.primitive.name
     is_row_wise = name in _ELEMENTWISE or (name == "concatenate" and equation.params["dimension"] == 1)
-    return is_row_wise and equation.outvars[0].aval.ndim == 2
+    # What is widened comes here again, in a dtype that has the nodes.
+    return is_row_wise and equation.outvars[0].aval.ndim == 2 and not widening.is_needed(equation)
 
 
 def written(graph: Graph, equation: Equation, operands: Sequence[Value], plainly: Writer) -> list[Value]:
     """The result, which `plainly` would give too."""
     on = functools.partial(graph.call, functools.partial(equation.primitive.bind, **equation.params))
-    if lengths := [longer(each).shape[0] for each in operands if longer(each) is not each]:
-        rows = equation.outvars[0].aval.shape[0]
-        whole = (lengthened(each, max(lengths)) if each.shape[:1] == (rows,) else each for each in operands)
-        return [shortened(on(*whole), rows)]
+    rows = equation.outvars[0].aval.shape[0]
+    tall = [each for each in operands if each.shape[:1] == (rows,)]  # the others are broadcast
+    length = max((longer(each).shape[0] for each in tall), default=rows)
+    if length > rows:
+        return [shortened(on(*(lengthened(each, length) if each in tall else each for each in operands)), rows)]
     (result,) = plainly(graph, operands)
     # A mask that only guards a gradient is followed by the same one, which can then start from this instead.
     masks = [graph.before_masking[each.name][0] for each in operands if each.name in graph.before_masking]
