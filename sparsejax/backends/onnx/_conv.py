@@ -1,4 +1,4 @@
-"""The convolution as a matrix product for each tap of each tile, on just the pairs that there are."""
+"""The convolution as a matrix product for each batch of taps in each tile, on just the pairs that there are."""
 
 import dataclasses
 import functools
@@ -77,11 +77,10 @@ def _conv(
         own, terms = dataclasses.replace(epilogue, residual=epilogue.residual and tile.own_rows[-1]), []
         if centre is not None:  # first, since it brings most of the other taps' sources into the cache
             terms.append(product(tile.own_rows[0], centre))
-        if terms and weights and jnp.issubdtype(sums_dtype, jnp.floating):  # a runtime starts that from the shift
+        if terms and weights and jnp.issubdtype(sums_dtype, jnp.floating):  # a runtime fuses this sum
             terms, own = [terms[0] + own.shift], dataclasses.replace(own, shift=None)
         if weights:
-            parts = [product(longer(features)[rows], each) for rows, each in zip(tile.sources, weights, strict=True)]
-            terms.append(tile.by_target(parts, 0, summed))
+            terms.append(tile.by_target(lambda batch, rows: product(longer(features)[rows], weights[batch]), 0, summed))
         terms = [each.shaped(*tile.slots.shape, outputs) for each in terms]
         return tile.finished(functools.partial(graph.call, functools.partial(_finished, sums_dtype), own), *terms)
 

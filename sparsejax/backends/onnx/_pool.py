@@ -37,9 +37,11 @@ def _max_pool(graph: Graph, features: Value, fault: Any, edges: Edges) -> Value:
         )
         return graph.add("Where", spoiled.combined("Greater", 0), np.array(np.nan, terms.dtype), value)
 
+    def gathered(batch: int, rows: Value) -> Value:
+        return longer(features)[rows].shaped(*rows.shape, channels)
+
     def on_tile(tile: Tile) -> Value:
-        parts = [longer(features)[rows].shaped(*rows.shape, channels) for rows in tile.sources]
         finish = functools.partial(graph.call, Epilogue.finish, Epilogue(fault))
-        return tile.finished(finish, tile.by_target(parts, -np.inf, greatest))
+        return tile.finished(finish, tile.by_target(gathered, -np.inf, greatest))
 
     return map_tiles(edges, on_tile, channels, features.dtype)

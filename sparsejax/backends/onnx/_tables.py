@@ -7,6 +7,7 @@ depends on the pairs alone, so the layers that share a plan share these nodes.
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from sparsejax.backends.onnx._graph import Graph, Value
@@ -21,14 +22,27 @@ class Cuts(NamedTuple):
     part_sizes: Value  # [tiles, parts]
 
 
-class Tables(NamedTuple):
-    """A pair's number is its flat place in its tile's `sources`, once a column is put before those."""
+class Pairs(NamedTuple):
+    """One tile's. A pair's number is its flat place in the `sources`, once they stand side by side after one column."""
 
-    sources: Value  # [taps of a batch, any]; the rows that the pairs read, a part for each batch, filled up with row 0
-    source_cuts: Cuts
-    pairs: Value  # a part `[height, targets]` for each height, flat: each target's pairs, and then zeros
-    pair_cuts: Cuts
-    columns: Value  # [tiles, rows]; each target's place in its tile's tables, from 1. It is 0 if it has no pair.
+    sources: list[Value]  # for each of the `batches`, `[its taps, any]`: the rows that the pairs read, and then row 0
+    tables: dict[int, Value]  # for each of the `heights`, a flat `[height, targets]`: the targets' pairs, and then 0
+    columns: Value  # [rows]; each target's place among those of all the tables, from 1, or 0 if it has no pair
+
+
+class Layout(NamedTuple):
+    """The `Pairs` of all the tiles, end to end."""
+
+    taps: int
+    sources: Value
+    tables: Value
+    by_tile: tuple[Cuts, Cuts, Value]  # the cuts of those two, and the columns
+
+    def pairs(self, own: tuple[Cuts, Cuts, Value]) -> Pairs:
+        """From one tile's part of `by_tile`."""
+        (lines, count), ladder = batches(self.taps).shape, heights(self.taps)
+        sources = [each.shaped(lines, None) for each in _parts(self.sources, own[0], count)]
+        return Pairs(sources, dict(zip(ladder, _parts(self.tables, own[1], len(ladder)), strict=True)), own[2])
 
 
 def batches(taps: int) -> np.ndarray:
@@ -43,7 +57,7 @@ def heights(taps: int) -> list[int]:
     return [height for height in ladder if height < taps] + [taps]
 
 
-def tables(graph: Graph, edges: Any, skipped: int | None, tiles: int, rows: int) -> Tables:
+def laid_out(graph: Graph, edges: Any, skipped: int | None, tiles: int, rows: int) -> Layout:
     """For `tiles` of `rows` targets, without the tap that is `skipped`. `edges` holds values."""
     taps = edges.taps - (skipped is not None)
     pair_taps, sources, targets = _pairs(graph, edges, skipped)
@@ -51,7 +65,9 @@ def tables(graph: Graph, edges: Any, skipped: int | None, tiles: int, rows: int)
     groups = tile_of_pair * taps + pair_taps
     pairs = _Numbering(graph, tiles, taps, rows, (groups - tile_of_pair) * rows + targets)
     listed, source_cuts, numbers = _in_batches(graph, pairs, groups, sources)
-    return Tables(listed, source_cuts, *_by_target(graph, pairs, targets, numbers))
+    tables, table_cuts, columns = _by_target(graph, pairs, targets, numbers)
+    by_tile = jax.tree.map(lambda each: each.shaped(tiles, None), (source_cuts, table_cuts, columns))
+    return Layout(taps, listed, tables, by_tile)
 
 
 class _Numbering:
@@ -90,7 +106,7 @@ def _pairs(graph: Graph, edges: Any, skipped: int | None) -> tuple[Value, Value,
 
 
 def _in_batches(graph: Graph, pairs: _Numbering, groups: Value, sources: Value) -> tuple[Value, Cuts, Value]:
-    """`Tables.sources`, its cuts, and each pair's number. `groups` has each pair's flat place in `[tiles, taps]`."""
+    """`Layout.sources`, its cuts, and each pair's number. `groups` has each pair's flat place in `[tiles, taps]`."""
     members = batches(pairs.shape[1])
     line_of_tap, batch_of_tap = np.divmod(np.argsort(members.ravel()), members.shape[1])
     widths = graph.add("ReduceMax", graph.add("Gather", pairs.sizes, members, axis=1), [1], keepdims=0)
@@ -106,7 +122,7 @@ def _in_batches(graph: Graph, pairs: _Numbering, groups: Value, sources: Value) 
 
 
 def _by_target(graph: Graph, pairs: _Numbering, targets: Value, numbers: Value) -> tuple[Value, Cuts, Value]:
-    """`Tables.pairs`, its cuts, and `Tables.columns`."""
+    """`Layout.tables`, its cuts, and the columns."""
     tiles, taps, rows = pairs.shape
     ladder = [0, *heights(taps)]
     so_far = graph.add("CumSum", pairs.present.reshape(*pairs.shape), 1)
@@ -134,3 +150,9 @@ def _cut(graph: Graph, part_sizes: Value) -> tuple[Cuts, Value, Value]:
     starts = ends - part_sizes
     cuts = Cuts(graph.add("Gather", starts, [0], axis=1), graph.add("Gather", ends, [-1], axis=1), part_sizes)
     return cuts, starts, ends.reshape(-1)[-1:]
+
+
+def _parts(whole: Value, cuts: Cuts, count: int) -> list[Value]:
+    """From one tile's cuts."""
+    own = whole.graph.add("Slice", whole, cuts.begins, cuts.ends, [-1])
+    return whole.graph.split(own, cuts.part_sizes, count, axis=-1)

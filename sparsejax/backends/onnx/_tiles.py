@@ -1,7 +1,8 @@
 """Goes through a lattice's target rows a tile at a time."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jax.typing import DTypeLike
 
 from sparsejax.backends.onnx._graph import Value
 from sparsejax.backends.onnx._rows import lengthened, masked, shortened
-from sparsejax.backends.onnx._tables import Cuts, batches, heights, tables
+from sparsejax.backends.onnx._tables import Pairs, laid_out
 from sparsejax.backends.onnx._vectors import scattered, up_to
 
 _MOST_ROWS = 8192  # of a tile
@@ -20,29 +21,33 @@ _MOST_TERMS = 2**23  # the numbers that a tile's pairs make, if it has all that 
 
 @dataclasses.dataclass(frozen=True)
 class Tile:
-    """Some of its rows may be padding, but not all. The last three fields are empty if there is no tap."""
+    """Some of its rows may be padding, but not all."""
 
+    pairs: Pairs | None  # `None` if there is no tap
     own_rows: list[Value]  # its part of each array that goes with the targets
     slots: Value  # [rows]
     active: Value  # []; the rows in the slots from here on are padding
     is_full: Value  # []; whether none is
-    sources: Sequence[Value] = ()  # for each of the `batches`, the rows `[taps, pairs]` that it reads
-    tables: Mapping[int, Value] = dataclasses.field(default_factory=dict)  # the parts of `Tables.pairs`, by height
-    columns: Value | None = None
 
-    def by_target(self, parts: Sequence[Value], gap: float, reduce: Callable[[Value, int], Value]) -> Value:
-        """From `[taps, pairs, channels]` for each of the `sources` to `[rows, channels]`. A row with no pair is zeros.
+    def by_target(
+        self, of_sources: Callable[[int, Value], Value], gap: float, reduce: Callable[[Value, int], Value]
+    ) -> Value:
+        """Combines a row for each pair into `[rows, channels]`. A target with no pair gets zeros.
 
-        `reduce(terms, height)` takes the first axis from `terms [height, any]`, whose columns are filled up with `gap`.
+        Args:
+            of_sources: from a batch's number and its source rows `[taps, pairs]` to `[taps, pairs, channels]`.
+            gap: what changes no result of `reduce`.
+            reduce: takes the first axis from `[height, any]`, given that and the height.
         """
-        assert self.columns is not None
+        assert self.pairs is not None
+        parts = list(itertools.starmap(of_sources, enumerate(self.pairs.sources)))
         add, (taps, _, channels), dtype = self.slots.graph.add, parts[0].shape, parts[0].dtype
         terms = add("Concat", np.full((taps, 1, channels), gap, dtype), *parts, axis=1).reshape(-1, channels)
         reduced = [
             terms[table].reshape(-1) if height == 1 else reduce(terms[table].reshape(height, -1), height)
-            for height, table in self.tables.items()
+            for height, table in self.pairs.tables.items()
         ]
-        rows = add("Concat", np.zeros(channels, dtype), *reduced, axis=0).reshape(-1, channels)[self.columns]
+        rows = add("Concat", np.zeros(channels, dtype), *reduced, axis=0).reshape(-1, channels)[self.pairs.columns]
         return rows.shaped(*self.slots.shape, channels)
 
     def finished(self, finish: Callable[..., Value], *operands: Value) -> Value:
@@ -72,6 +77,7 @@ def map_tiles(
     Args:
         edges: holds values.
         on_tile: ends with `Tile.finished`.
+        channels, dtype: those of its result.
         own_rows: arrays `[target capacity, any]`, to be cut into tiles too.
         skipped: a tap to leave out.
     """
@@ -80,46 +86,27 @@ def map_tiles(
     length = tiles * rows
 
     slots = scattered(graph, capacity, [length], edges.target.rows, up_to(graph, capacity)).reshape(tiles, rows)
-    # The tables do not read this, since each layer has its own: a fault may revive a row.
+    # The layout does not read this, since each layer has its own: a fault may revive a row.
     active = edges.target.active.combined("Min", capacity).astype(np.int64)
     has_any, has_all = (
         graph.add("Less", graph.add(extreme, slots, [1], keepdims=0), active).shaped(tiles)
         for extreme in ("ReduceMin", "ReduceMax")
     )
-    layout = tables(graph, edges, skipped, tiles, rows) if taps else None
-    stacks, structure = jax.tree.flatten(
-        (
-            has_all,
-            slots.shaped(tiles, rows),
-            [lengthened(each, length).reshape(tiles, rows, -1).shaped(tiles, rows, each.shape[1]) for each in own_rows],
-            layout
-            and jax.tree.map(
-                lambda each: each.shaped(tiles, None), (layout.source_cuts, layout.pair_cuts, layout.columns)
-            ),
-        )
-    )
+    layout = laid_out(graph, edges, skipped, tiles, rows) if taps else None
+    own_rows = [
+        lengthened(each, length).reshape(tiles, rows, -1).shaped(tiles, rows, each.shape[1]) for each in own_rows
+    ]
+    stacks, structure = jax.tree.flatten((own_rows, slots.shaped(tiles, rows), has_all, layout and layout.by_tile))
 
     def visit(parts: Sequence[Value]) -> list[Value]:
-        is_full, own_slots, own, index = jax.tree.unflatten(structure, parts)
-        tile = Tile(own, own_slots, active, is_full)
-        if layout:
-            lines, count = batches(taps).shape
-            sources = [each.shaped(lines, None) for each in _parts(layout.sources, index[0], count)]
-            by_height = dict(zip(heights(taps), _parts(layout.pairs, index[1], len(heights(taps))), strict=True))
-            tile = dataclasses.replace(tile, sources=sources, tables=by_height, columns=index[2])
-        return [on_tile(tile)]
+        own, own_slots, is_full, cuts = jax.tree.unflatten(structure, parts)
+        return [on_tile(Tile(layout.pairs(cuts) if layout else None, own, own_slots, active, is_full))]
 
     def skip(parts: Sequence[Value]) -> list[Value]:
         return [graph.add("Expand", np.zeros((), dtype), [rows, channels]).shaped(rows, channels)]
 
     (results,) = graph.scan(lambda wanted, *parts: graph.choose(wanted, visit, skip, parts), [has_any, *stacks])
     return shortened(results.reshape(length, channels).shaped(length, channels), capacity)
-
-
-def _parts(values: Value, cuts: Cuts, count: int) -> list[Value]:
-    """One tile's."""
-    own = values.graph.add("Slice", values, cuts.begins, cuts.ends, [-1])
-    return values.graph.split(own, cuts.part_sizes, count, axis=-1)
 
 
 def _tiling(capacity: int, terms: int) -> tuple[int, int]:
