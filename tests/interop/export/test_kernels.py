@@ -28,6 +28,8 @@ PLANS = {
     "strided": lambda grid: sj.conv_plan(grid, 3, stride=2, padding=1, capacity=900),
     "transposed": lambda grid: sj.conv_transpose_plan(grid, (2, 1, 3), stride=2, capacity=6 * ROWS),
     "inverse": lambda grid: sj.conv_plan(grid, 2, stride=2).inverse(),
+    "even": lambda grid: sj.submanifold_plan(grid, (2, 1, 3)),
+    "one tap": lambda grid: sj.submanifold_plan(grid, 1),
     "large stride": lambda grid: sj.conv_plan(grid, 4, stride=4),
 }
 
@@ -82,6 +84,21 @@ def test_convolutions_and_pools(rng, kind):
         assert_close(mean, oracle.pool(features, mean, plan, "mean")[0])
 
 
+def test_plans_are_the_same_to_the_last_pair(rng):
+    """Mirrored windows are searched by halves, and those that do not overlap from the fine side."""
+    mirrored = [((3, 3, 3), 1), ((1, 1, 5), 1), ((3, 3, 1), 1), ((3, 1, 3), (1, 1, 2))]
+    apart = [(2, 2, 0, 1), (2, 3, 1, 1), (2, 3, 0, 2), ((1, 2, 3), (2, 2, 3), (0, 1, 2), 1)]
+
+    def plans(coords, batch, mask):
+        grid = sj.make_grid(coords, batch, batch_size=2, mask=mask)
+        made = [sj.submanifold_plan(grid, size, dilation=dilation) for size, dilation in mirrored]
+        for size, stride, padding, dilation in apart:
+            made.append(sj.conv_plan(grid, size, stride=stride, padding=padding, dilation=dilation, out_grid=grid))
+        return [(each._edges.source.slots, each._edges.target.slots, each._edges.tap_starts) for each in made]
+
+    check_against_jax(plans, *clouds(rng))
+
+
 def test_what_is_not_finite_reaches_only_its_neighbours(rng):
     features, kernel = normal(rng, ROWS, 2), normal(rng, 3, 5, 3, 2, 2)
     features[:3, 0] = np.nan, np.inf, -np.inf
@@ -128,7 +145,7 @@ def test_attention_in_patches(rng, size):
 def test_layers_share_the_work_on_their_plan():
     stack = [nn.SubMConv1d(1, 1, indice_key="shared", rngs=nnx.Rngs(seed)) for seed in range(3)]
 
-    def sorts(layers):
+    def running_sums(layers):
         def run(features, coords):
             x, other = sj.sparse_tensor(features, coords), sj.sparse_tensor(features, abs(coords))
             for layer in stack[:layers]:
@@ -136,9 +153,9 @@ def test_layers_share_the_work_on_their_plan():
             return x.features
 
         file = interop.export_onnx(run, np.zeros((9, 1), "f"), np.zeros((9, 1), np.int32))
-        return sum(node.op_type == "TopK" for graph in graphs_of(file.graph) for node in graph.node)
+        return sum(node.op_type == "CumSum" for graph in graphs_of(file.graph) for node in graph.node)
 
-    assert sorts(3) == sorts(1) > 0
+    assert running_sums(3) == running_sums(1) > 0
 
 
 @pytest.mark.usefixtures("small_tiles")

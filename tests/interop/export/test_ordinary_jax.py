@@ -65,6 +65,11 @@ def test_integers(dtype):
         check_each(unary, integers(dtype))
 
 
+def test_a_sort_by_two_words():
+    high, low = (each.ravel() for each in all_pairs(integers(np.uint32)))
+    check_against_jax(lambda *words: lax.sort((*words, jnp.arange(len(low))), num_keys=2), (high, low))
+
+
 def test_bools():
     functions = [jnp.logical_and, jnp.logical_or, jnp.logical_xor, lambda a, b: ~a, *COMPARING[:-1]]
     check_each([*functions, *map(along_rows, ALONG_AN_AXIS)], *all_pairs(np.array([True, False, False])))
