@@ -89,6 +89,7 @@ def _from_fine(window: Window, fine: Grid, coarse: Grid) -> Found:
 
 
 def _past_centre(window: Window, fine: Grid, coarse: Grid) -> Found:
+    """Only the taps after the centre, for a centred window from a grid to itself."""
     strip, offsets = strips(window)
     middle, parts = len(offsets) // 2, []
     if strip > 1:  # The centre's own strip goes on in the next slot.

@@ -7,6 +7,7 @@ import jax
 from jax.typing import DTypeLike
 
 from sparsejax._core.jax_compat import opaque_primitive
+from sparsejax.backends.onnx import _vectors
 from sparsejax.backends.onnx._graph import Graph, Value
 
 NODES = opaque_primitive("sparsejax_onnx_nodes")
@@ -30,5 +31,6 @@ def node(op_type: str, shape: tuple[int, ...], dtype: DTypeLike, *operands: Any,
 
 
 def entries(vector: jax.Array, places: jax.Array) -> jax.Array:
-    """`vector[places]`, for places that are in range. On single numbers `Gather` is several times slower."""
-    return node("GatherElements", (places.size,), vector.dtype, vector, places.ravel()).reshape(places.shape)
+    """`vector[places]`, for places that are in range."""
+    flat = jax.ShapeDtypeStruct((places.size,), vector.dtype)
+    return nodes(lambda _, *values: _vectors.entries(*values), flat, vector, places.ravel()).reshape(places.shape)
