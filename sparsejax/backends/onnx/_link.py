@@ -15,8 +15,7 @@ from sparsejax.backends._backend import Call, Declined
 from sparsejax.backends.onnx import _vectors as vectors
 from sparsejax.backends.onnx._graph import Graph, Value
 from sparsejax.backends.onnx._nodes import entries, nodes
-from sparsejax.backends.reference._link import Pairs, looks_from_fine, strips
-from sparsejax.backends.reference._runs import coarse_runs
+from sparsejax.backends.reference._link import Pairs, holding_windows, looks_from_fine, strips
 
 Grid = tuple[Any, Any]  # its keys and its box, as arrays or as values
 Found = tuple[jax.Array, jax.Array]  # both `[taps, coarse rows]`: whether there is a fine site, and if so its slot
@@ -69,21 +68,15 @@ def _all_taps(window: Window, fine: Grid, coarse: Grid) -> Found:
 
 def _from_fine(window: Window, fine: Grid, coarse: Grid) -> Found:
     """Where windows do not overlap, each fine site needs just one search."""
-    (fine_keys, fine_box), (coarse_keys, coarse_box) = fine, coarse
-    sample, *columns = site_keys.unpack(fine_keys, fine_box)
-    site, taps, found = [sample], jnp.int32(0), site_keys.is_site(fine_keys)
-    for axis, (size, stride, padding, dilation) in enumerate(window.axes()):
-        along = coarse_runs(columns[axis], window, axis)
-        site.append(along.first)
-        taps = taps * size + lax.div(columns[axis] + padding - stride * along.first, np.int32(dilation))
-        found &= along.length > 0
+    coarse_keys, coarse_box = coarse
+    site, taps, found = jax.tree.map(jnp.ravel, holding_windows(*fine, window))
     cells, wanted = _sorted_cells(coarse), _cell_numbers(site, coarse_box)
     coarse_slots = _lower_bound(cells, wanted)
     found &= site_keys.inside(site, coarse_box) & (entries(cells, coarse_slots) == wanted)
     rows = coarse_keys.shape[1]
     spots = jnp.where(found, taps.astype(np.int64) * rows + coarse_slots.astype(np.int64), window.taps * rows)
     slots = (
-        jnp.full(window.taps * rows, -1, np.int32).at[spots].set(jnp.arange(len(sample), dtype=np.int32), mode="drop")
+        jnp.full(window.taps * rows, -1, np.int32).at[spots].set(jnp.arange(len(found), dtype=np.int32), mode="drop")
     )
     return slots.reshape(-1, rows) >= 0, slots.reshape(-1, rows)
 

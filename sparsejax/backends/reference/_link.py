@@ -51,6 +51,21 @@ def strips(window: Window) -> tuple[int, np.ndarray]:
     return strip, taps[::strip] * np.array([window.dilation], np.int32)
 
 
+def holding_windows(
+    fine_keys: jax.Array, fine_box: jax.Array, window: Window
+) -> tuple[list[jax.Array], jax.Array, jax.Array]:
+    """All `[fine rows, most windows]`: the coarse site and tap of each window, and whether it holds the fine site."""
+    sample, *fine = site_keys.unpack(fine_keys, fine_box)
+    choices = np.array(list(itertools.product(*map(range, window.reach(False)))), np.int32).T
+    site, taps, found = [sample[:, None]], jnp.int32(0), site_keys.is_site(fine_keys)[:, None]
+    for axis, (size, stride, padding, dilation) in enumerate(window.axes()):
+        along, steps = coarse_runs(fine[axis], window, axis), choices[axis][None]
+        site.append(along.first[:, None] + steps * along.step)
+        taps = taps * size + (fine[axis][:, None] + padding - stride * site[-1]) // dilation
+        found &= steps < along.length[:, None]
+    return site, taps, found
+
+
 def _from_coarse(
     fine_keys: jax.Array,
     fine_box: jax.Array,
@@ -111,14 +126,7 @@ def _from_fine(
     capacity: int,
 ) -> Pairs:
     """Looks for the few windows that hold each fine site, which costs less where most cells of a window are empty."""
-    sample, *fine = site_keys.unpack(fine_keys, fine_box)
-    choices = np.array(list(itertools.product(*map(range, window.reach(False)))), np.int32).T
-    site, taps, found = [sample[:, None]], jnp.int32(0), site_keys.is_site(fine_keys)[:, None]
-    for axis, (size, stride, padding, dilation) in enumerate(window.axes()):
-        along, steps = coarse_runs(fine[axis], window, axis), choices[axis][None]
-        site.append(along.first[:, None] + steps * along.step)
-        taps = taps * size + (fine[axis][:, None] + padding - stride * site[-1]) // dilation
-        found &= steps < along.length[:, None]
+    site, taps, found = holding_windows(fine_keys, fine_box, window)
     keys = site_keys.pack(site, coarse_box)
     coarse_slots = site_keys.lower_bound(coarse_keys, keys)
     found &= site_keys.inside(site, coarse_box) & site_keys.equal(site_keys.take(coarse_keys, coarse_slots), keys)
