@@ -12,6 +12,7 @@ from sparsejax._core.rows import clipped_rows, fit_rows, gather_rows
 from sparsejax.backends._backend import Call
 from sparsejax.backends.onnx._graph import Graph, Value
 from sparsejax.backends.onnx._nodes import nodes
+from sparsejax.backends.onnx._vectors import fitted
 
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 32, 128
 
@@ -73,6 +74,4 @@ def _walk(
             out = add("MatMul", add("Softmax", scores), add("Transpose", value[run], perm=(1, 0, 2)))
         return None, [], [add("Transpose", out, perm=(1, 0, 2))]
 
-    rows = graph.loop(body, blocks)[1][0].reshape(-1, heads, 1 if totals else depth)[:size]
-    spare = graph.constant([size]) - add("Shape", rows, end=1)
-    return add("Pad", rows, add("Concat", [0], spare, axis=0), None, [0])
+    return fitted(graph.loop(body, blocks)[1][0].reshape(-1, heads, 1 if totals else depth), size)

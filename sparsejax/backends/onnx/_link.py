@@ -51,8 +51,7 @@ def _link(window: Window, capacity: int, graph: Graph, fine: Grid, coarse: Grid)
         sides = [graph.add("Concat", *each, centre, side, axis=0) for each, side in zip(before, sides, strict=True)]
         sizes = graph.call(lambda sizes, sites: jnp.concatenate([sizes[::-1], sites[None], sizes]), sizes, sites)
     starts = vectors.after_zero(graph.add("CumSum", sizes, 0)).combined("Min", capacity)
-    spare = graph.add("Concat", [0], graph.constant([capacity]) - starts[-1:].astype(np.int64), axis=0)
-    return [*(graph.add("Pad", side[:capacity], spare, np.int32(-1)) for side in sides), starts]
+    return [*(vectors.fitted(side, capacity, np.int32(-1)) for side in sides), starts]
 
 
 def _is_centred(size: int, stride: int, padding: int, dilation: int) -> bool:

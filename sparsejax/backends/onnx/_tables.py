@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from sparsejax.backends.onnx._graph import Graph, Value
-from sparsejax.backends.onnx._vectors import after_zero, entries, every, ones_like, scattered
+from sparsejax.backends.onnx._vectors import after_zero, entries, every, ones_like, scattered, up_to
 
 
 class Cuts(NamedTuple):
@@ -129,7 +129,7 @@ def _by_target(graph: Graph, pairs: _Numbering, targets: Value, numbers: Value) 
     counts = graph.add("Gather", so_far, taps - 1, axis=1).reshape(-1)
     rungs = entries(graph.constant(np.searchsorted(ladder, np.arange(taps + 1))), counts).reshape(tiles, rows)
     table = rungs + graph.add("Range", 0, tiles * len(ladder), len(ladder)).reshape(tiles, 1)
-    by_table = _Numbering(graph, tiles, len(ladder), rows, (table * rows + graph.add("Range", 0, rows, 1)).reshape(-1))
+    by_table = _Numbering(graph, tiles, len(ladder), rows, (table * rows + up_to(graph, rows)).reshape(-1))
     cuts, starts, total = _cut(graph, by_table.sizes * ladder)
 
     # A target's pairs lie a table's width apart, and the first is one width after its origin.

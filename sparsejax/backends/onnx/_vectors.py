@@ -29,6 +29,13 @@ def after_zero(vector: Value) -> Value:
     return vector.graph.add("Pad", vector, [1, 0])
 
 
+def fitted(array: Value, length: int, fill: Any = None) -> Value:
+    """Cut or filled up to `length` along the first axis, by default with zeros."""
+    graph, kept = array.graph, array[:length]
+    spare = graph.constant([length]) - graph.add("Shape", kept, end=1)
+    return graph.add("Pad", kept, graph.add("Concat", [0], spare, axis=0), fill, [0])
+
+
 def every(vector: Value, step: int) -> Value:
     """The last entry of each `step`."""
     return vector.graph.add("Gather", vector.reshape(-1, step), step - 1, axis=1)
