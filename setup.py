@@ -1,15 +1,53 @@
 """Builds the native CPU kernels. Where that fails, the package installs without them."""
 
+import functools
 import importlib.metadata
 import importlib.util
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("sparsejax/backends/native/csrc")
 FFI_HEADERS = Path(importlib.util.find_spec("jaxlib").submodule_search_locations[0]) / "include"
+# Each of these holds every kernel. They start first, so that no core is left alone with one at the end.
+LONGEST = ("avx512.cc", "avx2.cc", "portable.cc")
+COMPILER_BYTES = 1 << 30  # about twice what GCC needs for one of those
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def job_count() -> int:
+    """One compiler for each core, or as many as the memory holds."""
+    if not hasattr(os, "sysconf"):
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if os.access(CONTAINER_LIMIT, os.R_OK) and (limit := CONTAINER_LIMIT.read_text().strip()).isdigit():
+        memory = min(memory, int(limit))
+    return max(1, min(cores, memory // COMPILER_BYTES))
+
+
+def compile_in_parallel(compile_files: Callable[..., list[str]], sources: list[str], **options: object) -> list[str]:
+    """The object files, in the sources' order. After a failure, the files that still wait are not started."""
+    order = sorted(sources, key=lambda source: Path(source).name not in LONGEST)
+    with ThreadPoolExecutor(job_count()) as pool:
+        objects = dict(zip(order, pool.map(lambda source: compile_files([source], **options)[0], order), strict=True))
+    return [objects[source] for source in sources]
+
+
+class ParallelBuild(build_ext):
+    """Setuptools can build several extensions at once, but compiles the files of each in turn."""
+
+    def build_extensions(self) -> None:
+        self.compiler.compile = functools.partial(compile_in_parallel, self.compiler.compile)
+        super().build_extensions()
+
 
 setup(
+    cmdclass={"build_ext": ParallelBuild},
     ext_modules=[
         Extension(
             "sparsejax.backends.native._compiled",
