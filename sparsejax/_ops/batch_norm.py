@@ -25,7 +25,7 @@ from sparsejax._ops.normalise import (
     unpooled,
 )
 from sparsejax._values.grid import Grid
-from sparsejax._values.tensor import SparseTensor, floating_tensor, moments_of
+from sparsejax._values.tensor import SparseTensor, floating_tensor
 from sparsejax.backends._settings import requested_settings
 
 Running = tuple[jax.Array, jax.Array]
@@ -77,6 +77,38 @@ def batch_norm(
         >>> mean.tolist(), var.tolist()
         ([1.5], [4.0])
     """
+    return batch_norm_from(
+        x,
+        None,
+        scale=scale,
+        bias=bias,
+        running=running,
+        use_running_average=use_running_average,
+        momentum=momentum,
+        epsilon=epsilon,
+        axis_name=axis_name,
+        axis_index_groups=axis_index_groups,
+        residual=residual,
+        activation=activation,
+    )
+
+
+def batch_norm_from(
+    x: SparseTensor,
+    moments: Statistics | None,
+    *,
+    scale: ArrayLike | None,
+    bias: ArrayLike | None,
+    running: tuple[ArrayLike, ArrayLike] | None,
+    use_running_average: bool,
+    momentum: float,
+    epsilon: float,
+    axis_name: Hashable | None,
+    axis_index_groups: Sequence[Sequence[int]] | None,
+    residual: Residual,
+    activation: Activation,
+) -> tuple[SparseTensor, Running | None]:
+    """`batch_norm`, from the `moments` of the active rows if the convolution that wrote them has taken those."""
     channels = floating_tensor("x", x).features.shape[1:]
     parameters = checked_parameters(scale, bias, *channels)
     if running is not None:
@@ -91,7 +123,7 @@ def batch_norm(
     groups, name = index_groups(axis_index_groups), tuple(axis_name) if isinstance(axis_name, list) else axis_name
     axis = None if use_running_average or name is None else _Axis(name, groups)
     method = Method(None if use_running_average or axis else unpooled, False, epsilon, requested_settings(None))
-    statistics, running = _statistics(x.features, x.grid, moments_of(x), running, method, axis, momentum)
+    statistics, running = _statistics(x.features, x.grid, moments, running, method, axis, momentum)
     finish = Normalising(x.features, statistics, parameters, method)
     return ended(x, finish, residual, activation), running
 

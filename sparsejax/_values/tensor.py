@@ -10,7 +10,6 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from sparsejax._core import arguments, capacities, limits
-from sparsejax._core.affine import Statistics
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.capacities import Capacity
 from sparsejax._core.epilogue import Epilogue, activation_name, one_or_nan
@@ -117,7 +116,7 @@ class SparseTensor(PyTree):
             return SparseTensor(features, self.grid, self.plans)
         result = object.__new__(SparseTensor)
         vars(result).update(vars(self), features=features, _children=(features, *self._flatten()[0][1:]))
-        vars(result).update(_recipe=None, _moments=None)
+        vars(result).update(_recipe=None)
         return result
 
     def astype(self, dtype: DTypeLike) -> "SparseTensor":
@@ -327,17 +326,6 @@ def from_recipe(like: SparseTensor, recipe: Recipe) -> SparseTensor:
 
 def recipe_of(x: SparseTensor) -> Recipe | None:
     return vars(x).get("_recipe")
-
-
-def with_moments(x: SparseTensor, moments: Statistics) -> SparseTensor:
-    """With those of its active rows, for the batch norm that follows. Like a recipe, they are not in the pytree."""
-    x = x.with_features(x.features)
-    vars(x)["_moments"] = moments
-    return x
-
-
-def moments_of(x: SparseTensor) -> Statistics | None:
-    return vars(x).get("_moments")
 
 
 def common_grid(tensors: Sequence[SparseTensor], names: str) -> tuple[Grid, dict[Key, Plan]]:

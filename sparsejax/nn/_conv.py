@@ -12,6 +12,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from sparsejax._core import arguments, capacities, limits
+from sparsejax._core.affine import Statistics
 from sparsejax._core.arguments import Ints
 from sparsejax._core.capacities import Capacity
 from sparsejax._core.dtypes import promoted_dtype
@@ -23,7 +24,7 @@ from sparsejax._values import geometry
 from sparsejax._values.grid import Grid
 from sparsejax._values.plan import Plan, single_plan, submanifold_plan
 from sparsejax._values.recipe import Finish, Recipe
-from sparsejax._values.tensor import Key, SparseTensor, recipe_of, with_moments
+from sparsejax._values.tensor import Key, SparseTensor, recipe_of
 from sparsejax.nn._base import GeneratingModule, Initializer, SparseModule, own_call, scoped, tensor_argument
 from sparsejax.nn._conv_docs import INVERSE, ORDINARY, SUBMANIFOLD, TRANSPOSED, documented
 from sparsejax.nn._observer import convolve, is_watched, plan_ready
@@ -123,12 +124,12 @@ class _Conv(SparseModule):
         return on_output(convolve(self, arithmetic, x.features, plan), plan, x)
 
     @scoped
-    def _measured(self, x: SparseTensor) -> SparseTensor:
-        """`self(x)`, which also has the moments that a batch norm would take of it."""
+    def _measured(self, x: SparseTensor) -> tuple[SparseTensor, Statistics]:
+        """`self(x)`, and the moments that a batch norm would take of it."""
         recipe = recipe_of(tensor_argument(x))
         plan, x = self._find_plan(tensor_argument(x, self.in_features, "in_features"))
         features, moments = run_measured_conv(*self._arguments(x.features, plan, recipe))
-        return with_moments(on_output(features, plan, x), moments)
+        return on_output(features, plan, x), moments
 
     @scoped
     def _with_norm(self, x: SparseTensor, norm: FrozenNorm, residual: Residual, activation: Activation) -> SparseTensor:

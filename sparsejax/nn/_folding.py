@@ -27,7 +27,7 @@ def folded(conv: object, norm: object, use_running_average: bool | None = None) 
     if frozen := norm._frozen(conv.out_features, use_running_average):
         return lambda x, residual, activation: conv._with_norm(x, frozen, residual, activation)
     if isinstance(norm, BatchNorm) and conv._stand_in() is None:
-        return lambda x, residual, activation: norm(
-            conv._measured(x), use_running_average, residual=residual, activation=activation
+        return lambda x, residual, activation: norm._normalise(
+            *conv._measured(x), use_running_average, residual, activation
         )
     return None

@@ -9,7 +9,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from sparsejax._core import arguments
-from sparsejax._ops.batch_norm import batch_norm, index_groups
+from sparsejax._core.affine import Statistics
+from sparsejax._ops.batch_norm import batch_norm_from, index_groups
 from sparsejax._ops.ending import Activation, Residual
 from sparsejax._ops.folded_conv import FrozenNorm
 from sparsejax._ops.group_norm import group_count, group_norm
@@ -150,7 +151,6 @@ class BatchNorm(_Norm, Foldable):
         self.var = nnx.data(nnx.BatchStat(jnp.ones(self.num_features, jnp.float32)) if track_running_stats else None)
 
     @own_call
-    @scoped
     def __call__(
         self,
         x: SparseTensor,
@@ -167,10 +167,23 @@ class BatchNorm(_Norm, Foldable):
             residual: a tensor on the same sites, or floats `[capacity, num_features]`, to add to the result.
             activation: a function of each row, applied last. `nnx.relu` and `nnx.hard_swish` cost no further pass.
         """
+        return self._normalise(x, None, use_running_average, residual, activation)
+
+    @scoped
+    def _normalise(
+        self,
+        x: SparseTensor,
+        moments: Statistics | None,
+        use_running_average: bool | None,
+        residual: Residual,
+        activation: Activation,
+    ) -> SparseTensor:
+        """The call, from the `moments` of `x` if the convolution before this layer has taken them."""
         running = None if self.mean is None or self.var is None else (self.mean[...], self.var[...])
         frozen = self.use_running_average if use_running_average is None else use_running_average
-        x, running = batch_norm(
+        x, running = batch_norm_from(
             self._input(x),
+            moments,
             scale=None if self.scale is None else self.scale[...],
             bias=None if self.bias is None else self.bias[...],
             running=running,
