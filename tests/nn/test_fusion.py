@@ -54,6 +54,13 @@ def passes(function, model, x):
     return re.findall(r'custom_call_target="sparsejax_(conv|normalise)"', compiled(function, model, x).as_text())
 
 
+def row_writers(function, model, x):
+    """Every step of the compiled program that writes an array like the features, be it a native call or XLA's own."""
+    program, (rows, channels) = compiled(function, model, x).as_text().split("\nENTRY ")[1], x.shape
+    steps = re.findall(rf'= f32\[{rows},{channels}\]\S* ([\w-]+)\((?:.*_target="sparsejax_(\w+)")?', program)
+    return [native or kind for kind, native in steps if kind != "parameter"]
+
+
 def forward(model, x):
     return model(x).features
 
@@ -157,8 +164,8 @@ def test_a_block_written_a_step_at_a_time_takes_one_pass_for_its_end(x):
         return nnx.relu(jnp.where(x.grid.mask[:, None], x.features, 0) + apart(model, x))
 
     model = seasoned(nn.Sequential(*conv_and_norm(use_bias=False)))
-    assert passes(block, model, x) == ["conv", "normalise"]
-    assert "maximum" not in compiled(block, model, x).as_text()
+    assert row_writers(block, model, x) == ["conv", "normalise"]
+    assert len(row_writers(plain, model, x)) > 2
     assert_same_passes(block, plain, model, x)
 
 
