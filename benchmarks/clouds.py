@@ -11,8 +11,7 @@ def load_scans(folder: Path | None, scene_size: float) -> dict[str, tuple[np.nda
     A folder gives its first labelled `.bin` sweep at 5 cm, and all its `.laz` tiles together at 25 cm.
     """
     # Not at the top, since `benchmarks.versus` imports this before it chooses a checkout of sparsejax.
-    from scans import read_scan
-    from scene import simulate_scene
+    from sparsejax.lidar import read_scan, simulate_scene
 
     if folder is None:
         scans = {"simulated 25 cm": (simulate_scene(0, scene_size, 20)[0], 0.25)}

@@ -12,12 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from scans import ScanError, read_scan
 from second import simulate_sweep
 from weights import fail, is_numpy, load_weights, read_arrays
 
 import sparsejax as sj
-from sparsejax import data, nn
+from sparsejax import data, lidar, nn
 
 WIDTH = 32
 FEWEST_SITES = 64  # the first level with fewer is stored as it is
@@ -110,8 +109,8 @@ def read_clouds(path: Path, columns: int | None) -> dict[str, np.ndarray]:
     """By name, arrays `[N, 3]`: integers are voxels, and floats are metres."""
     if not is_numpy(path):
         try:
-            return {str(path): read_scan(path, columns).points}
-        except ScanError as error:
+            return {str(path): lidar.read_scan(path, columns=columns).points}
+        except (lidar.ScanError, OSError) as error:
             sys.exit(f"error: {error}")
     arrays = read_arrays(path)
     # Where one array is named as the positions, the others are their attributes.

@@ -9,10 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
-from scans import ScanError, read_scan
 
 import sparsejax as sj
-from sparsejax import nn
+from sparsejax import lidar, nn
 
 # KITTI's usual crop, in x, y and z: 70.4 m ahead, 40 m to each side, and from 3 m below the sensor.
 ORIGIN, VOXEL_SIZE, SHAPE = (0, -40, -3), (0.05, 0.05, 0.1), (1408, 1600, 41)
@@ -55,8 +54,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("sweep", nargs="?", type=Path, help="a KITTI .bin file; by default a simulated sweep")
     path = parser.parse_args(argv).sweep
     try:
-        scan = None if path is None else read_scan(path)
-    except ScanError as error:
+        scan = None if path is None else lidar.read_scan(path)
+    except (lidar.ScanError, OSError) as error:
         sys.exit(f"error: {error}")
     sweep = simulate_sweep(np.random.default_rng(0)) if scan is None else np.column_stack([scan.points, scan.intensity])
     x, model = voxels(sweep.astype(np.float32)), Backbone(nnx.Rngs(0))

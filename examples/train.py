@@ -11,13 +11,12 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 from flax import nnx
-from scene import BUILDING, GROUND, VEGETATION, simulate_scene
 
 import sparsejax as sj
-from sparsejax import data, nn
+from sparsejax import data, lidar, nn
 
 CAPACITY, BATCH_SIZE, WIDTHS = 8192, 16, (16, 32, 48)
-CLASSES = (GROUND, VEGETATION, BUILDING)
+CLASSES = (2, 5, 6)  # the LAS codes of ground, vegetation and buildings
 Arrays = dict[str, np.ndarray]
 
 
@@ -50,7 +49,7 @@ def scans() -> Iterator[Arrays]:
     """Stands in for a data set. Each scan follows from its number, so a resumed run sees the same ones."""
     for number in itertools.count():
         rng = np.random.default_rng(number)
-        points, labels = simulate_scene(number, rng.uniform(10, 30), 4)
+        points, labels = lidar.simulate_scene(number, rng.uniform(10, 30), 4)
         coords, kept, _ = data.grid_sample(points, 0.5, rng=rng)
         yield {
             "coords": coords,

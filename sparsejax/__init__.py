@@ -112,6 +112,6 @@ _old_pickles.install()
 
 def __getattr__(name: str) -> ModuleType:
     # Loaded on first use, so that importing sparsejax needs no Flax.
-    if name in ("data", "nn", "linen", "models", "quant", "interop"):
+    if name in ("data", "nn", "linen", "models", "quant", "interop", "lidar"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -9,6 +9,7 @@ ROOT = Path(__file__).parents[1]
 # From the top down. Packages on one level may use each other.
 LAYERS = [
     ("cli",),
+    ("lidar",),
     ("models", "quant", "interop"),
     ("nn", "linen", "data"),
     ("_ops",),
@@ -65,8 +66,6 @@ def test_the_unstable_parts_of_jax_have_one_user():
 
 def test_only_the_layers_and_what_stands_on_them_need_flax():
     assert {path.split("/")[1] for path in importers("sparsejax", ("flax",))} <= {
-        *LAYERS[0],
-        *LAYERS[1],
-        *("nn", "linen"),
+        *("cli", "models", "quant", "interop", "nn", "linen"),
         "_check.py",  # only when it is given a model
     }

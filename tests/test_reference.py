@@ -14,12 +14,12 @@ import pytest
 from flax import nnx
 
 import sparsejax as sj
-from sparsejax import data, interop, linen, models, nn, quant
+from sparsejax import data, interop, lidar, linen, models, nn, quant
 
-MODULES = (sj, data, nn, linen, models, quant, interop)
+MODULES = (sj, data, nn, linen, models, quant, interop, lidar)
 # What an example may use without importing it.
 NAMES = {"jax": jax, "jnp": jnp, "np": np, "nnx": nnx, "sj": sj}
-NAMES |= {"data": data, "interop": interop, "linen": linen, "models": models, "nn": nn, "quant": quant}
+NAMES |= {module.__name__.removeprefix("sparsejax."): module for module in MODULES[1:]}
 
 
 def our_members(kind):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from sparsejax.cli._segment.classes import Merger, Rules
-from sparsejax.cli._segment.files.scan import make_scan
 from sparsejax.cli._segment.scores import Scores
+from sparsejax.lidar._scan import make_scan
 
 _ = -1
 CODES = [0, 1, 2, 3, 5, 7, 9, 12, 18, 2]  # the last point is withheld

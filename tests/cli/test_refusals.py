@@ -10,7 +10,7 @@ import pytest
 from release.released import RECORDED
 
 from sparsejax.cli._segment.training import Training
-from support.surveys import LABELS, POINTS, refusal, segment, write_las
+from support.surveys import LABELS, POINTS, refusal, segment, write_bin, write_las
 
 
 @pytest.fixture(autouse=True)
@@ -40,6 +40,8 @@ def test_results_that_cannot_be_written(tmp_path, monkeypatch):
     assert "a.las: it is not a folder" in refusal(*train, "--out", "a.las")
     assert "too long" in refusal(*train, write_las(tmp_path / f"{'x' * 250}.las"))
     assert "cannot hold the model's class code 300" in refusal(*train, "--map", "6:300")
+    keyed = write_las(tmp_path / "b.las", point_format=1, keys={1024: 1, 2048: 4269, 3072: 32767, 3076: 9001})
+    assert "no EPSG code" in refusal(*train, keyed, "--map", "6:32")
     (tmp_path / "out/a.png").mkdir(parents=True)
     assert "a.png: a folder has the name" in refusal(*train)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**6))
@@ -49,6 +51,15 @@ def test_results_that_cannot_be_written(tmp_path, monkeypatch):
 def test_coordinates_that_make_no_sense():
     np.savez("wide.npz", points=POINTS * 1e9)
     assert "wide.npz: it is" in refusal("--train", "a.laz", "--test", "wide.npz")
+
+
+def test_remarks_on_files_name_the_options_and_come_once(tmp_path, capsys):
+    tile = write_las(tmp_path / "b.las", crs="EPSG:2992")
+    tile.write_bytes(tile.read_bytes().replace(b"PROJCRS", b"UNKNOWN"))
+    sweep = write_bin(tmp_path / "c.bin", POINTS, np.full(2000, 7.5), np.full(2000, 7.5))
+    assert refusal("--train", tile, "--test", tile, sweep).endswith("say which with --columns")
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"warning: {tile}: no unit") and line.endswith("without --unit")
 
 
 def test_models_that_cannot_be_used(tmp_path):

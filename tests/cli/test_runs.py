@@ -14,9 +14,8 @@ from release.released import RECORDED
 from sparsejax.cli._segment import prediction
 from sparsejax.cli._segment.archive import read_archive
 from sparsejax.cli._segment.crops import Crops
-from sparsejax.cli._segment.files import las_writing
-from sparsejax.cli._segment.scene import simulate_scene
 from sparsejax.cli._segment.scores import Scores
+from sparsejax.lidar import _las_writing, simulate_scene
 from support.surveys import LABELS, POINTS, refusal, segment, write_bin, write_las
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("standard_promotion")]
@@ -69,7 +68,7 @@ def test_the_demo_learns_and_its_saved_model_classifies_other_files(tmp_path, rn
 
     # Cut into blocks and windows, a cloud gets the same classes.
     monkeypatch.setattr(prediction, "_BLOCK_POINTS", 30_000)
-    monkeypatch.setattr("sparsejax.cli._segment.files.scan.CHUNK", 7000)
+    monkeypatch.setattr("sparsejax.lidar._scan.CHUNK", 7000)
     monkeypatch.setattr(prediction, "WINDOW_VOXELS", 9000)
     codes[100:] = 1
     gaps = write_las(tmp_path / "gaps.las", feet, codes, 1, "EPSG:2992", withheld=codes == 31)
@@ -78,7 +77,7 @@ def test_the_demo_learns_and_its_saved_model_classifies_other_files(tmp_path, rn
 
     # A copy that cannot be finished leaves the earlier one.
     earlier = contents(out)
-    monkeypatch.setattr(las_writing.ClassifiedCopy, "_write_tail", lambda *_: os.write(-1, b""))
+    monkeypatch.setattr(_las_writing.ClassifiedCopy, "_write_tail", lambda *_: os.write(-1, b""))
     assert "gaps_classified.las: it could not be written" in refusal(
         "--load", "out/model", "--test", gaps, "--only-unclassified"
     )

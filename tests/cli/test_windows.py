@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from sparsejax.cli._segment.crops import WINDOWS, Crops
-from sparsejax.cli._segment.files.scan import make_scan
-from sparsejax.cli._segment.scene import simulate_scene
 from sparsejax.cli._segment.tiling import MARGIN, tiles
 from sparsejax.cli._segment.voxels import Cloud, joined, voxelise
+from sparsejax.lidar import simulate_scene
+from sparsejax.lidar._scan import make_scan
 
 
 def crops_of(points, targets, width):

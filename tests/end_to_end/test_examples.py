@@ -34,7 +34,7 @@ def test_second(capsys, tmp_path):
     assert "2 points, 1 voxels" in printed and "map [1, 176, 200, 256], with 1 cells" in printed
     assert printed.count("units.layers") == 24
     assert second.voxels(second.simulate_sweep(np.random.default_rng(0))).grid.count > 10_000
-    with pytest.raises(SystemExit, match="no such file"):
+    with pytest.raises(SystemExit, match="No such file"):
         second.main([str(tmp_path / "absent.bin")])
 
 

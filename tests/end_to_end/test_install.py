@@ -16,7 +16,7 @@ sys.modules["flax"] = None
 import numpy as np, sparsejax as sj
 arguments = np.float32([[1], [2]]), np.ones((3, 1, 1), "f"), sj.submanifold_plan(sj.make_grid([[0], [1]]), 3)
 print(sj.conv(*arguments).tolist(), "native" in sj.available_backends(), sj.backend_status()["native"].detail)
-assert sj.quant.conv_bias_activation and sj.interop.import_kernel
+assert sj.quant.conv_bias_activation and sj.interop.import_kernel and sj.lidar.simulate_scene(0, 5)
 needing_flax = lambda: sj.nn, lambda: sj.models, lambda: sj.quant.quantize, lambda: sj.interop.load_state_dict
 for attempt in (lambda: sj.conv(*arguments, backend="native"), *needing_flax):
     try:

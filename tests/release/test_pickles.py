@@ -15,9 +15,9 @@ from release import released
 from release.released import RECORDED
 
 import sparsejax as sj
-from sparsejax import _old_pickles, interop, models, nn, quant
+from sparsejax import _old_pickles, interop, lidar, models, nn, quant
 
-MODULES = (sj, nn, models, quant, interop)
+MODULES = (sj, nn, models, quant, interop, lidar)
 PUBLIC = {f"{module.__name__} {name}" for module in MODULES for name in module.__all__}
 
 

@@ -14,8 +14,8 @@ from release.released import RECORDED
 import sparsejax as sj
 from sparsejax import nn, quant
 from sparsejax.cli._segment import version_1
-from sparsejax.cli._segment.files.reading import read_scan
 from sparsejax.cli._segment.saving import load_model
+from sparsejax.lidar import read_scan
 from support.oracle import assert_close, assert_equal
 
 OUTPUTS = np.load(RECORDED / "outputs.npz")

@@ -7,7 +7,7 @@ import pytest
 from laspy.vlrs.known import GeoKeyDirectoryVlr, GeoKeyEntryStruct
 
 from sparsejax import cli
-from sparsejax.cli._segment.scene import simulate_scene
+from sparsejax.lidar import simulate_scene
 
 POINTS, LABELS = simulate_scene(0, size=25, density=3.2)  # 2,000: as floats, whole rows of four and of five
 

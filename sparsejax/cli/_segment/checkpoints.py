@@ -87,6 +87,6 @@ def digest(files: Sequence[Input]) -> int:
     """Of all that a run takes from its files. They may be moved or renamed."""
     total = 0
     for scan, roles in files:
-        for array in (scan.stored, scan.metres, scan.intensity, scan.echoes, roles.seen, roles.targets):
+        for array in (scan.stored, scan.step_in_metres, scan.intensity, scan.echoes, roles.seen, roles.targets):
             total = zlib.crc32(np.ascontiguousarray(array).data, total)
     return total

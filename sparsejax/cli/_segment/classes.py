@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparsejax.cli._segment.files.scan import NO_CODE, Format, Scan, chunks
+from sparsejax.lidar._scan import NO_CODE, Format, Scan, chunks
 
 UNCLASSIFIED = frozenset({0, 1})  # LAS: never classified, unclassified. SemanticKITTI: unlabelled, outlier.
 LAS_NOISE, LAS_OVERLAP = (7, 18), 12

@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from sparsejax.cli._segment.errors import Refusal
+from sparsejax.cli._segment.errors import Refusal, reporting_on_files
 from sparsejax.cli._segment.options import checked_options
 
 _EXTRA = ("flax", "laspy", "lazrs", "matplotlib", "optax", "orbax", "pyproj", "scipy", "tqdm")
@@ -28,7 +28,7 @@ def segment(parser: argparse.ArgumentParser, given: argparse.Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name must not stop a run
     try:
-        with _interruptible():
+        with _interruptible(), reporting_on_files():
             run(options)
     except Refusal as error:
         sys.exit(f"error: {error}")

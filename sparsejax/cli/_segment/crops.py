@@ -6,8 +6,8 @@ import numpy as np
 
 import sparsejax as sj
 from sparsejax import data
-from sparsejax.cli._segment.files.scan import NO_CODE, chunks
 from sparsejax.cli._segment.voxels import Cloud, point_features, voxelise
+from sparsejax.lidar._scan import NO_CODE, chunks
 
 WINDOWS = 3  # in a batch
 WINDOW_VOXELS = 4096

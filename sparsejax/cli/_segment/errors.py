@@ -1,6 +1,13 @@
 """What stops a run, and what only deserves a remark. Each is one line."""
 
+import contextlib
+import re
 import sys
+import warnings
+from collections.abc import Iterator
+from typing import TextIO
+
+from sparsejax.lidar import ScanError, ScanWarning
 
 
 class Refusal(Exception):
@@ -12,3 +19,34 @@ class Refusal(Exception):
 
 def warn(subject: object, remark: str) -> None:
     print(f"warning: {subject}: {remark}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def reporting_on_files() -> Iterator[None]:
+    """Words the errors and warnings of `sparsejax.lidar` as the command's own. A file read twice is warned of once."""
+    shown, show_others = set(), warnings.showwarning
+
+    def show(
+        message: Warning | str,
+        category: type[Warning],
+        filename: str,
+        lineno: int,
+        file: TextIO | None = None,
+        line: str | None = None,
+    ) -> None:
+        if not isinstance(message, ScanWarning):
+            show_others(message, category, filename, lineno, file, line)
+        elif message.args not in shown:
+            shown.add(message.args)
+            warn(message.path, _naming_options(message.cause))
+
+    with warnings.catch_warnings(action="always", category=ScanWarning):
+        warnings.showwarning = show
+        try:
+            yield
+        except ScanError as error:
+            raise Refusal(error.path, _naming_options(error.cause)) from None
+
+
+def _naming_options(cause: str) -> str:
+    return re.sub(r"\b(unit|columns)=", r"--\1", cause)

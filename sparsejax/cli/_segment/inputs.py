@@ -6,11 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from sparsejax.cli._segment.classes import Roles, Rules
-from sparsejax.cli._segment.errors import Refusal, warn
-from sparsejax.cli._segment.files.reading import STRAY_DISTANCE, read_scan, refuse_unnamed_degrees, strays
-from sparsejax.cli._segment.files.scan import METRE, NO_CODE, Scan, make_scan
+from sparsejax.cli._segment.errors import Refusal
 from sparsejax.cli._segment.options import Options
-from sparsejax.cli._segment.scene import simulate_scene
+from sparsejax.lidar import Unit, read_scan, simulate_scene
+from sparsejax.lidar._scan import METRE, NO_CODE, Scan, make_scan
 
 _MOST_CODES = 1000
 
@@ -26,7 +25,7 @@ class Inputs:
     def __init__(self, options: Options, rules: Rules) -> None:
         self._options, self._rules = options, rules
         self._last: tuple[Path, Input] | None = None
-        self._remarked: set[object] = {METRE, None}
+        self._known_units: set[Unit] = {METRE}
         self.most_test_points = 1  # of the files read so far
         self.simulated = not (options.train or options.load)
         self.tests = [Path("simulated")] if self.simulated else list(_distinct(options.test))
@@ -58,25 +57,17 @@ class Inputs:
         return found
 
     def _read(self, path: Path, thorough: bool) -> Input:
-        scan = read_scan(path, self._options.columns, self._options.unit, thorough)
+        try:
+            scan = read_scan(path, columns=self._options.columns, unit=self._options.unit, thorough=thorough)
+        except OSError as error:
+            cause = "no such file" if isinstance(error, FileNotFoundError) else error.strerror
+            raise Refusal(error.filename or path, cause) from None
         if (count := len(np.unique(scan.codes))) > _MOST_CODES:
             raise Refusal(path, f"it has {count} different labels, and the limit is {_MOST_CODES}; are they classes?")
-        far = strays(scan) & ~scan.aside
-        scan.aside |= far
-        refuse_unnamed_degrees(scan)
-        if far.any():
-            where = f"over {STRAY_DISTANCE / 1000:.0f} km from the rest"
-            scan.remarks.append(f"outliers {where} are set aside: {far.sum()}, from point {far.argmax()}")
-        for remark in scan.remarks if self._is_new(path) else ():
-            warn(path, remark)
-        if self._is_new(scan.unit) and scan.unit:
+        if scan.unit and scan.unit not in self._known_units:
+            self._known_units.add(scan.unit)
             print(f"{path.name}: its unit is the {scan.unit.name}.")
         return Input(scan, self._rules.roles(scan))
-
-    def _is_new(self, topic: object) -> bool:
-        known = topic in self._remarked
-        self._remarked.add(topic)
-        return not known
 
 
 def _distinct(paths: list[Path]) -> list[Path]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from sparsejax.cli._segment.files.scan import UNITS, Unit
+from sparsejax.lidar._scan import UNITS
 
 SUMMARY = "train a network on labelled point clouds, and classify others; with no files, on a simulated scene"
 _LARGEST_CODE = 2**31 - 1
@@ -24,7 +24,7 @@ class Options:
     load: Path | None
     out: Path
     columns: int | None
-    unit: Unit | None
+    unit: str | None
     map: dict[int, int]
     ignore: frozenset[int] | None
     keep: frozenset[int]
@@ -105,7 +105,7 @@ def checked_options(parser: argparse.ArgumentParser, given: argparse.Namespace) 
     for code in ignored or ():
         if merged.get(code, code) not in (ignored or ()):
             parser.error(f"{code} is both in --ignore and sent to {merged[code]} by --map")
-    parsed = {"map": merged, "ignore": ignored, "keep": frozenset().union(*given.keep), "unit": UNITS.get(given.unit)}
+    parsed = {"map": merged, "ignore": ignored, "keep": frozenset().union(*given.keep)}
     values: dict[str, Any] = {**vars(given), **parsed}
     return Options(**{field.name: values[field.name] for field in dataclasses.fields(Options)})
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sparsejax.cli._segment.errors import Refusal
-from sparsejax.cli._segment.files.arrays import label_path, sequence_folder
 from sparsejax.cli._segment.options import Options
+from sparsejax.lidar._arrays import label_path, sequence_folder
 
 
 class Outputs(NamedTuple):

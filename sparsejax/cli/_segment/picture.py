@@ -9,8 +9,8 @@ from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from sparsejax.cli._segment.files.drafts import whole_file
-from sparsejax.cli._segment.files.scan import NO_CODE, Scan
+from sparsejax.lidar._drafts import whole_file
+from sparsejax.lidar._scan import NO_CODE, Scan
 
 _MOST_POINTS = 2_000_000  # in a view
 _MOST_PIXELS = 700  # along a view
@@ -65,13 +65,13 @@ def draw(path: Path, scan: Scan, seen: np.ndarray, codes: np.ndarray, truth: np.
 def _views(scan: Scan, shown: np.ndarray) -> tuple[_View, _View, tuple[float, float]]:
     """From above, from the side, and the edges in y of the strip that the second one shows."""
     rows = _thinned(shown)
-    points = scan.stored[rows] * scan.metres
+    points = scan.stored[rows] * scan.step_in_metres
     corner = points.min(0)
     x, y, z = (points - corner).T
     middle, half = float(np.quantile(y, 0.5, method="nearest")), max(min(y.max() / 12, 10), 0.5)
-    ends = sorted((corner[1] + middle + way * half) / scan.metres[1] for way in (-1, 1))
+    ends = sorted((corner[1] + middle + way * half) / scan.step_in_metres[1] for way in (-1, 1))
     inside = _thinned(shown & (scan.stored[:, 1] >= ends[0]) & (scan.stored[:, 1] <= ends[1]))
-    side = _side_view(inside, scan.stored[inside] * scan.metres - corner)
+    side = _side_view(inside, scan.stored[inside] * scan.step_in_metres - corner)
     return _view(rows, x, y, z), side, (middle - half, middle + half)
 
 

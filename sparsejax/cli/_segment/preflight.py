@@ -8,13 +8,14 @@ import numpy as np
 from sparsejax.cli._segment.classes import Merger
 from sparsejax.cli._segment.errors import Refusal, warn
 from sparsejax.cli._segment.exporting import check_exporter
-from sparsejax.cli._segment.files.las_writing import ClassifiedCopy
-from sparsejax.cli._segment.files.scan import NO_CODE
 from sparsejax.cli._segment.inputs import Input, Inputs
 from sparsejax.cli._segment.options import Options
 from sparsejax.cli._segment.outputs import Outputs, RunOutputs, check_writable
 from sparsejax.cli._segment.saving import MODEL_FILE
 from sparsejax.cli._segment.voxels import Cloud
+from sparsejax.lidar._las_writing import ClassifiedCopy
+from sparsejax.lidar._scan import NO_CODE
+from sparsejax.lidar._writing import LARGEST_LAS_CODE
 
 _MODEL_BYTES = 50_000_000  # with a checkpoint and its draft
 _PICTURE_BYTES = 200_000
@@ -45,6 +46,8 @@ def _checked_size(test: Input, outputs: Outputs, voxel_size: float, merger: Merg
     if roles.seen.any():
         Cloud(scan, roles.seen, voxel_size)  # refuses one that is too wide
     if outputs.copy:
+        if largest > LARGEST_LAS_CODE:
+            raise Refusal(scan.path, f"LAS cannot hold the model's class code {largest}; give it another with --map")
         copy = ClassifiedCopy(scan.path, largest)
         copy.check_codec()
         size += copy.size

@@ -8,13 +8,13 @@ import numpy as np
 
 from sparsejax.cli._segment import prediction, version_1
 from sparsejax.cli._segment.classes import Merger
-from sparsejax.cli._segment.files.drafts import save_array, whole_file
-from sparsejax.cli._segment.files.las_writing import ClassifiedCopy
-from sparsejax.cli._segment.files.scan import NO_CODE
 from sparsejax.cli._segment.inputs import Input
 from sparsejax.cli._segment.outputs import Outputs
 from sparsejax.cli._segment.picture import draw
 from sparsejax.cli._segment.scores import Scores
+from sparsejax.lidar import write_classified
+from sparsejax.lidar._drafts import whole_file
+from sparsejax.lidar._scan import NO_CODE
 
 AnyClassifier = prediction.Classifier | version_1.Classifier
 
@@ -24,13 +24,12 @@ def deliver(test: Input, outputs: Outputs, merger: Merger, model: AnyClassifier,
     scan, roles = test
     predicted, confidence = _classify(model, test, merger)
     codes = np.where(roles.fixed, scan.codes, predicted).astype(np.int32, copy=False)
-    save_array(outputs.codes, codes)
+    _save_array(outputs.codes, codes)
     if outputs.confidence:
         confidence[roles.fixed] = np.nan
-        save_array(outputs.confidence, confidence)
+        _save_array(outputs.confidence, confidence)
     if outputs.copy:
-        with whole_file(outputs.copy) as file:
-            ClassifiedCopy(scan.path, int(codes.max())).write(codes, file)
+        write_classified(scan.path, outputs.copy, codes)
     if outputs.labels:
         with whole_file(outputs.labels) as file:
             file.write(codes.astype("<u4").tobytes())
@@ -55,6 +54,11 @@ def deliver(test: Input, outputs: Outputs, merger: Merger, model: AnyClassifier,
 def save_json(path: Path, contents: dict[str, Any]) -> None:
     with whole_file(path) as file:
         file.write(json.dumps(contents, indent=1).encode() + b"\n")
+
+
+def _save_array(path: Path, array: np.ndarray) -> None:
+    with whole_file(path) as file:
+        np.save(file, array)
 
 
 def _classify(model: AnyClassifier, test: Input, merger: Merger) -> tuple[np.ndarray, np.ndarray]:

@@ -13,8 +13,8 @@ from sparsejax import nn
 from sparsejax.cli._segment import version_1
 from sparsejax.cli._segment.archive import arrays_of, fill, read_archive, write_archive
 from sparsejax.cli._segment.errors import Refusal
-from sparsejax.cli._segment.files.drafts import draft_of
 from sparsejax.cli._segment.network import Design, Segmenter
+from sparsejax.lidar._drafts import draft_of
 
 MODEL_FILE = "segmenter.npz"
 _VERSION = 2

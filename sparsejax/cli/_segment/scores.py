@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sparsejax.cli._segment.files.scan import NO_CODE, chunks
+from sparsejax.lidar._scan import NO_CODE, chunks
 
 
 class Scores:

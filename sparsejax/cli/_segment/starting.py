@@ -9,10 +9,10 @@ from sparsejax.cli._segment import version_1
 from sparsejax.cli._segment.archive import arrays_of, fill
 from sparsejax.cli._segment.classes import Merger, Rules
 from sparsejax.cli._segment.errors import Refusal
-from sparsejax.cli._segment.files.scan import METRE, NO_CODE
 from sparsejax.cli._segment.inputs import Input
 from sparsejax.cli._segment.network import Design, Segmenter
 from sparsejax.cli._segment.options import Options
+from sparsejax.lidar._scan import METRE, NO_CODE
 
 _VOXEL_SIZE = 0.5
 _WIDTHS, _DEMO_WIDTHS = (24, 48, 64, 96), (16, 32)

@@ -19,12 +19,12 @@ from sparsejax.cli._segment.checkpoints import Checkpoints, Progress, digest
 from sparsejax.cli._segment.classes import Merger, translate
 from sparsejax.cli._segment.crops import WINDOWS, Crops
 from sparsejax.cli._segment.errors import Refusal
-from sparsejax.cli._segment.files.scan import NO_CODE
 from sparsejax.cli._segment.inputs import Input
 from sparsejax.cli._segment.network import Batch, Segmenter, as_tensor
 from sparsejax.cli._segment.prediction import capacity_for, predict
 from sparsejax.cli._segment.scores import Scores
 from sparsejax.cli._segment.voxels import Cloud
+from sparsejax.lidar._scan import NO_CODE
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,10 +18,10 @@ import sparsejax as sj
 from sparsejax import data, models, nn, quant
 from sparsejax.cli._segment import network
 from sparsejax.cli._segment.archive import Arrays, arrays_of
-from sparsejax.cli._segment.files.reading import strays
-from sparsejax.cli._segment.files.scan import Scan
 from sparsejax.cli._segment.prediction import Prediction
 from sparsejax.cli._segment.voxels import POINT_FEATURES
+from sparsejax.lidar._reading import strays
+from sparsejax.lidar._scan import Scan
 
 FOLDERS, FILES = ("state", "settings"), ("_CHECKPOINT_METADATA", "commit_success.txt")  # of an Orbax checkpoint
 _POINTS = 16384

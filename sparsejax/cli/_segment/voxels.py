@@ -7,7 +7,7 @@ import numpy as np
 
 from sparsejax import data
 from sparsejax.cli._segment.errors import Refusal
-from sparsejax.cli._segment.files.scan import Rows, Scan
+from sparsejax.lidar._scan import Rows, Scan
 
 POINT_FEATURES = 7
 INTENSITY_LIMIT = 4  # standard deviations
@@ -21,7 +21,7 @@ class Cloud:
         self.name = scan.path.name
         rows = slice(None) if seen.all() else seen
         self._stored, self._intensity, self._echoes = scan.stored[rows], scan.intensity[rows], scan.echoes[rows]
-        self._step = scan.metres / voxel_size
+        self._step = scan.step_in_metres / voxel_size
         self._corner, far = (np.array([float(end(axis)) for axis in self._stored.T]) for end in (np.min, np.max))
         if (widest := abs((far - self._corner) * self._step).max()) > _WIDEST:
             raise Refusal(scan.path, f"it is {widest:.2g} voxels wide, and the limit is 2^28; are its points damaged?")

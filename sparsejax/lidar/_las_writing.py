@@ -10,14 +10,13 @@ import laspy
 import lazrs
 import numpy as np
 
-from sparsejax.cli._segment.errors import Refusal, warn
-from sparsejax.cli._segment.files.las_envelope import EXTERNAL_WAVEFORMS, GEOTIFF, INTERNAL_WAVEFORMS, LASZIP, Record
-from sparsejax.cli._segment.files.las_opening import open_las
-from sparsejax.cli._segment.files.las_widening import LARGEST_LEGACY_CODE, WIDER, widen_envelope, widen_points
-from sparsejax.cli._segment.files.scan import CHUNK
+from sparsejax.lidar._errors import ScanError
+from sparsejax.lidar._las_envelope import EXTERNAL_WAVEFORMS, GEOTIFF, INTERNAL_WAVEFORMS, LASZIP, Record
+from sparsejax.lidar._las_opening import open_las
+from sparsejax.lidar._las_widening import LARGEST_LEGACY_CODE, WIDER, widen_envelope, widen_points
+from sparsejax.lidar._scan import CHUNK
 
 _COPC = b"copc"  # its records locate chunks, which move when they are compressed again
-_LARGEST_CODE = 255
 _BUFFER = 1 << 24  # bytes
 
 
@@ -26,13 +25,12 @@ class ClassifiedCopy:
 
     Args:
         path: the original.
-        largest: the largest class that the copy must hold.
+        largest: the largest class that the copy must hold, at most 255.
     """
 
     def __init__(self, path: Path, largest: int) -> None:
-        if largest > _LARGEST_CODE:
-            raise Refusal(path, f"LAS cannot hold the model's class code {largest}; give it another with --map")
         self._path = path
+        self.remarks: list[str] = []  # what its user should be warned of, once it is written
         with open_las(path) as (reader, envelope):
             header = reader.header
         self._header, self._envelope = header, envelope
@@ -55,7 +53,7 @@ class ClassifiedCopy:
     def write(self, codes: np.ndarray, copy: BinaryIO) -> None:
         """`codes [N]` are the new classes, and `copy` is an empty file."""
         if len(codes) != self._header.point_count:
-            raise Refusal(self._path, "it has changed since it was read")
+            raise ScanError(self._path, f"it has {self._header.point_count} points, but codes has {len(codes)}")
         copy.write(self._envelope.before_points())
         if self._codec:
             self._compress(self._points(codes), copy)
@@ -65,7 +63,7 @@ class ClassifiedCopy:
         copy.seek(0)
         copy.write(self._envelope.before_points())
         if self._envelope.header["encoding"] & EXTERNAL_WAVEFORMS:
-            warn(self._path, "its waveforms are in a .wdp file, which the copy needs too, under its own name")
+            self.remarks.append("its waveforms are in a .wdp file, which the copy needs too, under its own name")
 
     def check_codec(self) -> None:
         """lazrs garbles the waveform fields of some files from scanners with several channels."""
@@ -78,7 +76,7 @@ class ClassifiedCopy:
                 compressed.seek(0)
                 lazrs.LasZipDecompressor(compressed, self._codec.record_data()).decompress_many(again)
                 if not np.array_equal(original, again):
-                    raise Refusal(self._path, "lazrs would damage its waveform fields; give it uncompressed, as .las")
+                    raise ScanError(self._path, "lazrs would damage its waveform fields; give it uncompressed, as .las")
 
     def _compress(self, chunks: Iterable[np.ndarray], copy: BinaryIO) -> None:
         try:
@@ -139,6 +137,6 @@ class ClassifiedCopy:
         if envelope.waveforms and envelope.waveforms.start >= first:
             envelope.header["waveforms_at"] = moved(envelope.waveforms.start)
         elif envelope.header["waveforms_at"] and envelope.header["encoding"] & INTERNAL_WAVEFORMS:
-            warn(self._path, "its header points at waveforms that it does not hold, and that of the copy does not")
+            self.remarks.append("its header points at waveforms that it does not hold, and that of the copy does not")
             envelope.header["waveforms_at"] = 0
             envelope.header["encoding"] ^= INTERNAL_WAVEFORMS

@@ -2,12 +2,30 @@
 
 import numpy as np
 
+from sparsejax._core import arguments
+
 GROUND, VEGETATION, BUILDING = 2, 5, 6
 
 
 def simulate_scene(seed: int, size: float = 60.0, density: float = 12.0) -> tuple[np.ndarray, np.ndarray]:
-    """Points `[N, 3]` in metres and their classes `[N]`, for a square `size` wide with `density` pulses a m²."""
-    rng = np.random.default_rng(seed)
+    """A simulated aerial scan of rolling ground with trees and houses, for trying a model without any file.
+
+    Args:
+        seed: chooses the scene. The same seed gives the same points.
+        size: the side of the square that is scanned, in metres.
+        density: the points in a square metre. There are `N = int(size * size * density)` in all.
+
+    Returns:
+        The points, float64 `[N, 3]` in metres, and their classes, integers `[N]`. The classes are the LAS codes 2 for
+        ground, 5 for vegetation and 6 for buildings.
+
+    Example:
+        >>> points, codes = lidar.simulate_scene(0, size=30, density=2)
+        >>> points.shape, np.unique(codes).tolist()
+        ((1800, 3), [2, 5, 6])
+    """
+    size, density = arguments.number("size", size, 0), arguments.number("density", density, 0)
+    rng = np.random.default_rng(arguments.integer("seed", seed, 0))
     xy = rng.uniform(0, size, (int(size * size * density), 2))
     height, labels = np.zeros(len(xy)), np.full(len(xy), GROUND)
 

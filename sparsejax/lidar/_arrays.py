@@ -6,30 +6,30 @@ from pathlib import Path
 
 import numpy as np
 
-from sparsejax.cli._segment.errors import Refusal
-from sparsejax.cli._segment.files.scan import NO_CODE, Scan, make_scan
+from sparsejax.lidar._errors import ScanError
+from sparsejax.lidar._scan import NO_CODE, Scan, make_scan
 
 
 def read_npz(path: Path) -> Scan:
     if not zipfile.is_zipfile(path):
-        raise Refusal(path, "cut off, or not an .npz file")
+        raise ScanError(path, "cut off, or not an .npz file")
     try:
         with np.load(path) as file:
             arrays = dict(file)
     except Exception as error:  # from zipfile, zlib or NumPy
-        raise Refusal(path, f"damaged ({error})") from None
+        raise ScanError(path, f"damaged ({error})") from None
     points = arrays.pop("points", None)
     if np.ndim(points) != 2 or points.shape[1] != 3 or points.dtype.kind not in "fiu":
         found = f"found {sorted(arrays)}" if points is None else f"its shape is {list(np.shape(points))}"
-        raise Refusal(path, f"it needs an array 'points' of N rows of x, y, z; {found}")
+        raise ScanError(path, f"it needs an array 'points' of N rows of x, y, z; {found}")
     columns = {name: arrays[name] for name in ("labels", "intensity", "return_number", "returns") if name in arrays}
     for name, values in columns.items():
         what, kinds = ("integer", "iu") if name == "labels" else ("number", "fiu")
         if values.shape != (len(points),) or values.dtype.kind not in kinds:
-            raise Refusal(path, f"{name!r} must hold one {what} a point; got {values.dtype}{list(values.shape)}")
+            raise ScanError(path, f"{name!r} must hold one {what} a point; got {values.dtype}{list(values.shape)}")
     if (labels := columns.get("labels")) is not None:
         if int(labels.max(initial=0)) > np.iinfo(np.int32).max:
-            raise Refusal(path, f"the label {labels.max()} is too large; mark unlabelled points with -1")
+            raise ScanError(path, f"the label {labels.max()} is too large; mark unlabelled points with -1")
         columns["labels"] = np.maximum(labels.astype(np.int64), NO_CODE).astype(np.int32)
     return make_scan(path, "npz", points, **columns)
 
@@ -39,24 +39,24 @@ def read_bin(path: Path, columns: int | None) -> Scan:
     data = path.read_bytes()
     widths = [width for width in ([columns] if columns else [4, 5]) if len(data) % (4 * width) == 0]
     if not widths:
-        raise Refusal(path, f"cut off: {len(data)} bytes are not whole rows of {columns or '4 or 5'} float32 values")
+        raise ScanError(path, f"cut off: {len(data)} bytes are not whole rows of {columns or '4 or 5'} float32 values")
     tables = [np.frombuffer(data, "<f4").reshape(-1, width) for width in widths]
     if not columns:
         tables = [table for table in tables if _looks_right(table)]
     if len(tables) != 1:
-        raise Refusal(
+        raise ScanError(
             path,
             "cut off, or neither clearly KITTI's 4 columns (remission from 0 to 1) nor nuScenes' 5 "
-            "(a whole ring number); if it is whole, say which with --columns",
+            "(a whole ring number); if it is whole, say which with columns=",
         )
     (table,) = tables
     if (labels_file := label_path(path)) is None:
         return make_scan(path, "bin", table[:, :3], intensity=table[:, 3])
     if not (labels := labels_file.read_bytes()):
-        raise Refusal(labels_file, "the file is empty")
+        raise ScanError(labels_file, "the file is empty")
     if len(labels) != 4 * len(table):
         short = labels_file if len(labels) < 4 * len(table) else path
-        raise Refusal(short, f"cut off: {len(table)} points in {path.name}, {len(labels) // 4} in {labels_file.name}")
+        raise ScanError(short, f"cut off: {len(table)} points in {path.name}, {len(labels) // 4} in {labels_file.name}")
     classes = np.frombuffer(labels, "<u2")[::2]  # the high half of each label is an instance's number
     return make_scan(path, "bin", table[:, :3], intensity=table[:, 3], labels=classes)
 

@@ -1,5 +1,6 @@
 """A classified copy differs from its original only in the classes. Offsets are those of the LAS 1.4 specification."""
 
+import errno
 import io
 import struct
 
@@ -9,10 +10,8 @@ import pyproj
 import pytest
 from laspy.vlrs.vlrlist import VLRList
 
-from sparsejax.cli._segment.errors import Refusal
-from sparsejax.cli._segment.files import las_writing
-from sparsejax.cli._segment.files.las_writing import ClassifiedCopy
-from support.surveys import write_las
+from sparsejax.lidar import ScanError, ScanWarning, _las_writing, write_classified
+from support.surveys import LABELS, write_las
 
 COUNT = 300
 WAVEFORMS = struct.pack("<H16sHQ32s", 0, b"LASF_Spec", 65535, 9, b"") + b"waveforms"
@@ -20,7 +19,7 @@ WAVEFORMS = struct.pack("<H16sHQ32s", 0, b"LASF_Spec", 65535, 9, b"") + b"wavefo
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(las_writing, "CHUNK", 128)
+    monkeypatch.setattr(_las_writing, "CHUNK", 128)
 
 
 def noise_las(rng, point_format, channels=1):
@@ -40,8 +39,8 @@ def noise_las(rng, point_format, channels=1):
 
 def copied(path, codes):
     codes = np.broadcast_to(codes, len(laspy.read(path))).astype(np.int32)
-    ClassifiedCopy(path, int(codes.max())).write(codes, copy := io.BytesIO())
-    return copy.getvalue()
+    write_classified(path, copy := path.with_stem("copy"), codes)
+    return copy.read_bytes()
 
 
 def parsed(contents):
@@ -93,12 +92,45 @@ def test_wkt_keeps_the_units_of_the_geotiff_keys(tmp_path, system):
     np.testing.assert_allclose(factors, [0.3048, 0.3048, 1200 / 3937], rtol=1e-9)
 
 
-def test_what_cannot_be_written_is_refused_when_it_is_planned(tmp_path, rng):
+def test_keys_that_cannot_become_wkt_are_refused(tmp_path):
     path = write_las(tmp_path / "a.las", point_format=1, keys={1024: 1, 2048: 4269, 3072: 32767, 3076: 9001})
-    with pytest.raises(Refusal, match="no EPSG code"):
-        ClassifiedCopy(path, 32)
-    with pytest.raises(Refusal, match="cannot hold the model's class code 256"):
-        ClassifiedCopy(path, 256)
+    with pytest.raises(ScanError, match="no EPSG code"):
+        copied(path, 32)
+
+
+@pytest.mark.parametrize(
+    ("source", "destination", "codes", "error", "message"),
+    [
+        ("a.las", "b.las", LABELS + 250, ValueError, "codes must be from 0 to 255.*got 256"),
+        ("a.las", "b.las", LABELS - 3, ValueError, "codes must be from 0 to 255.*got -1"),
+        ("a.las", "b.las", LABELS / 1, TypeError, "codes must be integers"),
+        ("a.las", "b.las", LABELS[:, None], ValueError, r"codes must have shape \[N\]"),
+        ("a.las", "b.las", LABELS[1:], ScanError, "it has 2000 points, but codes has 1999"),
+        ("a.las", "b.laz", LABELS, ValueError, "destination must end in .las"),
+        ("a.las", "./a.las", LABELS, ValueError, "destination must not be source"),
+        ("a.las", None, LABELS, TypeError, "destination must be a str or a Path"),
+        ("a.npz", "b.npz", LABELS, ValueError, "source must be a .las or .laz"),
+        ("absent.las", "b.las", LABELS, FileNotFoundError, "absent.las"),
+    ],
+)
+def test_bad_arguments_write_nothing(tmp_path, monkeypatch, source, destination, codes, error, message):
+    monkeypatch.chdir(tmp_path)
+    before = write_las(tmp_path / "a.las").read_bytes()
+    with pytest.raises(error, match=message):
+        write_classified(source, destination, codes)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
+
+
+def test_a_full_disk_leaves_the_earlier_copy(tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "")
+
+    earlier = copied(path := write_las(tmp_path / "a.las"), 2)
+    monkeypatch.setattr(_las_writing.ClassifiedCopy, "_write_tail", fail)
+    with pytest.raises(OSError, match=r"could not be written.*copy\.las") as raised:
+        copied(path, 6)
+    assert raised.value.errno == errno.ENOSPC
+    assert {each.read_bytes() for each in tmp_path.iterdir()} == {path.read_bytes(), earlier}
 
 
 @pytest.mark.parametrize("channels", [1, 4])
@@ -106,11 +138,10 @@ def test_compressed_waveform_fields_are_kept_or_refused(tmp_path, rng, channels)
     noise_las(rng, 9, channels).write(path := tmp_path / "a.laz")
     original = laspy.read(path)
     try:
-        ClassifiedCopy(path, 2).check_codec()
-    except Refusal:
+        copy = parsed(copied(path, np.asarray(original.classification)))
+    except ScanError:
         assert channels > 1
     else:
-        copy = parsed(copied(path, np.asarray(original.classification)))
         assert copy.points.array.tobytes() == original.points.array.tobytes()
 
 
@@ -126,13 +157,13 @@ def test_internal_waveforms_are_kept(tmp_path, rng, suffix, code):
     assert [record.record_data for record in copy.evlrs or []] == [b"waveforms"] * (code == 64)
 
 
-def test_a_pointer_to_missing_waveforms_is_cleared(tmp_path, rng, capsys):
+def test_a_pointer_to_missing_waveforms_is_cleared(tmp_path, rng):
     noise_las(rng, 4).write(path := tmp_path / "a.las")
     patch(path, 6, struct.pack("<H", 2))
     patch(path, 227, struct.pack("<Q", path.stat().st_size))
-    header = parsed(copied(path, 2)).header
+    with pytest.warns(ScanWarning, match="waveforms that it does not hold"):
+        header = parsed(copied(path, 2)).header
     assert not header.start_of_waveform_data_packet_record and not header.global_encoding.value
-    assert "waveforms" in capsys.readouterr().err
 
 
 def test_copc_becomes_plain_laz(tmp_path, rng):

@@ -7,9 +7,9 @@ import laspy
 import numpy as np
 import pyproj
 
-from sparsejax.cli._segment.errors import Refusal
-from sparsejax.cli._segment.files.las_envelope import GEOTIFF, WKT, WKT_RECORD, Envelope, Record
-from sparsejax.cli._segment.files.las_units import geotiff_system, names_geotiff_system, read_unit, wkt_system
+from sparsejax.lidar._errors import ScanError
+from sparsejax.lidar._las_envelope import GEOTIFF, WKT, WKT_RECORD, Envelope, Record
+from sparsejax.lidar._las_units import geotiff_system, names_geotiff_system, read_unit, wkt_system
 
 LARGEST_LEGACY_CODE = 31
 WIDER = {0: 6, 1: 6, 2: 7, 3: 7, 4: 9, 5: 10}
@@ -56,10 +56,10 @@ def _wkt(path: Path, header: laspy.LasHeader) -> str:
             return whole.to_wkt("WKT1_GDAL")  # the dialect that LAS 1.4 names
     except pyproj.exceptions.CRSError:
         pass
-    raise Refusal(
+    raise ScanError(
         path,
         f"classes above {LARGEST_LEGACY_CODE} need LAS 1.4, but its GeoTIFF coordinate system has no EPSG code from "
-        "which to write WKT; convert the file to LAS 1.4, or give those classes lower codes with --map",
+        "which to write WKT; convert the file to LAS 1.4, or give those classes lower codes",
     )
 
 

@@ -5,17 +5,17 @@ from pathlib import Path
 import laspy
 import numpy as np
 
-from sparsejax.cli._segment.errors import Refusal
-from sparsejax.cli._segment.files.las_opening import open_las
-from sparsejax.cli._segment.files.las_units import has_system, read_unit
-from sparsejax.cli._segment.files.scan import CHUNK, Scan, Unit, echoes_of
+from sparsejax.lidar._errors import ScanError
+from sparsejax.lidar._las_opening import open_las
+from sparsejax.lidar._las_units import has_system, read_unit
+from sparsejax.lidar._scan import CHUNK, Scan, Unit, echoes_of
 
 _Layer = laspy.DecompressionSelection
 _NEEDED = _Layer.XY_RETURNS_CHANNEL | _Layer.Z | _Layer.CLASSIFICATION | _Layer.FLAGS | _Layer.INTENSITY
 
 
-def read_las(path: Path, unit: Unit | None, thorough: bool) -> Scan:
-    """`unit` overrules the file's. If `thorough`, the other columns are decoded too, to find any damage in them."""
+def read_las(path: Path, unit: Unit | None, thorough: bool) -> tuple[Scan, list[str]]:
+    """The scan, and what its user should be warned of. The arguments are those of `read_scan`."""
     with open_las(path, _Layer.all() if thorough else _NEEDED) as (reader, envelope):
         header, remarks = reader.header, []
         if not header.are_points_compressed:
@@ -25,16 +25,16 @@ def read_las(path: Path, unit: Unit | None, thorough: bool) -> Scan:
             if room > header.point_count:
                 remarks.append(f"it has room for {room} points, but only the header's {header.point_count} are read")
         if not header.point_count:
-            raise Refusal(path, "it holds no points")
+            raise ScanError(path, "it holds no points")
         if not (np.isfinite([header.scales, header.offsets]).all() and header.scales.all()):
-            raise Refusal(path, f"its scales {header.scales} or offsets {header.offsets} are damaged")
+            raise ScanError(path, f"its scales {header.scales} or offsets {header.offsets} are damaged")
         unit = unit or read_unit(path, header)
         if not unit and has_system(header):
-            remarks.append("no unit can be read from its coordinate system; it is taken for metres without --unit")
+            remarks.append("no unit can be read from its coordinate system; it is taken for metres without unit=")
         # The header's count sizes nothing, since it may be damaged.
         parts = [_columns(points) for points in reader.chunk_iterator(CHUNK)]
     columns = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
-    return Scan(path, "las", **columns, scale=header.scales, offset=header.offsets, unit=unit, remarks=remarks)
+    return Scan(path, "las", **columns, scale=header.scales, offset=header.offsets, unit=unit), remarks
 
 
 def _columns(points: laspy.PackedPointRecord) -> dict[str, np.ndarray]:

@@ -1,16 +1,14 @@
-"""What the segmenter takes from each kind of file."""
+"""What `read_scan` takes from each kind of file."""
 
-import io
+import importlib.util
+import pickle
 
 import laspy
 import numpy as np
 import pytest
 from laspy.vlrs.vlrlist import VLRList
 
-from sparsejax.cli._segment.errors import Refusal
-from sparsejax.cli._segment.files.las_writing import ClassifiedCopy
-from sparsejax.cli._segment.files.reading import read_scan, refuse_unnamed_degrees, strays
-from sparsejax.cli._segment.files.scan import UNITS
+from sparsejax.lidar import ScanError, ScanWarning, read_scan, simulate_scene, write_classified
 from support.surveys import LABELS, POINTS, refusal, write_bin, write_las
 
 US_FOOT = 1200 / 3937
@@ -38,8 +36,10 @@ def test_las_keeps_survey_precision(tmp_path, name):
 )
 def test_lengths_follow_the_files_unit(tmp_path, system, horizontal, vertical):
     path = write_las(tmp_path / "a.las", **system)
-    np.testing.assert_allclose(read_scan(path).metres, np.array([horizontal, horizontal, vertical]) / 1000, rtol=1e-9)
-    np.testing.assert_allclose(read_scan(path, unit=UNITS["ft"]).metres, 0.0003048, rtol=1e-9)
+    np.testing.assert_allclose(
+        read_scan(path).step_in_metres, np.array([horizontal, horizontal, vertical]) / 1000, rtol=1e-9
+    )
+    np.testing.assert_allclose(read_scan(path, unit="ft").step_in_metres, 0.0003048, rtol=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -48,14 +48,23 @@ def test_lengths_follow_the_files_unit(tmp_path, system, horizontal, vertical):
 )
 def test_degrees_are_refused_by_name(tmp_path, system):
     path = write_las(tmp_path / "a.las", POINTS * [1e-5, 1e-5, 1] + [-94, 31, 0], scale=1e-7, **system)
-    with pytest.raises(Refusal, match=r"a\.las: .* degrees"):
-        refuse_unnamed_degrees(read_scan(path))
+    with pytest.raises(ScanError, match=r"a\.las: .* degrees"):
+        read_scan(path)
+    assert read_scan(path, unit="m").unit.name == "metre"
 
 
 def test_only_absurdly_far_points_are_strays(tmp_path):
     points = POINTS.copy()
     points[5, 0], points[6, 2], points[7, 1] = 2e6, 300, 4000
-    assert np.flatnonzero(strays(read_scan(write_las(tmp_path / "a.las", points)))).tolist() == [5]
+    with pytest.warns(ScanWarning, match="set aside: 1, from point 5"):
+        scan = read_scan(write_las(tmp_path / "a.las", points))
+    assert np.flatnonzero(scan.aside).tolist() == [5]
+
+
+def test_local_points_are_in_metres_from_the_corner_of_those_not_aside(tmp_path):
+    feet = np.array([[636_010, 849_000, 110], [636_000, 849_100, 100], [635_000, 849_000, 100]], float)
+    scan = read_scan(str(write_las(tmp_path / "a.las", feet, [2, 2, 2], crs="EPSG:2992", withheld=[0, 0, 1])))
+    np.testing.assert_allclose(scan.local_points, [[3.048, 0, 3.048], [0, 30.48, 0], [-304.8, 0, 0]], atol=1e-9)
 
 
 def test_raw_sweeps(tmp_path, rng):
@@ -68,11 +77,11 @@ def test_raw_sweeps(tmp_path, rng):
     assert read_scan(kitti).codes[:4].tolist() == [0, 1, 40, 10]
 
     unclear = write_bin(tmp_path / "unclear.bin", points, 255 * rng.random(2000))
-    with pytest.raises(Refusal, match="--columns"):
+    with pytest.raises(ScanError, match="say which with columns="):
         read_scan(unclear)
-    np.testing.assert_array_equal(read_scan(unclear, 4).points, points)
+    np.testing.assert_array_equal(read_scan(unclear, columns=4).points, points)
     nuscenes.write_bytes(nuscenes.read_bytes()[:-16])
-    with pytest.raises(Refusal, match="cut off"):
+    with pytest.raises(ScanError, match="cut off"):
         read_scan(nuscenes)
 
 
@@ -93,7 +102,7 @@ def test_npz(tmp_path):
         ({"points": np.full((3, 3), np.nan)}, "point 0 is not finite"),
     ]:
         np.savez(tmp_path / "a.npz", **arrays)
-        with pytest.raises(Refusal, match=cause):
+        with pytest.raises(ScanError, match=cause):
             read_scan(tmp_path / "a.npz")
 
 
@@ -116,10 +125,11 @@ def test_an_absurd_count_is_refused(tmp_path, offset):
     contents = bytearray((path := write_las(tmp_path / "a.las")).read_bytes())
     contents[offset : offset + 4] = b"\xff" * 4
     path.write_bytes(contents)
-    with pytest.raises(Refusal, match="cut off"):
+    with pytest.raises(ScanError, match="cut off"):
         read_scan(path)
 
 
+@pytest.mark.filterwarnings("error::sparsejax.lidar.ScanWarning")
 @pytest.mark.parametrize("suffix", [".las", ".laz"])
 @pytest.mark.parametrize("extended", [False, True])
 def test_a_file_that_laspy_would_misread(tmp_path, suffix, extended):
@@ -136,13 +146,52 @@ def test_a_file_that_laspy_would_misread(tmp_path, suffix, extended):
     contents[90:94], contents[107:111], contents[247:255] = b"\0\0\1\0", contents[247:251], bytes(8)
     path.write_bytes(contents)
     scan = read_scan(path)
-    assert scan.unit.name == "foot" and not scan.remarks and np.array_equal(scan.codes, LABELS)
-    ClassifiedCopy(path, 6).write(scan.codes, copy := io.BytesIO())
-    assert copy.getvalue() == contents
+    assert scan.unit.name == "foot" and np.array_equal(scan.codes, LABELS)
+    write_classified(path, copy := tmp_path / f"copy{suffix}", scan.codes)
+    assert copy.read_bytes() == contents
 
 
 def test_what_is_doubtful_is_remarked_on(tmp_path):
     path = write_las(tmp_path / "a.las", crs="EPSG:2992")
     path.write_bytes(path.read_bytes().replace(b"PROJCRS", b"UNKNOWN") + bytes(90))
-    surplus, unit = read_scan(path).remarks
-    assert "room for 2003 points" in surplus and "--unit" in unit
+    with pytest.warns(ScanWarning) as warned:
+        read_scan(path)
+    surplus, unit = (str(each.message) for each in warned)
+    assert "a.las: it has room for 2003 points" in surplus and "without unit=" in unit
+    assert {each.filename for each in warned} == {__file__}
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: read_scan(3), TypeError, "path must be a str or a Path"),
+        (lambda: read_scan("absent.laz"), FileNotFoundError, "absent.laz"),
+        (lambda: read_scan(__file__), ScanError, "unknown format"),
+        (lambda: read_scan("a.bin", columns=3), ValueError, "columns must be at least 4"),
+        (lambda: read_scan("a.laz", unit="feet"), ValueError, "unit must be one of 'm', 'ft', 'us-ft'"),
+        (lambda: simulate_scene(-1), ValueError, "seed must be at least 0"),
+        (lambda: simulate_scene(0, size=np.nan), ValueError, "size must be finite"),
+        (lambda: simulate_scene(0, density="high"), TypeError, "density must be"),
+    ],
+)
+def test_bad_arguments(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+def test_an_error_can_leave_a_worker_process(tmp_path):
+    (path := tmp_path / "a.laz").touch()
+    with pytest.raises(ValueError) as raised:
+        read_scan(path)
+    error = pickle.loads(pickle.dumps(raised.value))
+    assert (type(error), error.path, str(error)) == (ScanError, path, f"{path}: the file is empty")
+
+
+def test_only_las_needs_the_extra(tmp_path, monkeypatch):
+    path = write_las(tmp_path / "a.laz")
+    np.savez(tmp_path / "a.npz", points=POINTS)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "lazrs" else True)
+    assert len(read_scan(tmp_path / "a.npz")) == 2000
+    for call in (lambda: read_scan(path), lambda: write_classified(path, tmp_path / "b.laz", LABELS)):
+        with pytest.raises(ModuleNotFoundError, match=r"extra `las` \(lazrs not found\)"):
+            call()

@@ -7,8 +7,8 @@ import laspy
 import pyproj
 from laspy.vlrs.known import GeoKeyDirectoryVlr, WktCoordinateSystemVlr
 
-from sparsejax.cli._segment.errors import Refusal
-from sparsejax.cli._segment.files.scan import Unit
+from sparsejax.lidar._errors import ScanError
+from sparsejax.lidar._scan import Unit
 
 # GeoTIFF's keys, which LAS used before WKT, and the values of the first.
 _MODEL, _PROJECTED_SYSTEM, _LINEAR_UNIT, _VERTICAL_SYSTEM, _VERTICAL_UNIT = 1024, 3072, 3076, 4096, 4099
@@ -25,9 +25,9 @@ def read_unit(path: Path, header: laspy.LasHeader) -> Unit | None:
     model = None if wkt else keys.get(_MODEL)
     if model == _GEOGRAPHIC or (system and system.is_geographic):
         angle = system.axis_info[0].unit_name if system and system.is_geographic else "degree"
-        raise Refusal(path, f"its coordinates are in {angle}s; reproject it to a system in metres or feet")
+        raise ScanError(path, f"its coordinates are in {angle}s; reproject it to a system in metres or feet")
     if model == _GEOCENTRIC or (system and system.is_geocentric):
-        raise Refusal(path, "its coordinates are geocentric, so z is not up; reproject it to a map projection")
+        raise ScanError(path, "its coordinates are geocentric, so z is not up; reproject it to a map projection")
 
     axes = system.axis_info if system else []
     lengths = {axis.direction == "up": (axis.unit_name, axis.unit_conversion_factor) for axis in axes}

@@ -13,8 +13,8 @@ from typing import Any, BinaryIO
 import laspy
 from laspy.vlrs.known import WktCoordinateSystemVlr
 
-from sparsejax.cli._segment.errors import Refusal
-from sparsejax.cli._segment.files.las_envelope import GEOTIFF, LASZIP, WKT_RECORD, Envelope, read_envelope
+from sparsejax.lidar._errors import ScanError
+from sparsejax.lidar._las_envelope import GEOTIFF, LASZIP, WKT_RECORD, Envelope, read_envelope
 
 _ALL_LAYERS = laspy.DecompressionSelection.all()
 
@@ -33,10 +33,10 @@ def open_las(
             reader = laspy.LasReader(file, closefd=False, read_evlrs=False, decompression_selection=layers)
             reader.header.vlrs.extend(systems)
             yield reader, envelope
-    except (Refusal, KeyboardInterrupt, SystemExit, GeneratorExit):
+    except (ScanError, KeyboardInterrupt, SystemExit, GeneratorExit):
         raise
     except BaseException as error:  # laspy's decoders have no common exception, and a panic of lazrs is no Exception
-        raise Refusal(path, f"cut off, or not a LAS file ({error})") from None
+        raise ScanError(path, f"cut off, or not a LAS file ({error})") from None
 
 
 class _Overlaid(io.BufferedReader):

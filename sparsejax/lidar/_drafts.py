@@ -1,6 +1,7 @@
 """Makes a file or a folder appear whole or not at all."""
 
 import contextlib
+import errno
 import os
 import shutil
 import uuid
@@ -8,10 +9,6 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
-
-import numpy as np
-
-from sparsejax.cli._segment.errors import Refusal
 
 
 @contextlib.contextmanager
@@ -25,8 +22,9 @@ def draft_of(path: Path) -> Iterator[Path]:
     try:
         yield draft
         draft.replace(path)
-    except OSError as error:
-        raise Refusal(path, f"it could not be written ({error.strerror or error})") from None
+    except OSError as error:  # which would name the draft
+        cause = os.strerror(error.errno) if error.errno else error
+        raise OSError(error.errno or errno.EIO, f"it could not be written ({cause})", str(path)) from None
     finally:
         _remove(draft)
 
@@ -37,11 +35,6 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
         yield file
         file.flush()
         os.fsync(file.fileno())  # or a power cut could leave the name without the contents
-
-
-def save_array(path: Path, array: np.ndarray) -> None:
-    with whole_file(path) as file:
-        np.save(file, array)
 
 
 def _remove(path: Path) -> None:

@@ -1,1 +1,0 @@
-"""Point clouds on disk: reading them, and writing their classes."""

@@ -1,0 +1,101 @@
+"""Reads a cloud of any format, and checks that its coordinates make sense."""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from sparsejax._core import arguments
+from sparsejax.lidar._arrays import read_bin, read_npz
+from sparsejax.lidar._checks import LAS_SUFFIXES, PathLike, as_path, require_las_packages
+from sparsejax.lidar._errors import ScanError, ScanWarning
+from sparsejax.lidar._scan import UNITS, Scan, Unit
+
+_STRAY_DISTANCE = 10_000.0  # metres beyond nearly all other points
+
+
+def read_scan(path: PathLike, *, columns: int | None = None, unit: str | None = None, thorough: bool = False) -> Scan:
+    """Reads a point cloud with its classes, in the file's order. LAS and LAZ need the extra `las`.
+
+    A few points that lie more than 10 km from all the rest are marked in `Scan.aside`, with a `ScanWarning`.
+
+    Args:
+        path: a `.las` or `.laz` file, which may be COPC; a `.bin` sweep of KITTI or nuScenes, whose classes come from
+            its `.label` file; or an `.npz` with `points [N, 3]` and any of `labels`, `intensity`, `return_number` and
+            `returns`, each `[N]`.
+        columns: the float32 values for each point of a `.bin`, of which the first four are x, y, z and intensity. By
+            default the last column tells KITTI's 4 from nuScenes' 5.
+        unit: `"m"`, `"ft"` or `"us-ft"`, the unit of the coordinates. It overrules a LAS file's coordinate system.
+            Without either, they are taken for metres.
+        thorough: also decodes the columns of a LAZ file that a `Scan` does not keep, to find any damage in them now
+            rather than in `write_classified`.
+
+    Raises:
+        ScanError: the file is damaged, holds no points, is of an unknown format, or has coordinates in degrees.
+        OSError: it cannot be opened.
+
+    Example:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     np.savez(f"{folder}/a.npz", points=[[1000, 0, 5], [1010, 0, 5]], labels=[2, 6])
+        ...     scan = lidar.read_scan(f"{folder}/a.npz", unit="ft")
+        >>> scan.local_points[:, 0].round(3).tolist(), scan.codes.tolist()
+        ([0.0, 3.048], [2, 6])
+    """
+    path = as_path("path", path)
+    columns = None if columns is None else arguments.integer("columns", columns, 4)
+    if unit not in (None, *UNITS):
+        raise ValueError(f"unit must be one of {', '.join(map(repr, UNITS))} or None; got {unit!r}")
+    given = UNITS[unit] if unit else None
+    scan, remarks = _read(path, columns, given, thorough)
+    scan.unit = given or scan.unit
+    if (far := strays(scan) & ~scan.aside).any():
+        scan.aside |= far
+        where = f"over {_STRAY_DISTANCE / 1000:.0f} km from the rest"
+        remarks.append(f"outliers {where} are set aside: {far.sum()}, from point {far.argmax()}")
+    _refuse_unnamed_degrees(scan)
+    for remark in remarks:
+        warnings.warn(ScanWarning(path, remark), stacklevel=2)
+    return scan
+
+
+def _read(path: Path, columns: int | None, unit: Unit | None, thorough: bool) -> tuple[Scan, list[str]]:
+    """With what its user should be warned of."""
+    with path.open("rb") as file:
+        if not file.read(1):
+            raise ScanError(path, "the file is empty")
+    if (suffix := path.suffix.lower()) in LAS_SUFFIXES:
+        require_las_packages()
+        from sparsejax.lidar._las_reading import read_las
+
+        return read_las(path, unit, thorough)
+    if suffix == ".npz":
+        return read_npz(path), []
+    if suffix == ".bin":
+        return read_bin(path, columns), []
+    raise ScanError(path, "unknown format; expected .las, .laz, .bin or .npz")
+
+
+def strays(scan: Scan) -> np.ndarray:
+    """bool `[N]`: the points that lie absurdly far out, as one with a damaged coordinate does."""
+    found = np.zeros(len(scan), bool)
+    few = min(max(len(scan) // 1000, 3), (len(scan) - 1) // 2)
+    for along, metres in zip(scan.stored.T, abs(scan.step_in_metres), strict=True):
+        low, high = np.partition(along, [few, -1 - few])[[few, -1 - few]].astype(np.float64)
+        found |= (along < low - _STRAY_DISTANCE / metres) | (along > high + _STRAY_DISTANCE / metres)
+    return found
+
+
+def _refuse_unnamed_degrees(scan: Scan) -> None:
+    """In degrees a survey is less than one wide, and far taller than that."""
+    if scan.unit or scan.aside.all():
+        return
+    kept = [along[~scan.aside] for along in scan.stored.T]
+    box = np.array([[along.min() for along in kept], [along.max() for along in kept]]) * scan.scale + scan.offset
+    *widths, height = abs(box[1] - box[0])
+    if (abs(box[:, :2]) <= 360).all() and 0 < max(widths) < min(1, height / 20):
+        raise ScanError(
+            scan.path,
+            f"it names no coordinate system, and seems to be in degrees: it is {max(widths):.2g} wide and "
+            f"{height:.3g} high; reproject it, or give unit= if these are lengths",
+        )

@@ -1,0 +1,104 @@
+"""A point cloud in memory, in the compact types that its file has."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from sparsejax.lidar._errors import ScanError
+
+CHUNK = 1_000_000  # points that are read, converted or written at a time
+NO_CODE = -1
+
+Format = Literal["las", "bin", "npz"]
+Rows = np.ndarray | slice
+
+
+@dataclasses.dataclass(frozen=True)
+class Unit:
+    """What a file's coordinates count.
+
+    Attributes:
+        name: such as `"metre"` or `"US survey foot"`.
+        horizontal: the metres in one unit of x and y.
+        vertical: the metres in one unit of z.
+    """
+
+    name: str
+    horizontal: float
+    vertical: float
+
+
+METRE = Unit("metre", 1.0, 1.0)
+UNITS = {"m": METRE, "ft": Unit("foot", 0.3048, 0.3048), "us-ft": Unit("US survey foot", 1200 / 3937, 1200 / 3937)}
+
+
+@dataclasses.dataclass(eq=False)
+class Scan:
+    """The `N` points of one file, in its order, as `read_scan` gives them. `len(scan)` is `N`.
+
+    Attributes:
+        path: the file.
+        format: `"las"` (for LAZ too), `"bin"` or `"npz"`.
+        stored: `[N, 3]`, the coordinates as the file holds them, which for LAS is as int32. z is up.
+        codes: integers `[N]`, each point's class. A point without one has 0 or 1 in LAS and `.bin`, and -1 in `.npz`.
+        intensity: `[N]`, on the file's own scale, or zeros if it has none.
+        echoes: bool `[N, 2]`, whether the point's pulse had several returns, and whether it had a later one.
+        aside: bool `[N]`, true for a point that is withheld, or lies more than 10 km from the rest.
+        scale, offset: float64 `[3]`, which turn `stored` into `points`.
+        unit: the `Unit` of `points`, or `None` if neither the file nor the caller names one. Metres are then assumed.
+    """
+
+    path: Path
+    format: Format
+    stored: np.ndarray
+    codes: np.ndarray
+    intensity: np.ndarray
+    echoes: np.ndarray
+    aside: np.ndarray
+    scale: np.ndarray = dataclasses.field(default_factory=lambda: np.ones(3))
+    offset: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(3))
+    unit: Unit | None = None
+
+    def __len__(self) -> int:
+        return len(self.stored)
+
+    @property
+    def points(self) -> np.ndarray:
+        """float64 `[N, 3]`, in the file's unit. Map coordinates are too large for float32; see `local_points`."""
+        return self.stored * self.scale + self.offset
+
+    @property
+    def local_points(self) -> np.ndarray:
+        """float64 `[N, 3]`, in metres from the lowest corner of the points that are not `aside`."""
+        points = self.stored * self.step_in_metres
+        return points - (points if self.aside.all() else points[~self.aside]).min(0)
+
+    @property
+    def step_in_metres(self) -> np.ndarray:
+        """float64 `[3]`, the length of a step of one in `stored`."""
+        unit = self.unit or METRE
+        return self.scale * (unit.horizontal, unit.horizontal, unit.vertical)
+
+
+def make_scan(path: Path, format: Format, points: np.ndarray, **given: np.ndarray) -> Scan:
+    """From `points [N, 3]` and any of `labels`, `intensity`, `return_number` and `returns`, each `[N]`."""
+    if not len(points):
+        raise ScanError(path, "it holds no points")
+    for name, values in [("position", points), *given.items()]:
+        for row in np.nonzero(~np.isfinite(values))[0][:1]:
+            raise ScanError(path, f"the {name} of point {row} is not finite")
+    defaults = {"labels": NO_CODE if format == "npz" else 0, "intensity": 0, "return_number": 1, "returns": 1}
+    columns = {name: np.full(len(points), value, np.int8) for name, value in defaults.items()} | given
+    echoes = echoes_of(columns["return_number"], columns["returns"])
+    return Scan(path, format, points, columns["labels"], columns["intensity"], echoes, np.zeros(len(points), bool))
+
+
+def echoes_of(return_number: np.ndarray, returns: np.ndarray) -> np.ndarray:
+    return np.column_stack([returns > 1, return_number < returns])
+
+
+def chunks(count: int) -> Iterator[slice]:
+    return (slice(start, min(start + CHUNK, count)) for start in range(0, count, CHUNK))
