@@ -8,11 +8,11 @@ checkpoints and writes ONNX.
 import importlib
 from types import ModuleType
 
-from sparsejax import _old_pickles
 from sparsejax._check import check
 from sparsejax._core.capacities import bucket, bucketed
 from sparsejax._core.faults import CapacityError, GridError
 from sparsejax._core.publish import publish as _publish
+from sparsejax._migrate import pickles as _old_pickles
 from sparsejax._ops.attention import attention
 from sparsejax._ops.batch_norm import batch_norm
 from sparsejax._ops.conv import conv, conv_kernel_grad

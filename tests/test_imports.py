@@ -9,6 +9,7 @@ ROOT = Path(__file__).parents[1]
 # From the top down. Packages on one level may use each other.
 LAYERS = [
     ("cli",),
+    ("_migrate",),
     ("lidar",),
     ("models", "quant", "interop"),
     ("nn", "linen", "data"),
@@ -44,12 +45,20 @@ def test_every_package_has_a_layer():
     assert {path.parent.name for path in (ROOT / "sparsejax").glob("*/__init__.py")} == set(DEPTHS)
 
 
-@pytest.mark.parametrize("package", list(DEPTHS)[1:])  # the commands use the public API
+@pytest.mark.parametrize("package", list(DEPTHS)[2:])  # the commands and the migrations use the public API
 def test_imports_point_down(package):
     for path in (ROOT / "sparsejax" / package).rglob("*.py"):
         for top, *inner in (name.split(".") for name in imports_of(path)):
             if top == "sparsejax" and inner != ["__version__"]:
                 assert inner and DEPTHS.get(inner[0], -1) >= DEPTHS[package], f"{path} imports {'.'.join(inner)}"
+
+
+def test_old_formats_have_two_doors():
+    assert importers("sparsejax", ("sparsejax._migrate",)) - importers("sparsejax/_migrate", ("",)) == {
+        "sparsejax/__init__.py",
+        "sparsejax/cli/_segment/saving.py",
+    }
+    assert not importers("sparsejax/_migrate", ("sparsejax.cli",))
 
 
 def test_the_gpu_kernels_see_arrays_only_and_have_one_user():
@@ -66,6 +75,6 @@ def test_the_unstable_parts_of_jax_have_one_user():
 
 def test_only_the_layers_and_what_stands_on_them_need_flax():
     assert {path.split("/")[1] for path in importers("sparsejax", ("flax",))} <= {
-        *("cli", "models", "quant", "interop", "nn", "linen"),
+        *("cli", "_migrate", "models", "quant", "interop", "nn", "linen"),
         "_check.py",  # only when it is given a model
     }

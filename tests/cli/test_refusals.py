@@ -98,6 +98,6 @@ def test_without_the_extra_it_says_what_to_install(monkeypatch):
 
 
 def test_what_cannot_be_exported(monkeypatch):
-    assert "format version 1" in refusal("--load", RECORDED / "model", "--onnx")
+    assert "an earlier format, which cannot be exported" in refusal("--load", RECORDED / "model", "--onnx")
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "onnx" else True)
     assert "extra `export`" in refusal("--train", "a.laz", "--onnx")

@@ -15,7 +15,8 @@ from release import released
 from release.released import RECORDED
 
 import sparsejax as sj
-from sparsejax import _old_pickles, interop, lidar, models, nn, quant
+from sparsejax import interop, lidar, models, nn, quant
+from sparsejax._migrate import pickles
 
 MODULES = (sj, nn, models, quant, interop, lidar)
 PUBLIC = {f"{module.__name__} {name}" for module in MODULES for name in module.__all__}
@@ -74,7 +75,7 @@ def test_every_public_name_pickles_as_itself():
 
 
 def test_the_modules_that_old_pickles_name_still_exist():
-    for module in _old_pickles.KEPT:
+    for module in pickles.KEPT:
         importlib.import_module(f"sparsejax.{module}")
 
 

@@ -13,8 +13,8 @@ from release.released import RECORDED
 
 import sparsejax as sj
 from sparsejax import nn, quant
-from sparsejax.cli._segment import version_1
-from sparsejax.cli._segment.saving import load_model
+from sparsejax._migrate import segmenter_windows
+from sparsejax._migrate.segmenter import OldSegmenter
 from sparsejax.lidar import read_scan
 from support.oracle import assert_close, assert_equal
 
@@ -109,6 +109,6 @@ def test_the_segmenters_folder(tmp_path):
     np.savez(scan := tmp_path / "scan.npz", points=OUTPUTS["segmenter_points"])
     segment.main(["--load", str(RECORDED / "model"), "--test", str(scan), "--out", str(tmp_path)])
     assert_equal(np.load(tmp_path / "scan.npy"), OUTPUTS["segmenter_codes"])
-    model = load_model(RECORDED / "model")
-    window = version_1.Cutter(read_scan(scan), model).around(0)[1]
-    assert_close(version_1.probabilities(model, window)[0][:2000], OUTPUTS["segmenter_probabilities"])
+    model = OldSegmenter(RECORDED / "model").classifier.model
+    window = segmenter_windows.Cutter(read_scan(scan), model).around(0)[1]
+    assert_close(segmenter_windows.probabilities(model, window)[0][:2000], OUTPUTS["segmenter_probabilities"])

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -40,18 +40,26 @@ def capacity_for(points: int) -> int:
     return min(WINDOW_VOXELS, sj.bucket(points))
 
 
-class Classifier(NamedTuple):
-    """A trained model, and the rows of its batches."""
+class Classifier(Protocol):
+    """What gives a test file its classes."""
+
+    def predict(self, scan: Scan, seen: np.ndarray, merger: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A `Prediction` of the points that are `seen`. `merger` is the matrix of a `Merger`."""
+
+    def quantized(self, scans: Iterable[tuple[Scan, np.ndarray]], seed: int) -> "Classifier":
+        """In int8, calibrated on random crops of the first few scans, each with its `seen`."""
+
+
+class BlockClassifier(NamedTuple):
+    """The `Classifier` of a trained network, with the rows of its batches."""
 
     model: Segmenter
     capacity: int
 
     def predict(self, scan: Scan, seen: np.ndarray, merger: np.ndarray) -> Prediction:
-        """Of the points that are `seen`. `merger` is the matrix of a `Merger`."""
         return predict(self.model, Cloud(scan, seen, self.model.design.voxel_size), self.capacity, merger)
 
-    def quantized(self, scans: Iterable[tuple[Scan, np.ndarray]], seed: int) -> "Classifier":
-        """In int8, calibrated on random crops of the first few scans, each with its `seen`."""
+    def quantized(self, scans: Iterable[tuple[Scan, np.ndarray]], seed: int) -> Classifier:
         clouds = [Cloud(*each, self.model.design.voxel_size) for each in itertools.islice(scans, _CALIBRATION_FILES)]
         if not clouds:
             raise Refusal("--int8", "the files have no points to calibrate on")

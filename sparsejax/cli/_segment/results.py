@@ -6,20 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from sparsejax.cli._segment import prediction, version_1
 from sparsejax.cli._segment.classes import Merger
 from sparsejax.cli._segment.inputs import Input
 from sparsejax.cli._segment.outputs import Outputs
 from sparsejax.cli._segment.picture import draw
+from sparsejax.cli._segment.prediction import Classifier
 from sparsejax.cli._segment.scores import Scores
 from sparsejax.lidar import write_classified
 from sparsejax.lidar._drafts import whole_file
 from sparsejax.lidar._scan import NO_CODE
 
-AnyClassifier = prediction.Classifier | version_1.Classifier
 
-
-def deliver(test: Input, outputs: Outputs, merger: Merger, model: AnyClassifier, int8: AnyClassifier | None) -> Scores:
+def deliver(test: Input, outputs: Outputs, merger: Merger, model: Classifier, int8: Classifier | None) -> Scores:
     """The files come from `model`, and `int8` is only scored."""
     scan, roles = test
     predicted, confidence = _classify(model, test, merger)
@@ -61,7 +59,7 @@ def _save_array(path: Path, array: np.ndarray) -> None:
         np.save(file, array)
 
 
-def _classify(model: AnyClassifier, test: Input, merger: Merger) -> tuple[np.ndarray, np.ndarray]:
+def _classify(model: Classifier, test: Input, merger: Merger) -> tuple[np.ndarray, np.ndarray]:
     """Each point's code and its probability, which mean nothing for those that are not seen."""
     scan, roles = test
     codes, confidence = np.zeros(len(scan), np.int32), np.zeros(len(scan), np.float32)

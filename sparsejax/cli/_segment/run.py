@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import sparsejax as sj
-from sparsejax.cli._segment import prediction, version_1
 from sparsejax.cli._segment.classes import Merger, Rules
 from sparsejax.cli._segment.errors import Refusal, warn
 from sparsejax.cli._segment.exporting import save_onnx
@@ -12,13 +11,11 @@ from sparsejax.cli._segment.network import Design, Segmenter
 from sparsejax.cli._segment.options import Options
 from sparsejax.cli._segment.outputs import RunOutputs, place_outputs, refuse_overwriting
 from sparsejax.cli._segment.preflight import check_results
-from sparsejax.cli._segment.results import AnyClassifier, deliver, save_json
-from sparsejax.cli._segment.saving import check_replaceable, load_model, save_model
+from sparsejax.cli._segment.results import deliver, save_json
+from sparsejax.cli._segment.saving import Trained, check_replaceable, load_model, save_model
 from sparsejax.cli._segment.scores import Scores
 from sparsejax.cli._segment.starting import continued_model, new_model
 from sparsejax.cli._segment.training import Schedule, Training
-
-AnyModel = Segmenter | version_1.Segmenter
 
 _STEPS, _DEMO_STEPS = 800, 100
 _LEARNING_RATE, _FINE_TUNING_RATE = 4e-3, 1e-3
@@ -35,8 +32,8 @@ def run(options: Options) -> None:
     refuse_overwriting(options.inputs, placed)
 
     if saved and not options.train:
-        model, training = saved, []
-        check_results(inputs, placed, model.design.voxel_size, merger, options)
+        trained, training = saved, []
+        check_results(inputs, placed, saved.design.voxel_size, merger, options)
     else:
         check_replaceable(shared.model, options.inputs)
         training, validation = inputs.training(), inputs.validation()
@@ -44,10 +41,11 @@ def run(options: Options) -> None:
         merger = Merger.of(model.design.classes, {})
         check_results(inputs, placed, model.design.voxel_size, merger, options)
         _train(model, training, validation, options)
+        trained = Trained.of(model)
 
-    if options.onnx and isinstance(model, Segmenter):
-        save_onnx(shared.onnx, model, merger, options.onnx)
-    classifier = _classifier(model, inputs.most_test_points)
+    if options.onnx and trained.exportable:
+        save_onnx(shared.onnx, trained.exportable, merger, options.onnx)
+    classifier = trained.classifier(inputs.most_test_points)
     examples = training or map(inputs.test, inputs.tests)
     seen = ((scan, roles.seen) for scan, roles in examples if roles.seen.any())
     int8 = classifier.quantized(seen, options.seed) if options.int8 else None
@@ -59,12 +57,12 @@ def run(options: Options) -> None:
     print(f"Results are in {options.out}")
 
 
-def _load(folder: Path, options: Options) -> AnyModel:
+def _load(folder: Path, options: Options) -> Trained:
     model = load_model(folder)
     if options.voxel_size not in (None, size := model.design.voxel_size):
         raise Refusal("--voxel-size", f"the model of --load was trained with {size:g}, and works with no other")
-    if options.onnx and not options.train and isinstance(model, version_1.Segmenter):
-        raise Refusal("--onnx", f"{folder} has format version 1, which cannot be exported; fine-tune it with --train")
+    if options.onnx and not options.train and not model.exportable:
+        raise Refusal("--onnx", f"{folder} has an earlier format, which cannot be exported; fine-tune it with --train")
     if not options.train and (options.steps or options.window):
         warn("--load", "--steps and --window do nothing without --train")
     if not options.train and len(model.design.classes) < 2:
@@ -98,9 +96,3 @@ def _train(model: Segmenter, training: list[Input], validation: list[Input], opt
     print(f"Classes {list(model.design.classes)}, on the {sj.available_backends()[0]} backend.", flush=True)
     prepared.run()
     save_model(shared.model, model)
-
-
-def _classifier(model: AnyModel, largest: int) -> AnyClassifier:
-    if isinstance(model, version_1.Segmenter):
-        return version_1.Classifier(model)
-    return prediction.Classifier(model, prediction.capacity_for(largest))

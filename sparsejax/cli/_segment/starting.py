@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 from flax import nnx
 
-from sparsejax.cli._segment import version_1
-from sparsejax.cli._segment.archive import arrays_of, fill
+from sparsejax.cli._segment.archive import fill
 from sparsejax.cli._segment.classes import Merger, Rules
 from sparsejax.cli._segment.errors import Refusal
 from sparsejax.cli._segment.inputs import Input
 from sparsejax.cli._segment.network import Design, Segmenter
 from sparsejax.cli._segment.options import Options
+from sparsejax.cli._segment.saving import Trained
 from sparsejax.lidar._scan import METRE, NO_CODE
 
 _VOXEL_SIZE = 0.5
@@ -27,14 +27,9 @@ def new_model(training: Sequence[Input], rules: Rules, options: Options) -> Segm
     return Segmenter(design, nnx.Rngs(options.seed))
 
 
-def continued_model(
-    saved: Segmenter | version_1.Segmenter, merger: Merger, training: Sequence[Input], rules: Rules
-) -> Segmenter:
+def continued_model(saved: Trained, merger: Merger, training: Sequence[Input], rules: Rules) -> Segmenter:
     """It keeps the saved model's classes, as `merger` joins them, unless they are now ignored."""
-    if isinstance(saved, version_1.Segmenter):
-        arrays, voxel_size = version_1.upgraded_arrays(saved), saved.design.voxel_size * _metres_in_unit(training)
-    else:
-        arrays, voxel_size = arrays_of(saved, "model"), saved.design.voxel_size
+    arrays, voxel_size = saved.arrays, saved.voxel_size(_metres_in_unit(training))
     classes = _classes(training, rules, known=set(merger.classes) - (rules.ignored or set()))
     kernel, bias = (
         arrays[f"model.head.logits.{name}"] @ (merger.matrix / merger.matrix.sum(0)) for name in ("kernel", "bias")

@@ -1,12 +1,7 @@
-"""Models of format version 1, which have other features and windows of a fixed number of points.
-
-They predict as they did when they were saved: lengths are in the file's own unit, and overlapping windows vote.
-"""
+"""How a segmenter of format version 1 predicts: windows of a fixed number of points overlap, and vote."""
 
 import itertools
-import json
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -16,32 +11,24 @@ from tqdm import tqdm
 
 import sparsejax as sj
 from sparsejax import data, models, nn, quant
-from sparsejax.cli._segment import network
-from sparsejax.cli._segment.archive import Arrays, arrays_of
-from sparsejax.cli._segment.prediction import Prediction
-from sparsejax.cli._segment.voxels import POINT_FEATURES
+from sparsejax.lidar import Scan
 from sparsejax.lidar._reading import strays
-from sparsejax.lidar._scan import Scan
 
-FOLDERS, FILES = ("state", "settings"), ("_CHECKPOINT_METADATA", "commit_success.txt")  # of an Orbax checkpoint
-_POINTS = 16384
-# Where `network.Segmenter` has the like of each feature: 1, the height, that in the voxel, intensity, and two flags.
-_FEATURES_NOW = [0, 10, 3, 5, 6, 7]
+_POINTS, _FEATURES = 16384, 6
 
 
 class Window(NamedTuple):
     """`_POINTS` rows, nearest to the centre first."""
 
     points: np.ndarray  # float32 [_POINTS, 3]; in voxels
-    features: np.ndarray  # float32 [_POINTS, 6]
+    features: np.ndarray  # float32 [_POINTS, _FEATURES]
     mask: np.ndarray  # [_POINTS]
 
 
-class Segmenter(nnx.Module):
+class Network(nnx.Module):
     def __init__(self, classes: list[int], voxel_size: float, widths: list[int], voxels: int, seed: int) -> None:
-        self.design = network.Design(tuple(classes), voxel_size, tuple(widths))
-        self.voxels = voxels
-        self.unet = models.UNet(len(_FEATURES_NOW), len(classes), widths=widths, blocks=1, rngs=nnx.Rngs(seed))
+        self.voxel_size, self.voxels = voxel_size, voxels
+        self.unet = models.UNet(_FEATURES, len(classes), widths=widths, blocks=1, rngs=nnx.Rngs(seed))
 
     def __call__(self, window: Window) -> tuple[jax.Array, sj.Grid]:
         x, rows = sj.voxelize(window.points, window.features, 1.0, mask=window.mask, capacity=self.voxels)
@@ -49,49 +36,15 @@ class Segmenter(nnx.Module):
         return logits.gather(rows), logits.grid
 
 
-def is_saved_in(folder: Path) -> bool:
-    return (folder / "settings" / "metadata").is_file()
-
-
-def read_model(folder: Path) -> tuple[Segmenter, dict[str, int] | None]:
-    """With its capacities."""
-    import orbax.checkpoint as ocp  # slow, and only needed here
-
-    saved = json.loads((folder / "settings" / "metadata").read_bytes())
-    model = Segmenter(**saved["model"])
-    state = nnx.state(model)
-    with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
-        wanted = ocp.args.Composite(state=ocp.args.StandardRestore(nnx.to_pure_dict(state)))
-        nnx.replace_by_pure_dict(state, checkpointer.restore(folder.resolve(), wanted).state)
-    nnx.update(model, state)
-    return model, saved.get("capacities")
-
-
-def upgraded_arrays(model: Segmenter) -> Arrays:
-    """Those of a `network.Segmenter` that computes nearly the same, as a start for fine-tuning."""
-    arrays, width = arrays_of(model, "model"), model.design.widths[0]
-    stem, head = arrays["model.unet.stem.conv.kernel"], arrays["model.unet.head.kernel"]
-    wider = np.zeros((*stem.shape[:3], network.VOXEL_FEATURES, width), np.float32)
-    wider[..., _FEATURES_NOW, :] = stem
-    return arrays | {
-        "model.unet.stem.conv.kernel": wider,
-        "model.unet.head.kernel": np.eye(width).reshape(1, 1, 1, width, width),
-        "model.unet.head.bias": np.zeros(width),
-        "model.head.point.kernel": np.zeros((POINT_FEATURES, width)),
-        "model.head.logits.kernel": head.reshape(width, -1),
-        "model.head.logits.bias": arrays["model.unet.head.bias"],
-    }
-
-
 class Cutter:
     """Cuts windows from all the points of a scan but its strays."""
 
-    def __init__(self, scan: Scan, model: Segmenter) -> None:
+    def __init__(self, scan: Scan, model: Network) -> None:
         from scipy.spatial import KDTree
 
         self.near = ~strays(scan)
         # Survey coordinates lose half a metre in float32, so they stay float64 until a window's centre is subtracted.
-        self.points = scan.points[self.near] / model.design.voxel_size
+        self.points = scan.points[self.near] / model.voxel_size
         self._tree = KDTree(self.points[:, :2])
         intensity = scan.intensity[self.near]
         intensity = (intensity - intensity.mean()) / (intensity.std() + 1e-9)
@@ -122,12 +75,12 @@ class Cutter:
 
 
 class Classifier:
-    """As `prediction.Classifier`."""
+    """Has the methods of the command's `Classifier`."""
 
-    def __init__(self, model: Segmenter) -> None:
+    def __init__(self, model: Network) -> None:
         self.model = model
 
-    def predict(self, scan: Scan, seen: np.ndarray, merger: np.ndarray) -> Prediction:
+    def predict(self, scan: Scan, seen: np.ndarray, merger: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         cutter = Cutter(scan, self.model)
         votes = np.zeros((len(cutter.points), len(merger)), np.float32)
         waiting = np.ones(len(votes), bool)
@@ -141,7 +94,7 @@ class Classifier:
                 bar.update(int(waiting[done].sum()))
                 waiting[done] = False
         votes = votes[seen[cutter.near]] @ merger
-        return Prediction(votes.argmax(1), votes.max(1) / votes.sum(1))
+        return votes.argmax(1), votes.max(1) / votes.sum(1)
 
     def quantized(self, scans: Iterable[tuple[Scan, np.ndarray]], seed: int) -> "Classifier":
         cutters = [Cutter(scan, self.model) for scan, _ in itertools.islice(scans, 12)]
@@ -155,6 +108,6 @@ def _random_windows(cutters: Sequence[Cutter], seed: int) -> Iterator[tuple[Wind
 
 
 @nn.auto_jit
-def probabilities(model: Segmenter, window: Window) -> tuple[jax.Array, sj.Grid]:
+def probabilities(model: Network, window: Window) -> tuple[jax.Array, sj.Grid]:
     logits, grid = model(window)
     return jax.nn.softmax(logits), grid

@@ -1,0 +1,82 @@
+"""A `model/` folder of format version 1: an Orbax checkpoint, whose voxel size is in each scan's own unit."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+from flax import nnx
+
+from sparsejax import nn
+from sparsejax._migrate.segmenter_windows import Classifier, Network
+
+# Version 2 has this many features for a voxel and for a point.
+_VOXEL_FEATURES, _POINT_FEATURES = 11, 7
+# Where it has the like of each old feature: 1, the height, that in the voxel, intensity, and two flags.
+_NEW_PLACES = [0, 10, 3, 5, 6, 7]
+
+
+def is_saved_in(folder: Path) -> bool:
+    return (folder / "settings" / "metadata").is_file()
+
+
+def remove_from(folder: Path) -> None:
+    """Deletes an old model if one is there, and no other file."""
+    if is_saved_in(folder):
+        for name in ("state", "settings"):
+            shutil.rmtree(folder / name, ignore_errors=True)
+        for name in ("_CHECKPOINT_METADATA", "commit_success.txt"):
+            (folder / name).unlink(missing_ok=True)
+
+
+class OldSegmenter:
+    """All that the command needs of an old model.
+
+    Attributes:
+        design: as version 2 stores it.
+        arrays: those of a version 2 network that computes nearly the same, from which fine-tuning starts.
+        classifier: predicts as the model did when it was saved. The arrays alone score up to 0.02 lower in mean IoU.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        saved = json.loads((folder / "settings" / "metadata").read_bytes())
+        if saved.get("capacities") is None:
+            raise ValueError("its settings have no capacities")
+        network = nn.set_capacities(Network(**saved["model"]), saved["capacities"])
+        _restore(network, folder)
+        network.eval()
+        self.design = {name: saved["model"][name] for name in ("classes", "voxel_size", "widths")}
+        self.design["merged"] = []
+        self.arrays = _upgraded_arrays(network)
+        self.classifier = Classifier(network)
+
+    def voxel_size(self, metres_in_unit: float) -> float:
+        """In metres, for scans in this unit."""
+        return self.design["voxel_size"] * metres_in_unit
+
+
+def _restore(network: Network, folder: Path) -> None:
+    import orbax.checkpoint as ocp  # slow, and only needed here
+
+    state = nnx.state(network)
+    with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
+        wanted = ocp.args.Composite(state=ocp.args.StandardRestore(nnx.to_pure_dict(state)))
+        nnx.replace_by_pure_dict(state, checkpointer.restore(folder.resolve(), wanted).state)
+    nnx.update(network, state)
+
+
+def _upgraded_arrays(network: Network) -> dict[str, np.ndarray]:
+    flat = nnx.to_flat_state(nnx.state(network))
+    arrays = {".".join(["model", *map(str, path)]): np.asarray(variable.get_value()) for path, variable in flat}
+    stem, head = arrays["model.unet.stem.conv.kernel"], arrays["model.unet.head.kernel"]
+    width = stem.shape[-1]
+    wider = np.zeros((*stem.shape[:3], _VOXEL_FEATURES, width), np.float32)
+    wider[..., _NEW_PLACES, :] = stem
+    return arrays | {
+        "model.unet.stem.conv.kernel": wider,
+        "model.unet.head.kernel": np.eye(width).reshape(1, 1, 1, width, width),
+        "model.unet.head.bias": np.zeros(width),
+        "model.head.point.kernel": np.zeros((_POINT_FEATURES, width)),
+        "model.head.logits.kernel": head.reshape(width, -1),
+        "model.head.logits.bias": arrays["model.unet.head.bias"],
+    }
