@@ -26,8 +26,8 @@ class Cost(NamedTuple):
 
 
 def run(checkout: Path, *words: object) -> Cost:
-    """Through `examples/segment.py`, which every release has."""
-    command = [sys.executable, str(checkout / "examples/segment.py"), *map(str, words)]
+    # -P keeps the current folder off the path, where it would hide the checkout.
+    command = [sys.executable, "-P", "-m", "sparsejax", "segment", *map(str, words)]
     start, lines, bar = time.perf_counter(), [], []
     environment = os.environ | {"PYTHONPATH": str(checkout)}
     process = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
@@ -72,20 +72,17 @@ def accuracy(tiles: list[Path], scratch: Path, seed: int) -> None:
     print(f"| mean | {' | '.join(f'{each:.3f}' for each in np.mean(rows, 0))} | |")
 
 
-def speed(tiles: list[Path], scratch: Path, other: Path, least: int) -> None:
+def speed(tiles: list[Path], scratch: Path, other: Path | None, least: int) -> None:
     points = repeat(tiles, least, large := scratch / "large.laz")
-    models = {each: briefly_trained(each, tiles, scratch / name) for name, each in [("ours", HERE), ("theirs", other)]}
+    checkouts = {"this": HERE} | ({"other": other.resolve()} if other else {})
+    models = [(checkout, briefly_trained(checkout, tiles, scratch / name)) for name, checkout in checkouts.items()]
     rounds = [
-        [run(checkout, "--load", model, "--test", large, "--out", scratch) for checkout, model in models.items()]
+        [run(checkout, "--load", model, "--test", large, "--out", scratch) for checkout, model in models]
         for _ in range(ROUNDS)
     ]
-    ours, theirs = (Cost(*least) for least in np.min(rounds, 0))
-    print(f"| {points:,} points | this | other | times as fast |\n|---|---|---|---|")
-    for name, mine, others in [
-        ("prediction", ours.predicting, theirs.predicting),
-        ("the whole command", ours.seconds, theirs.seconds),
-    ]:
-        print(f"| {name} | {mine:.1f} s | {others:.1f} s | {others / mine:.1f} |")
+    print(f"| {points:,} points | prediction | the whole command |\n|---|---|---|")
+    for name, (seconds, predicting, _) in zip(checkouts, np.min(rounds, 0), strict=True):
+        print(f"| {name} | {predicting:.1f} s | {seconds:.1f} s |")
 
 
 def memory(tiles: list[Path], scratch: Path) -> None:
@@ -105,20 +102,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=["accuracy", "speed", "memory"])
     parser.add_argument("--scans", type=Path, required=True, help="the folder of tiles")
-    parser.add_argument("--other", type=Path, help="for speed: another checkout, built in place")
+    parser.add_argument("--other", type=Path, help="for speed: another checkout to compare, built in place")
     parser.add_argument("--points", type=int, default=1_000_000, help="for speed: the least in the test file")
     parser.add_argument("--seed", type=int, default=0, help="for accuracy")
     args = parser.parse_args()
     if len(tiles := sorted(args.scans.glob("*.laz"))) < 2:
         parser.error(f"{args.scans} must hold at least two .laz files")
-    if args.measure == "speed" and not args.other:
-        parser.error("speed needs --other")
     with tempfile.TemporaryDirectory() as scratch:
         match args.measure:
             case "accuracy":
                 accuracy(tiles, Path(scratch), args.seed)
             case "speed":
-                speed(tiles, Path(scratch), args.other.resolve(), args.points)
+                speed(tiles, Path(scratch), args.other, args.points)
             case "memory":
                 memory(tiles, Path(scratch))
 

@@ -61,6 +61,10 @@ def test_old_formats_have_two_doors():
     assert not importers("sparsejax/_migrate", ("sparsejax.cli",))
 
 
+def test_no_program_imports_the_commands_modules():
+    assert not importers("examples", ("sparsejax.cli",)) | importers("benchmarks", ("sparsejax.cli",))
+
+
 def test_the_gpu_kernels_see_arrays_only_and_have_one_user():
     assert not importers("pallas_kernels", ("sparsejax",))
     assert {Path(path).parent.as_posix() for path in importers("sparsejax", ("pallas_kernels",))} == {

@@ -9,7 +9,7 @@ import sparsejax as sj
 from sparsejax import data, interop, lidar, linen, models, nn, quant
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Results, errors and a base class, which the reference describes beside what makes them.
 NEVER_CALLED = {"Plan", "NeighborPlan", "BackendStatus", "Profile", "LayerProfile", "Int8", "FoldedNorm"}
 NEVER_CALLED |= {"CapacityError", "GridError", "SparseModule", "Groups", "Scan", "Unit", "ScanError", "ScanWarning"}

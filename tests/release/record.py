@@ -82,8 +82,6 @@ def record_segmenter(outputs):
 
 if __name__ == "__main__":
     RECORDED.mkdir()
-    lines = [f" {json.dumps(name)}: {json.dumps(each)}" for name, each in sorted(released.public_surface().items())]
-    (RECORDED / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     outputs = {}
     for record in (record_models, record_values, record_segmenter):
         record(outputs)

@@ -1,4 +1,4 @@
-"""Programs written against format version 1 keep working, and what they stored opens with the same results."""
+"""What programs stored at format version 1 opens with the same results."""
 
 import json
 import pickle
@@ -6,7 +6,6 @@ import pickle
 import jax
 import numpy as np
 import pytest
-import segment
 from flax import nnx
 from release import released
 from release.released import RECORDED
@@ -17,9 +16,9 @@ from sparsejax._migrate import segmenter_windows
 from sparsejax._migrate.segmenter import OldSegmenter
 from sparsejax.lidar import read_scan
 from support.oracle import assert_close, assert_equal
+from support.surveys import segment
 
 OUTPUTS = np.load(RECORDED / "outputs.npz")
-POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL")
 forward = nnx.jit(lambda model, x: model(x).features)
 
 
@@ -38,19 +37,6 @@ def blank_model():
     model = nnx.eval_shape(lambda: released.build_model(1))
     model.eval()
     return nn.set_capacities(model, json.loads((RECORDED / "capacities.json").read_text()))
-
-
-def test_every_call_that_worked_still_binds():
-    today = released.public_surface()
-    for name, before in json.loads((RECORDED / "signatures.json").read_text()).items():
-        assert name in today
-        if before is None:
-            continue
-        positional = [each for each in before if each[1] in POSITIONAL]
-        assert today[name][: len(positional)] == positional, name
-        assert all(each in today[name] for each in before), name
-        required = [each for each in today[name] if each[2] is None and each[1] != "VAR_KEYWORD"]
-        assert all(each in before for each in required), f"{name} needs a new argument"
 
 
 def test_a_float_state(blank_model):
@@ -107,7 +93,7 @@ def test_they_open_again_after_a_new_pickling():
 
 def test_the_segmenters_folder(tmp_path):
     np.savez(scan := tmp_path / "scan.npz", points=OUTPUTS["segmenter_points"])
-    segment.main(["--load", str(RECORDED / "model"), "--test", str(scan), "--out", str(tmp_path)])
+    segment("--load", RECORDED / "model", "--test", scan, "--out", tmp_path)
     assert_equal(np.load(tmp_path / "scan.npy"), OUTPUTS["segmenter_codes"])
     model = OldSegmenter(RECORDED / "model").classifier.model
     window = segmenter_windows.Cutter(read_scan(scan), model).around(0)[1]

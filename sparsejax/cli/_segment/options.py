@@ -30,7 +30,6 @@ class Options:
     keep: frozenset[int]
     only_unclassified: bool
     voxel_size: float | None
-    voxel_size_in_file_units: bool
     window: float | None
     steps: int | None
     seed: int
@@ -80,8 +79,6 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--int8", action="store_true", help="also score the model quantised to int8")
     exporting = f"also write model.onnx, for clouds of up to so many points ({_ONNX_POINTS})"
     add("--onnx", nargs="?", const=_ONNX_POINTS, type=_at_least(1), metavar="POINTS", help=exporting)
-    # For examples/segment.py, whose --voxel-size is not in metres.
-    add("--file-units", dest="voxel_size_in_file_units", action="store_true", help=argparse.SUPPRESS)
 
 
 def checked_options(parser: argparse.ArgumentParser, given: argparse.Namespace) -> Options:

@@ -20,8 +20,6 @@ _WIDTHS, _DEMO_WIDTHS = (24, 48, 64, 96), (16, 32)
 
 def new_model(training: Sequence[Input], rules: Rules, options: Options) -> Segmenter:
     voxel_size = options.voxel_size or _VOXEL_SIZE
-    if options.voxel_size and options.voxel_size_in_file_units:
-        voxel_size *= _metres_in_unit(training)
     widths = _WIDTHS if options.train else _DEMO_WIDTHS
     design = Design(_classes(training, rules), voxel_size, widths, tuple(sorted(rules.merged.items())))
     return Segmenter(design, nnx.Rngs(options.seed))
@@ -29,7 +27,7 @@ def new_model(training: Sequence[Input], rules: Rules, options: Options) -> Segm
 
 def continued_model(saved: Trained, merger: Merger, training: Sequence[Input], rules: Rules) -> Segmenter:
     """It keeps the saved model's classes, as `merger` joins them, unless they are now ignored."""
-    arrays, voxel_size = saved.arrays, saved.voxel_size(_metres_in_unit(training))
+    arrays, voxel_size = saved.arrays, saved.voxel_size((training[0].scan.unit or METRE).horizontal)
     classes = _classes(training, rules, known=set(merger.classes) - (rules.ignored or set()))
     kernel, bias = (
         arrays[f"model.head.logits.{name}"] @ (merger.matrix / merger.matrix.sum(0)) for name in ("kernel", "bias")
@@ -58,7 +56,3 @@ def _classes(training: Sequence[Input], rules: Rules, known: set[int] | None = N
             cause += f"; {max(skipped)} counts as unlabelled, and is learned too if you give --ignore{rest}"
         raise Refusal(training[0].scan.path if len(training) == 1 else "--train", cause)
     return tuple(sorted(learned))
-
-
-def _metres_in_unit(training: Sequence[Input]) -> float:
-    return (training[0].scan.unit or METRE).horizontal
