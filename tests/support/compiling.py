@@ -1,11 +1,13 @@
 """Makes compiling cheap, since it is most of the suite's time and the programs are tiny. Counts it, too."""
 
 import contextlib
+import functools
 import gc
 import os
 
 import jax
 import jaxlib
+from jax._src.interpreters import mlir
 
 
 def compile_quickly():
@@ -17,6 +19,8 @@ def compile_quickly():
     os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     jax.config.update("jax_disable_most_optimizations", True)
+    # JAX keeps an MLIR context of over 1 MiB for each program, and each one that lives makes the next slower to set up.
+    mlir.make_ir_context = functools.cache(mlir.make_ir_context)
     # Tracing makes millions of objects that the caches keep alive, so most collections find nothing.
     gc.set_threshold(100_000, 20, 100)
 
