@@ -8,7 +8,7 @@ BIN = $(VENV)/bin
 NATIVE := $(wildcard sparsejax/backends/native/csrc/*/*)
 CXX_FILES := $(NATIVE) $(wildcard tests/backends/native/csrc/*.cc tests/backends/native/csrc/*.h)
 
-.PHONY: demo test quick lint format sanitize arm-check fuzz gpu-check onnx-check bench
+.PHONY: demo test quick lint format sanitize arm-check fuzz gpu-check gpu-install onnx-check bench
 
 demo: $(VENV)/installed
 	$(BIN)/sparsejax segment
@@ -46,12 +46,14 @@ fuzz:
 	$(MAKE) -j2 -f tests/backends/native/csrc/Makefile fuzz FUZZ_SECONDS=$(FUZZ_SECONDS)
 
 # Compiles, simulates and interprets the GPU kernels, with no GPU. Needs Linux, and PYTHON of version 3.12 or later.
-gpu-check: VENV = .venv-gpu
-gpu-check:
-	$(MAKE) VENV=$(VENV) $(VENV)/installed EXTRAS=examples,test,triton ALSO='-r .ci/gpu.txt'
+gpu-check gpu-install: VENV = .venv-gpu
+gpu-check: gpu-install
 	JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 $(BIN)/python -m pytest -q -n 2 \
 		$(filter-out %/test_triton.py,$(wildcard tests/backends/gpu/cuda/test_*.py))
 	JAX_PLATFORMS=cpu TRITON_INTERPRET=1 $(BIN)/python -m pytest -q -n 2 tests/backends/gpu/cuda/test_triton.py
+
+gpu-install:
+	$(MAKE) VENV=$(VENV) $(VENV)/installed EXTRAS=examples,test,triton ALSO='-r .ci/gpu.txt'
 
 # spconv 2.3.8 needs Python 3.11. SCANS names a folder of scans; without it the scene is simulated.
 bench: VENV = .venv-bench

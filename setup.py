@@ -58,7 +58,7 @@ setup(
             # No -march: each instruction set is switched on in its own file and chosen at run time.
             extra_compile_args=[
                 *("-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden", "-Wno-psabi"),
-                *("-isystem", str(FFI_HEADERS)),
+                f"-isystem{FFI_HEADERS}",  # one word, so that a compiler cache can be told to ignore it
             ],
             language="c++",
             optional=True,
