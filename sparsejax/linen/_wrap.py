@@ -5,7 +5,6 @@ Flax's own bridge would build the model in training mode, and keep random weight
 
 import functools
 import inspect
-import re
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -86,14 +85,20 @@ def _built(module: Wrapped) -> nnx.Module:
     names, build = _stream_names(module), functools.partial(module.build, *module.args, **dict(module.kwargs))
     streams = {name: module.make_rng(name) for name in names}
     rngs = nnx.Rngs(**{"default": module.make_rng(names[0]) if names else 0} | streams)
-    try:
-        return build(rngs=rngs)
-    except TypeError as error:  # a signature with `**options` does not tell whether it takes them
-        if not re.search(
-            "unexpected keyword argument 'rngs'|takes no arguments|takes exactly one argument", str(error)
-        ):
-            raise
-    return build()
+    return build(rngs=rngs) if _takes_rngs(module.build) else build()
+
+
+def _takes_rngs(build: Callable[..., object]) -> bool:
+    """A constructor with `**options` is taken to pass them on, so the next one among its bases decides."""
+    if isinstance(build, functools.partial):
+        return _takes_rngs(build.func)
+    functions = [build]
+    if isinstance(build, type):
+        functions = [vars(base)["__init__"] for base in build.__mro__[:-1] if "__init__" in vars(base)]
+    for parameters in (inspect.signature(function).parameters for function in functions):
+        if "rngs" in parameters or all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
+            return "rngs" in parameters
+    return bool(functions)
 
 
 def _drops_out(model: nnx.Module) -> bool:
