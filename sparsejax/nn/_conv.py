@@ -73,7 +73,6 @@ class _Conv(SparseModule):
     """The parameters, `kernel [*kernel_size, in_features // groups, out_features]` and `bias [out_features]`."""
 
     ndim: ClassVar[int]
-    int8 = None  # only for programs that ask `layer.int8 is None`; nothing in the library reads it
 
     def __init__(
         self,
