@@ -55,6 +55,7 @@ class Kind(enum.IntEnum):
     OFF_CURVE = enum.auto()
     DEPTH = enum.auto()
     TOP = enum.auto()
+    SPACING = enum.auto()
 
 
 _OVERFLOWS = (Kind.CAPACITY, Kind.EDGES)
@@ -79,6 +80,8 @@ _MESSAGES = {
     Kind.OFF_CURVE: "row {value} has coords that are not below 2^{limit}, so depth={limit} is too small for the grid",
     Kind.DEPTH: "depth must be from 0 to {limit}; got {value}",
     Kind.TOP: "top is negative for sample {value}",
+    Kind.SPACING: "point {value} is so far from 0 that float32 numbers lie more than a voxel apart there; subtract an "
+    "origin from the points while they are float64, before they enter jit",
 }
 
 Record = jax.Array | np.ndarray  # NumPy's while the values that decide it are concrete

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -13,6 +14,7 @@ from sparsejax._core.faults import Kind, Record
 from sparsejax._core.tracing import is_concrete, numpy_for
 
 _FAR = 2**31 - 128  # the largest float32 that fits in an int32
+_OVER_HALF = np.float32(0.5 + 2.0**-20)
 
 
 class Cells(NamedTuple):
@@ -21,6 +23,7 @@ class Cells(NamedTuple):
     cells: Any  # int32 [N, D]
     offsets: Any  # [N, D]; from the cell's centre, in voxels
     finite: Any  # bool [N]
+    blurred: jax.Array | None  # what `too_coarse` gives
     fault: Record  # if the lattice makes no sense
 
 
@@ -28,6 +31,7 @@ def lattice_cells(points: Array, voxel_size: ArrayLike, origin: ArrayLike) -> Ce
     xp, widest = numpy_for(points, voxel_size, origin), jax.dtypes.canonicalize_dtype(np.float64)
     with numbers.position_precision(points=points) as dtype, np.errstate(all="ignore"):
         size, start, sound = lattice_arguments(voxel_size, "origin", origin, points.shape[1], dtype)
+        blurred = too_coarse(points, size)
         points = xp.asarray(points).astype(dtype)
         finite = xp.isfinite(points).all(1)
         shifted, divisor = xp.where(finite[:, None], points, start) - start, xp.broadcast_to(size, points.shape)
@@ -36,7 +40,22 @@ def lattice_cells(points: Array, voxel_size: ArrayLike, origin: ArrayLike) -> Ce
         # Taking the half from the fraction, not from the position, rounds little.
         offsets = xp.where(abs(positions) < 2.0**31, positions - cells, 0) - 0.5
         cells, offsets = cells.astype(np.int32), offsets if dtype == np.float32 else offsets.astype(widest)
-    return Cells(cells, offsets, finite, faults.record(Kind.VOXEL_SIZE, ~sound))
+    return Cells(cells, offsets, finite, blurred, faults.record(Kind.VOXEL_SIZE, ~sound))
+
+
+def too_coarse(points: Array, size: Array) -> jax.Array | None:
+    """bool `[N]`: where neighbouring float32 numbers are more than `size [1, D]` apart, so that voxels are skipped.
+
+    It is `None` unless the points are traced and worked on in float32: only then may a `jit` have narrowed them.
+    """
+    if is_concrete(points) or size.dtype != np.float32:
+        return None
+    distance = jnp.abs(points.astype(np.float32))
+    return (distance + size * _OVER_HALF == distance).any(1)  # less than half a step is rounded away
+
+
+def spacing_fault(blurred: jax.Array | None, used: Array) -> Record:
+    return faults.NONE if blurred is None else faults.record_row(Kind.SPACING, blurred & used)
 
 
 def lattice_arguments(

@@ -14,7 +14,7 @@ from sparsejax._core.dtypes import accumulator_dtype
 from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.faults import Kind, Record
 from sparsejax._core.jax_compat import vary_together
-from sparsejax._core.positions import lattice_cells
+from sparsejax._core.positions import lattice_cells, spacing_fault
 from sparsejax._core.rows import fit_rows
 from sparsejax._core.tracing import mesh_jit, numpy_for
 from sparsejax._values.grid import Grid
@@ -39,20 +39,28 @@ def interpolate(
         batch: integers `[P]`, each point's sample. By default all are in sample 0.
 
     Returns:
-        `[P, C]` in the features' dtype. It is NaN if the grid has a fault, or a traced `batch` is out of range.
+        `[P, C]` in the features' dtype. It is NaN if the grid has a fault, if a traced `batch` is out of range, or
+        if traced float32 points are too coarse for the voxels, as in `voxelize`.
     """
     grid = floating_tensor("x", x).grid
     points = arguments.reals("points", points, ("P", grid.ndim))
     batch = np.zeros(len(points), np.int32) if batch is None else arguments.integers("batch", batch, (len(points),))
-    cells, offsets, finite, bad_lattice = lattice_cells(points, voxel_size, origin)
+    cells, offsets, finite, blurred, bad_lattice = lattice_cells(points, voxel_size, origin)
     batch = numpy_for(batch).asarray(batch)
     bad_sample = faults.record_row(Kind.SAMPLE, finite & ((batch < 0) | (batch >= grid.batch_size)), grid.batch_size)
-    fault = faults.first(grid._fault, faults.report(bad_lattice, bad_sample))
+    too_coarse = faults.NONE if blurred is None else spacing_fault(blurred, finite & _near_sites(cells, grid))
+    fault = faults.first(grid._fault, faults.report(bad_lattice, bad_sample, too_coarse))
 
     # A point lies between the centre of its own cell and that of the nearer neighbour.
     lower = offsets < 0
     fractions = offsets + lower.astype(offsets.dtype)
     return _blend(x.features, grid, cells - lower.astype(np.int32), fractions, batch, finite, fault)
+
+
+def _near_sites(cells: jax.Array, grid: Grid) -> jax.Array:
+    """bool `[P]`, false for a point that gives zeros however it is rounded."""
+    least, greatest = grid._index.box[:, None, 1:]
+    return ((cells >= least - 1) & (cells <= greatest + 1)).all(1)
 
 
 @mesh_jit()

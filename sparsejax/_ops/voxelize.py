@@ -7,7 +7,7 @@ import jax
 from sparsejax._core import arguments, capacities, faults, limits
 from sparsejax._core.arguments import Array, ArrayLike
 from sparsejax._core.capacities import Capacity
-from sparsejax._core.positions import lattice_cells
+from sparsejax._core.positions import lattice_cells, spacing_fault
 from sparsejax._core.tracing import numpy_for
 from sparsejax._values.grid import Grid, outside
 from sparsejax._values.make_grid import checked_range, site_arguments
@@ -146,9 +146,10 @@ def _merge_points(
 ) -> Merge:
     batch, mask, batch_size, shape = site_arguments("points", points, batch, mask, batch_size, spatial_shape)
     capacity = capacities.in_rows(capacity, len(points))
-    cells, _, finite, bad_lattice = lattice_cells(points, voxel_size, origin)
+    cells, _, finite, blurred, bad_lattice = lattice_cells(points, voxel_size, origin)
     kept = numpy_for(mask).asarray(mask) & finite
     if shape is not None:
         kept = kept & ~outside(cells, shape)
     fault = checked_range(cells, batch, kept, batch_size, None, faults.report(bad_lattice))
+    fault = faults.report(spacing_fault(blurred, kept), inherited=fault)
     return merge_sites(cells, batch, kept, batch_size, shape, capacity, fault, requested_settings(backend))

@@ -10,10 +10,10 @@ from jax import lax
 
 from sparsejax import _kernels
 from sparsejax._core import arguments, capacities, faults, numbers, site_keys
-from sparsejax._core.arguments import ArrayLike, Ints
+from sparsejax._core.arguments import Array, ArrayLike, Ints
 from sparsejax._core.capacities import Capacity
 from sparsejax._core.faults import Kind, Record
-from sparsejax._core.positions import lattice_arguments
+from sparsejax._core.positions import lattice_arguments, spacing_fault, too_coarse
 from sparsejax._core.search_keys import search_keys
 from sparsejax._core.tracing import eager_jit, is_concrete, numpy_for
 from sparsejax._values.make_grid import MOST_AXES, counted_capacity, sort_sites
@@ -99,9 +99,21 @@ def point_plan(
             splits = _search(points, centres, rule, sizes, 0, settings)[2]
             capacity = counted_capacity(numpy_for(splits).asarray(splits)[-1], capacity, 0, faults.NONE)
         index, taps, splits, overflow = _search(points, centres, rule, sizes, capacity, settings)
-    fault = faults.report(faults.record(Kind.VOXEL_SIZE, ~sound), overflow)
+        blurred = [_spacing_fault(each, size) for each in (points, centres)]
+    fault = faults.report(faults.record(Kind.VOXEL_SIZE, ~sound), *blurred, overflow)
     plan = sorted_plan(index, taps, splits, fault, len(points), math.prod(sizes), settings)
     return dataclasses.replace(plan, _window=described_window(sizes, transposed, offset))
+
+
+def finite_rows(positions: Array) -> jax.Array:
+    """bool `[N]`, false for padding."""
+    xp = numpy_for(positions)
+    return xp.isfinite(xp.asarray(positions)).all(1)
+
+
+def _spacing_fault(positions: Array, size: Array) -> Record:
+    blurred = too_coarse(positions, size)
+    return faults.NONE if blurred is None else spacing_fault(blurred, finite_rows(positions))
 
 
 def described_window(kernel_size: tuple[int, ...], transposed: bool, offset: ArrayLike) -> PointWindow:

@@ -35,7 +35,7 @@ def grid_sample(
         raise ValueError(f"points must have at least one column; got shape {list(points.shape)}")
     if not isinstance(rng, np.random.Generator | np.random.RandomState | None):
         raise TypeError(f"rng must be a numpy.random.Generator; got {type(rng).__name__}")
-    cells, _, finite, _ = lattice_cells(points, arguments.reals("voxel_size", voxel_size), 0)
+    cells, _, finite, *_ = lattice_cells(points, arguments.reals("voxel_size", voxel_size), 0)
     for row in np.flatnonzero(~finite)[:1]:
         raise ValueError(f"points must be finite, or they have no voxel; row {row} is {points[row].tolist()}")
     for row in np.flatnonzero((abs(cells) > COORDINATE_LIMIT).any(1))[:1]:

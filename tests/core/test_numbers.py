@@ -90,3 +90,31 @@ def test_other_numbers_that_do_not_fit():
         sj.neighbor_conv(ONES[:1], [[[1e39]]], plan)
     with pytest.raises(ValueError, match=r"points holds 9007199254740993.*2\^53"):
         sj.voxelize([[2**53 + 1]], ONES[:1], 1, origin=2**53)
+
+
+PLACING = {
+    "voxelize": lambda points, size: sj.voxelize(points, points, size)[0].features,
+    "group_points": lambda points, size: sj.group_points(points, points, size, max_points=1)[1],
+    "interpolate": lambda points, size: sj.interpolate(sj.voxelize(FAR.astype("d"), FAR, size)[0], points, size),
+    "point_plan": lambda points, size: sj.neighbor_conv(points, np.ones((1, 1, 1), "f"), nearby(points, size)),
+}
+FAR = np.float32([[6_280_000], [6_280_000.5]])  # neighbours in float32
+
+
+def nearby(points, size):
+    return sj.point_plan(points, points, size, 1, capacity=4)
+
+
+@pytest.mark.parametrize("name", PLACING)
+def test_traced_float32_points_that_are_coarser_than_the_voxels_are_a_fault(name):
+    placed = jax.jit(PLACING[name], static_argnums=1)
+    assert np.isfinite(placed(FAR, 0.5)).all() and np.isnan(placed(FAR, 0.49)).any()
+    assert np.isfinite(PLACING[name](FAR, 0.49)).all()  # no `jit` has narrowed these
+
+
+def test_a_coarse_point_that_is_left_out_is_no_fault():
+    points = np.float32([[1], [1e8]])
+    x = jax.jit(lambda points: sj.voxelize(points, points, 1, spatial_shape=[4])[0])(points)
+    assert x.grid.ok and jax.jit(sj.interpolate)(x, points + 0.5, 1).tolist() == [[1], [0]]
+    with pytest.raises(sj.GridError, match=r"point 1 is so far from 0.*subtract an origin"):
+        sj.check(jax.jit(lambda points: sj.voxelize(points, points, 1)[0])(points))
