@@ -12,6 +12,7 @@ from sparsejax._check import check
 from sparsejax._core.capacities import bucket, bucketed
 from sparsejax._core.faults import CapacityError, GridError
 from sparsejax._core.publish import publish as _publish
+from sparsejax._fitting.step import auto_jit
 from sparsejax._migrate import pickles as _old_pickles
 from sparsejax._ops.attention import attention
 from sparsejax._ops.batch_norm import batch_norm
@@ -55,6 +56,7 @@ __all__ = [
     "Plan",
     "SparseTensor",
     "attention",
+    "auto_jit",
     "available_backends",
     "avg_pool",
     "backend_status",

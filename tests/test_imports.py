@@ -13,6 +13,7 @@ LAYERS = [
     ("lidar",),
     ("models", "quant", "interop"),
     ("nn", "linen", "data"),
+    ("_fitting",),
     ("_ops",),
     ("_values",),
     ("_kernels",),

@@ -6,9 +6,8 @@ import math
 import numpy as np
 
 from sparsejax._core import arguments, limits
+from sparsejax._core.claims import Capacity, claim_of
 from sparsejax._core.jax_compat import Setting
-
-Capacity = int | float | None  # rows, a share of the input's rows, or the function's default
 
 _SMALLEST_BUCKET = 64
 _BUCKETED = Setting(False)
@@ -53,6 +52,7 @@ def default_rows(needed: int) -> int:
 
 
 def checked(capacity: object) -> Capacity:
+    capacity = claim_of(capacity).capacity
     if isinstance(capacity, float | np.floating):
         if not 0 < capacity < math.inf:
             raise ValueError(f"a float capacity is a share of the input's, so positive and finite; got {capacity}")

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from sparsejax._core import ledger
 from sparsejax._core.jax_compat import on_mesh_of
 from sparsejax._core.tracing import eagerly_if_concrete, is_concrete, numpy_for
 
@@ -56,10 +57,11 @@ class Kind(enum.IntEnum):
     DEPTH = enum.auto()
     TOP = enum.auto()
     SPACING = enum.auto()
+    ROW = enum.auto()
 
 
 _OVERFLOWS = (Kind.CAPACITY, Kind.EDGES)
-_REMEDY = "raise capacity=, or for a layer use nn.auto_jit or nn.fit_capacities"
+_REMEDY = "raise capacity=, or leave it out and use auto_jit or nn.fit_capacities"
 _MESSAGES = {
     Kind.CAPACITY: "{value} rows are needed, but capacity is {limit}; " + _REMEDY,
     Kind.DUPLICATE: "coords has a duplicate site: row {value} repeats row {limit}; to merge them, use "
@@ -82,6 +84,7 @@ _MESSAGES = {
     Kind.TOP: "top is negative for sample {value}",
     Kind.SPACING: "point {value} is so far from 0 that float32 numbers lie more than a voxel apart there; subtract an "
     "origin from the points while they are float64, before they enter jit",
+    Kind.ROW: "entry {value} of rows is below -1 or not below the capacity, {limit}",
 }
 
 Record = jax.Array | np.ndarray  # NumPy's while the values that decide it are concrete
@@ -113,7 +116,7 @@ class Recorder:
         return ""
 
 
-def record(kind: Kind, happened: ArrayLike, value: ArrayLike = 0, limit: ArrayLike = 0) -> Record:
+def record(kind: int, happened: ArrayLike, value: ArrayLike = 0, limit: ArrayLike = 0) -> Record:
     xp = numpy_for(happened, value, limit)
     # Not `stack`, which `vmap` cannot batch on an explicit mesh if only some operands are mapped.
     with on_mesh_of(happened, value, limit):
@@ -126,8 +129,9 @@ def record_row(kind: Kind, bad: jax.Array | np.ndarray, limit: ArrayLike = 0) ->
     return record(kind, bad.any(), bad.argmax(), limit) if len(bad) else NONE
 
 
-def record_overflow(needed: ArrayLike, capacity: int, kind: Kind = Kind.CAPACITY) -> Record:
-    return record(kind, numpy_for(needed).asarray(needed) > capacity, needed, capacity)
+def record_overflow(needed: ArrayLike, capacity: int, kind: Kind = Kind.CAPACITY, mark: int = 0) -> Record:
+    """`mark`, from 1 to `MOST_MARKS`, stands for the layer that overflowed."""
+    return record(kind + mark * _KINDS, numpy_for(needed).asarray(needed) > capacity, needed, capacity)
 
 
 def first(*records: Record) -> Record:
@@ -147,12 +151,35 @@ def known_sound(fault: Record) -> bool:
 
 
 def report(*new: Record, inherited: Record = NONE) -> Record:
-    """Raises a concrete new fault, unless it may just follow from an inherited one. Returns what to record."""
+    """Every new fault goes through here. Returns what to record.
+
+    A concrete one is raised, unless it may just follow from an inherited one. Any other goes to the running `auto_jit`.
+    """
     if known_sound(inherited) or not is_concrete(inherited):
         for fault in new:
             if is_concrete(fault):
                 raise_recorded(fault)
-    return first(inherited, *map(_marked, new))
+    fault = first(*new)
+    hand_over(fault)
+    return first(inherited, _marked(fault))
+
+
+def hand_over(fault: Record) -> None:
+    """Lets the running `auto_jit`, if there is one, see this record or stack of records."""
+    if ledger.current() and not known_sound(fault):
+        ledger.write(fault)
+
+
+def hand_over_if_concrete(fault: Record) -> None:
+    """For an operation's input, which a step may have closed over with a fault already in it."""
+    if ledger.current() and is_concrete(fault):
+        hand_over(fault)
+
+
+def beyond_any_capacity(needed: int, layer: str | None = None) -> CapacityError:
+    where = f"in layer {layer!r}, " if layer else ""
+    message = f"{where}at least {needed} rows or edges are needed, but the limit of any capacity is 2^30"
+    return CapacityError(message, needed, layer or None)
 
 
 @contextlib.contextmanager

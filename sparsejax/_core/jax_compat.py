@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax import lax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
-from jax.extend import core
+from jax.extend import core, source_info_util
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.typing import DTypeLike
 
@@ -189,10 +189,26 @@ class Program(NamedTuple):
         """From an open or a closed jaxpr, as `jax.make_jaxpr` gives and as a primitive's parameters hold."""
         return cls(getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ()))
 
+    def without_results(self) -> "Program":
+        """Only its effects, and what they need."""
+        unused = [False] * len(self.jaxpr.outvars)
+        return self._replace(jaxpr=partial_eval.dce_jaxpr(self.jaxpr, unused, instantiate=True)[0])
+
+    def read_constants(self) -> list[object]:
+        """Those that a result or an effect needs."""
+        jaxpr = self.pruned().jaxpr
+        operands = [*jaxpr.outvars, *(each for equation in jaxpr.eqns for each in equation.invars)]
+        read = set(itertools.filterfalse(is_literal, operands))
+        return [value for variable, value in zip(jaxpr.constvars, self.constants, strict=True) if variable in read]
+
     def pruned(self) -> "Program":
         """Without the equations that no result needs."""
         used = [True] * len(self.jaxpr.outvars)
         return self._replace(jaxpr=partial_eval.dce_jaxpr(self.jaxpr, used, instantiate=True)[0])
+
+
+def inner_jaxprs(equation: Equation) -> Iterator[Jaxpr]:
+    return core.jaxprs_in_params(equation.params)
 
 
 def is_literal(variable: object) -> bool:
@@ -210,6 +226,85 @@ def opaque_primitive(name: str) -> core.Primitive:
     primitive.multiple_results = True
     primitive.def_abstract_eval(lambda *_, results, **__: [AbstractArray(each.shape, each.dtype) for each in results])
     return primitive
+
+
+def marker_primitive(name: str) -> core.Primitive:
+    """A primitive with one integer operand, a static `label` and no result, which every transformation keeps.
+
+    Under `vmap` the operand gains a leading axis. It is there to be found in a jaxpr, and cannot be compiled.
+    """
+    primitive = core.Primitive(name)
+    primitive.multiple_results = True
+
+    def batch_rule(operands: Sequence[jax.Array], axes: Sequence[int], *, label: Hashable) -> object:
+        return primitive.bind(jax.numpy.moveaxis(operands[0], axes[0], 0), label=label), []
+
+    primitive.def_impl(lambda operand, *, label: [])
+    primitive.def_effectful_abstract_eval(lambda operand, *, label: ([], _kept_effects()))
+    batching.primitive_batchers[primitive] = batch_rule
+    ad.primitive_jvps[primitive] = lambda operands, _, *, label: (primitive.bind(*operands, label=label), [])
+    return primitive
+
+
+@functools.cache
+def _kept_effects() -> frozenset[core.Effect]:
+    """Those of a debug callback, which JAX lets into loops, `remat` and custom derivatives, and never drops."""
+    with on_one_device():
+        return frozenset(jax.make_jaxpr(lambda: jax.debug.callback(print))().effects)
+
+
+def is_probe_of_linens_scan() -> bool:
+    """Linen's `scan` first traces its body only to find what is constant in it, and throws that trace away.
+
+    Newer Flax takes any effect in it for a dependence on the loop, and raises.
+    """
+    with core.take_current_trace() as trace:
+        while trace is not None:
+            debug_info = getattr(getattr(trace, "frame", None), "debug_info", None)
+            if getattr(debug_info, "traced_for", None) == "flax scan":
+                return True
+            trace = getattr(trace, "parent_trace", None)
+    return False
+
+
+def bind(equation: Equation, operands: Sequence[object]) -> Sequence[jax.Array]:
+    """The equation's primitive on other operands."""
+    results = equation.primitive.bind(*operands, **equation.primitive.get_bind_params(equation.params))
+    return results if equation.primitive.multiple_results else [results]
+
+
+@contextlib.contextmanager
+def as_when_traced(equation: Equation) -> Iterator[None]:
+    """Restores the equation's source line, profiler scope and settings."""
+    names = source_info_util.current_name_stack() + equation.source_info.name_stack
+    with source_info_util.user_context(equation.source_info.traceback, name_stack=names), equation.ctx.manager:
+        yield
+
+
+def vary_fully(array: jax.Array) -> jax.Array:
+    """Under `shard_map`, marks the array as varying over all its axes."""
+    missing = set(jax.sharding.get_abstract_mesh().manual_axes) - jax.typeof(array).manual_axis_type.varying
+    return lax.pcast(array, tuple(sorted(missing, key=str)), to="varying") if missing else array
+
+
+def collective_axes(equation: Equation) -> tuple[Hashable, ...]:
+    """The axes of a `shard_map` over which the equation exchanges values, or asks for a device's index."""
+    names = {getattr(effect, "name", None) for effect in equation.effects}
+    return tuple(axis for axis in jax.sharding.get_abstract_mesh().manual_axes if axis in names)
+
+
+def scan_counts(equation: Equation) -> tuple[int, int]:
+    """How many operands of a `scan` are fixed, and how many are carried.
+
+    JAX's versions count them in different ways, but only what is scanned has an axis more than in the body.
+    """
+    body = Program.of(equation.params["jaxpr"]).jaxpr
+
+    def same_rank(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(getattr(a.aval, "ndim", 0) == getattr(b.aval, "ndim", 0) for a, b in zip(outer, inner, strict=True))
+
+    carried = same_rank(equation.outvars, body.outvars)
+    return same_rank(equation.invars, body.invars) - carried, carried
 
 
 class Lowering(NamedTuple):

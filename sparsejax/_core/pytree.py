@@ -12,7 +12,7 @@ from sparsejax._core.tracing import eagerly_if_concrete
 
 T = TypeVar("T")
 State = dict[str, Any]  # a pickle's fields, by name
-STATE_UPGRADES: dict[type, Callable[[State], State]] = {}  # `_old_pickles` adds one for each class that has changed
+STATE_UPGRADES: dict[type, Callable[[State], State]] = {}  # `_migrate` adds one for each class that has changed
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:

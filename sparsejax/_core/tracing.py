@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparsejax._core import jax_compat
+from sparsejax._core import jax_compat, ledger
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -24,7 +24,10 @@ def eagerly_if_concrete(*trees: object) -> contextlib.AbstractContextManager[obj
 
 
 def mesh_jit(*static: str) -> Callable[[Function], Function]:
-    """`jax.jit` with these static arguments, traced on the mesh of the others."""
+    """`jax.jit` with these static arguments, traced on the mesh of the others.
+
+    The function may return a fault's record, but must leave it to its caller to `report` that.
+    """
     return _jit_within(jax_compat.on_mesh_of, static)
 
 
@@ -41,7 +44,7 @@ def _jit_within(
 
         @functools.wraps(function)
         def call(*args: object, **kwargs: object) -> object:
-            with context(args, kwargs):
+            with ledger.set_aside(), context(args, kwargs):
                 return jitted(*args, **kwargs)
 
         return cast(Function, call)

@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from sparsejax import _kernels
-from sparsejax._core import arguments, numbers
+from sparsejax._core import arguments, faults, numbers
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.dtypes import accumulator_dtype, promoted
 from sparsejax._core.epilogue import Epilogue
@@ -122,7 +122,8 @@ def neighbor_kernel_grad(
 
 
 def _single_plan(plan: NeighborPlan) -> NeighborPlan:
-    if arguments.instance("plan", plan, NeighborPlan).index.ndim != 1:
+    faults.hand_over_if_concrete(arguments.instance("plan", plan, NeighborPlan)._fault)
+    if plan.index.ndim != 1:
         raise ValueError(f"plan is a stack of plans, with index {list(plan.index.shape)}; use it under vmap")
     arguments.own_dtypes("plan", {np.int32: plan})
     return plan

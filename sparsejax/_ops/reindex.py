@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from sparsejax._core import arguments, capacities
+from sparsejax._core import arguments, rooms
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.capacities import Capacity
 from sparsejax._core.tracing import eager_jit
+from sparsejax._values.grid import grid_source
 from sparsejax._values.make_grid import checked_range, site_arguments
 from sparsejax._values.merge import merge_sites, reducible
 from sparsejax._values.segments import REDUCTIONS
@@ -65,9 +66,9 @@ def reindex(
     coords = arguments.integers("coords", coords, (grid.capacity, "D"))
     batch, batch_size = grid.batch if batch is None else batch, grid.batch_size if batch_size is None else batch_size
     batch, mask, batch_size, shape = site_arguments("coords", coords, batch, grid.mask, batch_size, spatial_shape)
-    capacity = capacities.in_rows(capacity, grid.capacity)
+    room = rooms.ask("reindex", capacity, grid_source(grid, coords, batch))
     fault = checked_range(coords, batch, mask, batch_size, shape, grid._fault)
-    merge = merge_sites(coords, batch, mask, batch_size, shape, capacity, fault, requested_settings(backend))
+    merge = merge_sites(coords, batch, mask, batch_size, shape, room, fault, requested_settings(backend))
     return SparseTensor(merge.reduced(features, reduce), merge.grid), merge.rows()
 
 
@@ -109,9 +110,9 @@ def collapse(
     reduce = arguments.choice("reduce", reduce, REDUCTIONS)
     features = reducible("the features of x", x.features, grid.capacity, reduce)
     shape = grid.spatial_shape and grid.spatial_shape[:axis] + grid.spatial_shape[axis + 1 :]
-    capacity, settings = capacities.in_rows(capacity, grid.capacity), requested_settings(backend)
+    room, settings = rooms.ask(f"collapse(axis={axis})", capacity, grid_source(grid)), requested_settings(backend)
     coords = _without_column(grid.coords, axis)
-    merge = merge_sites(coords, grid.batch, grid.mask, grid.batch_size, shape, capacity, grid._fault, settings)
+    merge = merge_sites(coords, grid.batch, grid.mask, grid.batch_size, shape, room, grid._fault, settings)
     return SparseTensor(merge.reduced(features, reduce), merge.grid)
 
 

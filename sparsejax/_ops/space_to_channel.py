@@ -5,14 +5,14 @@ import math
 import jax
 import jax.numpy as jnp
 
-from sparsejax._core import capacities, limits
+from sparsejax._core import capacities, limits, rooms
 from sparsejax._core.arguments import ArrayLike, Ints
 from sparsejax._core.capacities import Capacity
 from sparsejax._core.jax_compat import mapped_like
 from sparsejax._core.rows import gather_rows
 from sparsejax._core.tracing import mesh_jit
 from sparsejax._values.children import checked_mask, parent_rows, parent_sites
-from sparsejax._values.grid import Grid, finish_rows, source_rows
+from sparsejax._values.grid import Grid, finish_rows, grid_source, source_rows
 from sparsejax._values.merge import merge_sites
 from sparsejax._values.plan import given_out_grid
 from sparsejax._values.resample import coarse_shape, factor_window, refine
@@ -53,9 +53,10 @@ def space_to_channel(
     grid = single_tensor("x", x).grid
     sizes = factor_window("factor", factor, grid.ndim).stride
     limits.check_taps("factor", sizes)
-    capacity, settings = capacities.in_rows(capacity, grid.capacity), requested_settings(backend)
+    room = rooms.ask(f"space_to_channel(factor={sizes})", capacity, grid_source(grid))
+    settings = requested_settings(backend)
     shape, (parents, children) = coarse_shape(grid.spatial_shape, sizes), parent_sites(grid.coords, sizes)
-    merge = merge_sites(parents, grid.batch, grid.mask, grid.batch_size, shape, capacity, grid._fault, settings)
+    merge = merge_sites(parents, grid.batch, grid.mask, grid.batch_size, shape, room, grid._fault, settings)
     limits.check_dense((merge.grid.capacity, math.prod(sizes), x.shape[1]), "capacity, factor")
     return SparseTensor(
         _side_by_side(x.features, merge.rows(), children, grid, merge.grid, math.prod(sizes)), merge.grid
@@ -95,8 +96,8 @@ def channel_to_space(
         mask: bool `[N]` or `[N, children]`, true for the rows to split or the children to make. By default, all.
         out_grid: the output's sites and rows, in place of the children. A site gets zeros if its parent is absent or
             `mask` leaves it out. Pass the grid from before `space_to_channel` to restore its rows.
-        capacity: the result's rows, padding included, or as a float a share of `N`. By default exactly those needed. It
-            must be given if the grid or `mask` is traced, and is ignored with `out_grid`.
+        capacity: the result's rows, padding included, or as a float a share of `N`. By default exactly those needed.
+            Outside `auto_jit`, it must be given if the grid or `mask` is traced. It is ignored with `out_grid`.
         backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
             Every backend builds the same grids and plans.
 
@@ -121,10 +122,10 @@ def channel_to_space(
             f"factor={window.stride} gives {window.taps} children, which must divide the {x.shape[1]} channels of x"
         )
     mask = None if mask is None else checked_mask(mask, grid, window)
-    capacity = capacities.checked(capacity)
     if out_grid is None:
         out = refine(grid, window.stride, mask=mask, capacity=capacity, backend=backend)
     else:
+        capacities.checked(capacity)
         out = given_out_grid(out_grid, grid)
     rows, children = parent_rows(out, grid, window.stride, mask)
     return SparseTensor(_shared_out(x.features, rows, children, grid, out, window.taps), out)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sparsejax._core import arguments, capacities, faults, numbers
+from sparsejax._core import arguments, faults, numbers, rooms
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.capacities import Capacity
 from sparsejax._core.dtypes import promoted
@@ -15,8 +15,8 @@ from sparsejax._core.faults import Kind
 from sparsejax._core.rows import clipped_rows, fit_rows, gather_rows
 from sparsejax._core.site_keys import Sites
 from sparsejax._core.tracing import eager_jit, is_concrete, mesh_jit, numpy_for
-from sparsejax._values.grid import Grid, finish_rows, source_rows, with_fault
-from sparsejax._values.make_grid import counted_capacity, generated_grid, kept_index
+from sparsejax._values.grid import Grid, finish_rows, grid_source, source_rows, with_fault
+from sparsejax._values.make_grid import generated_grid, kept_index
 from sparsejax._values.merge import merge_sites
 from sparsejax._values.segments import reversed_order
 from sparsejax._values.tensor import SparseTensor, single_tensor
@@ -63,7 +63,6 @@ def prune(
     """
     grid = single_tensor("x", x).grid
     keep = arguments.booleans("keep", keep, (grid.capacity,))
-    capacity = capacities.in_rows(capacity, grid.capacity)
     if score is not None:
         score = numbers.as_scores(arguments.reals("score", score, (grid.capacity,)))
         score = score if is_concrete(score) else lax.stop_gradient(score)
@@ -73,11 +72,13 @@ def prune(
         grid = with_fault(grid, faults.report(faults.record_row(Kind.TOP, quota < 0), inherited=grid._fault))
         if is_concrete(quota):
             most = min(most, max(int(np.asarray(quota).sum(dtype=np.int64)), 1))
-    elif score is not None and capacity is not None and capacity < grid.capacity:
-        quota = np.array([capacity], np.int32)
+    elif score is not None:
+        capacity = rooms.chosen_rows(capacity, grid.capacity)
+        if capacity is not None and capacity < grid.capacity:
+            quota = np.array([capacity], np.int32)
     sites, rows = _kept_sites(grid, keep, None if quota is None else score, quota)
-    rows_out = counted_capacity(sites.needed, capacity, most, grid._fault)
-    out = generated_grid(sites, rows_out, grid.batch_size, grid.spatial_shape, grid._fault)
+    room = rooms.ask("prune", capacity, grid_source(grid, sites)._replace(bound=most))
+    out = generated_grid(sites, room, grid.batch_size, grid.spatial_shape, grid._fault)
     return SparseTensor(_take(x.features, rows, grid, out), out)
 
 
@@ -149,12 +150,11 @@ def union_add(
     ]:
         if ours != theirs:
             raise ValueError(f"a and b must have the same {name}; got {ours} and {theirs}")
-    capacity = capacities.in_rows(capacity, first.capacity + second.capacity)
     shape = first.spatial_shape and second.spatial_shape and tuple(map(max, first.spatial_shape, second.spatial_shape))
     fault, settings = faults.first(first._fault, second._fault), requested_settings(backend)
-    out, order, site_numbers, _ = merge_sites(
-        *_joined(first, second), first.batch_size, shape, capacity, fault, settings
-    )
+    coords, batch, mask = _joined(first, second)
+    room = rooms.ask("union_add", capacity, rooms.masked_source(mask, coords))
+    out, order, site_numbers, _ = merge_sites(coords, batch, mask, first.batch_size, shape, room, fault, settings)
     return SparseTensor(_add((a.features, b.features), (first, second), order, site_numbers, out), out)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import jax
 
-from sparsejax._core import arguments, capacities, faults, limits
+from sparsejax._core import arguments, faults, limits, rooms
 from sparsejax._core.arguments import Array, ArrayLike
 from sparsejax._core.capacities import Capacity
 from sparsejax._core.positions import lattice_cells, spacing_fault
@@ -35,7 +35,8 @@ def voxelize(
 
     The division is float32, or float64 for float64 or integer points. With x64 off, your own `jit` narrows its float64
     arguments to float32 first, which is too coarse for large map coordinates. Pass those as integers, or as NumPy
-    arrays outside `jit`, or subtract an origin before.
+    arrays outside `jit`, or subtract an origin before. A traced point is a fault if float32 numbers lie more than a
+    voxel apart where it is.
 
     Errors that depend on traced values cannot be raised. They are recorded on the result as a fault, for `check`.
     Arrays carry no fault, so to move the sites of a tensor use `reindex` or `collapse`, which keep its own.
@@ -145,11 +146,11 @@ def _merge_points(
     backend: str | None,
 ) -> Merge:
     batch, mask, batch_size, shape = site_arguments("points", points, batch, mask, batch_size, spatial_shape)
-    capacity = capacities.in_rows(capacity, len(points))
     cells, _, finite, blurred, bad_lattice = lattice_cells(points, voxel_size, origin)
     kept = numpy_for(mask).asarray(mask) & finite
     if shape is not None:
         kept = kept & ~outside(cells, shape)
     fault = checked_range(cells, batch, kept, batch_size, None, faults.report(bad_lattice))
     fault = faults.report(spacing_fault(blurred, kept), inherited=fault)
-    return merge_sites(cells, batch, kept, batch_size, shape, capacity, fault, requested_settings(backend))
+    room = rooms.ask("voxelize", capacity, rooms.masked_source(kept, cells, batch))
+    return merge_sites(cells, batch, kept, batch_size, shape, room, fault, requested_settings(backend))

@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparsejax._core import arguments, capacities, faults
+from sparsejax._core import arguments, faults, rooms
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.capacities import Capacity
 from sparsejax._core.jax_compat import replicated
+from sparsejax._core.ledger import Source
 from sparsejax._core.rows import compact, gather_rows
 from sparsejax._core.tracing import eager_jit, is_concrete, numpy_for
 from sparsejax._values.grid import finish_rows, with_fault
-from sparsejax._values.make_grid import MOST_AXES, counted_capacity, make_grid
+from sparsejax._values.make_grid import MOST_AXES, make_grid
 from sparsejax._values.tensor import SparseTensor, sparse_tensor, tensor_list
 
 
@@ -202,8 +203,9 @@ def from_dense(
         )
     mask = (numpy_for(array).asarray(array) != 0).any(-1) if mask is None else arguments.booleans("mask", mask, cells)
     needed = numpy_for(mask).asarray(mask).sum(dtype=np.int32)
-    capacity = counted_capacity(needed, capacities.in_rows(capacity, mask.size), mask.size, faults.NONE)
-    fault = faults.report(faults.record_overflow(needed, capacity))
+    room = rooms.ask("from_dense", capacity, Source(mask.size, lambda: mask.size, mask, mask.size))
+    capacity = room.rows_for(needed)
+    fault = room.report(needed, capacity)
     flat, active, batch, coords = _active_cells(mask, capacity)
     grid = make_grid(
         coords, batch, batch_size=cells[0], spatial_shape=cells[1:], mask=active, capacity=capacity, backend=backend

@@ -6,8 +6,9 @@ import numpy as np
 
 from sparsejax._core import arguments, limits
 from sparsejax._core.arguments import INT32_MAX, Ints
+from sparsejax._core.ledger import Source
 from sparsejax._core.window import GEOMETRY_LIMIT, Window
-from sparsejax._values.grid import Grid
+from sparsejax._values.grid import Grid, grid_source
 
 
 def make_window(ndim: int, kernel_size: Ints, stride: Ints = 1, padding: Ints = 0, dilation: Ints = 1) -> Window:
@@ -63,11 +64,9 @@ def site_bound(grid: Grid, window: Window, transposed: bool, out_shape: tuple[in
     return bound if out_shape is None else min(bound, grid.batch_size * math.prod(out_shape))
 
 
-def refuse_growth(grid: Grid, window: Window, bound: int) -> None:
-    """For traced sites with no capacity, which get their `site_bound` only if that adds no row."""
-    if bound > grid.capacity:
-        raise ValueError(
-            f"capacity= is needed: the coordinates are traced, and with {describe(window)} the "
-            f"{grid.capacity} input rows may generate up to {bound} sites. Pass capacity=, or for a model "
-            "call nn.fit_capacities."
-        )
+def window_source(
+    grid: Grid, window: Window, transposed: bool, out_shape: tuple[int, ...] | None, *deciding: object
+) -> Source:
+    """For the sites that a window generates from the grid."""
+    bound, reach = site_bound(grid, window, transposed, out_shape), math.prod(window.reach(transposed))
+    return grid_source(grid, *deciding)._replace(bound=bound, reach=reach)

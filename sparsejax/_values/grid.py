@@ -11,6 +11,7 @@ from sparsejax._core import arguments, faults, site_keys
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.epilogue import Epilogue, compiled_finish
 from sparsejax._core.faults import GridError, Kind, Record, Recorder
+from sparsejax._core.ledger import Source
 from sparsejax._core.pytree import PyTree, static
 from sparsejax._core.rows import clipped_rows, fit_rows
 from sparsejax._core.sample_rows import SampleRows
@@ -115,9 +116,13 @@ def outside(coords: Any, spatial_shape: tuple[int, ...]) -> Any:
     return ((coords < 0) | (coords >= np.array([spatial_shape], np.int32))).any(1)
 
 
+class StackError(ValueError):
+    """A stack was given to an operation that takes one of its parts."""
+
+
 def single_grid(name: str, grid: Grid) -> Grid:
     if arguments.instance(name, grid, Grid).coords.ndim != 2:
-        raise ValueError(f"{name} is a stack of grids, with coords {list(grid.coords.shape)}; use it under vmap")
+        raise StackError(f"{name} is a stack of grids, with coords {list(grid.coords.shape)}; use it under vmap")
     arguments.own_dtypes(
         name,
         {
@@ -126,6 +131,7 @@ def single_grid(name: str, grid: Grid) -> Grid:
             np.int32: (grid.coords, grid.batch, grid.count, grid._index[1:], grid._fault),
         },
     )
+    faults.hand_over_if_concrete(grid._fault)
     return grid
 
 
@@ -166,6 +172,11 @@ def same_sites(grid: Grid, other: Grid, names: str) -> Record:
 @eager_jit()
 def _difference(a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]) -> Record:
     return faults.record_row(Kind.MISMATCH, (a[0] != b[0]).any(1) | (a[1] != b[1]) | (a[2] != b[2]))
+
+
+def grid_source(grid: Grid, *deciding: object) -> Source:
+    """For sites that follow from the grid's and from `deciding`, and are no more than its rows."""
+    return Source(grid.capacity, lambda: grid.count, (grid._index, deciding), grid.capacity)
 
 
 def sample_rows(grid: Grid) -> SampleRows:

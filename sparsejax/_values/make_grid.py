@@ -11,6 +11,7 @@ from sparsejax import _kernels
 from sparsejax._core import arguments, capacities, faults, limits, site_keys
 from sparsejax._core.arguments import Array, ArrayLike
 from sparsejax._core.faults import Kind, Record
+from sparsejax._core.rooms import Room
 from sparsejax._core.rows import clipped_rows, compact, fit_rows
 from sparsejax._core.site_keys import COORDINATE_LIMIT, Sites
 from sparsejax._core.tracing import eager_jit, is_concrete, numpy_for
@@ -168,22 +169,11 @@ def _index_rows(
     return Grid(coords, batch, mask, count, index, jnp.asarray(faults.NONE), batch_size, spatial_shape), fault
 
 
-def counted_capacity(needed: jax.Array, capacity: int | None, traced_default: int, fault: Record) -> int:
-    """The capacity of a generated grid: as given, or by the rows needed, or else the default."""
-    if capacity is not None:
-        return capacity
-    if not is_concrete(needed):
-        return traced_default
-    if int(needed) > limits.MOST_ROWS:
-        message = f"at least {int(needed)} rows or edges are needed, but the limit of any capacity is 2^30"
-        raise faults.CapacityError(message, int(needed))
-    return capacities.default_rows(max(int(needed), int(is_concrete(fault) and not faults.known_sound(fault))))
-
-
-def generated_grid(sites: Sites, capacity: int, batch_size: int, spatial_shape: Shape, inherited: Record) -> Grid:
+def generated_grid(sites: Sites, room: Room, batch_size: int, spatial_shape: Shape, inherited: Record) -> Grid:
     """The grid of some distinct sites, in their order."""
-    grid, fault = _index_sites(sites, capacity, batch_size, spatial_shape)
-    return with_fault(grid, faults.report(fault, inherited=inherited))
+    capacity = room.rows_for(sites.needed, inherited)
+    grid, too_wide = _index_sites(sites, capacity, batch_size, spatial_shape)
+    return with_fault(grid, room.report(sites.needed, capacity, faults.report(too_wide, inherited=inherited)))
 
 
 @eager_jit("capacity", "batch_size", "spatial_shape")
@@ -195,4 +185,4 @@ def _index_sites(sites: Sites, capacity: int, batch_size: int, spatial_shape: Sh
     batch, *columns = (jnp.where(mask, field, 0) for field in site_keys.unpack(keys, sites.box))
     index = Index(keys, rows, sites.box)
     grid = Grid(jnp.stack(columns, 1), batch, mask, count, index, jnp.asarray(faults.NONE), batch_size, spatial_shape)
-    return grid, faults.first(_volume_fault(sites), faults.record_overflow(sites.needed, capacity))
+    return grid, _volume_fault(sites)

@@ -10,11 +10,12 @@ from sparsejax._core import arguments, capacities
 from sparsejax._core.arguments import Array, ArrayLike
 from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.faults import Record
+from sparsejax._core.rooms import Room
 from sparsejax._core.rows import fit_rows, gather_rows
 from sparsejax._core.runs import run_starts
 from sparsejax._core.tracing import eager_jit, eagerly_if_concrete, mesh_jit
 from sparsejax._values.grid import Grid, finish_rows
-from sparsejax._values.make_grid import Shape, counted_capacity, generated_grid, sort_sites
+from sparsejax._values.make_grid import Shape, generated_grid, sort_sites
 from sparsejax._values.segments import SELECTIONS, reduce_runs
 from sparsejax.backends._settings import Settings
 
@@ -54,19 +55,18 @@ def merge_sites(
     mask: Array,
     batch_size: int,
     spatial_shape: Shape,
-    capacity: int | None,
+    room: Room,
     fault: Record,
     settings: Settings,
 ) -> Merge:
-    """Sorts the rows, whose range the caller has checked. A traced grid has by default a row for each."""
+    """Sorts the rows, whose range the caller has checked."""
     given = len(mask)
     on_host = all(isinstance(each, np.ndarray) for each in (coords, batch, mask))
-    if on_host and (capacity is not None or capacities.is_bucketed()):
-        size = capacities.bucket(max(given, capacity or 0))  # so that inputs of many sizes share their programs
+    if on_host and (room.rows is not None or capacities.is_bucketed()):
+        size = capacities.bucket(max(given, room.rows or 0))  # so that inputs of many sizes share their programs
         coords, batch, mask = (fit_rows(each, size) for each in (coords, batch, mask))
     sites, order, numbers = sort_sites(coords, batch, mask, batch_size, settings)
-    capacity = counted_capacity(sites.needed, capacity, given, fault)
-    return Merge(generated_grid(sites, capacity, batch_size, spatial_shape, fault), order, numbers, given)
+    return Merge(generated_grid(sites, room, batch_size, spatial_shape, fault), order, numbers, given)
 
 
 def reducible(name: str, features: ArrayLike, rows: int, reduce: str) -> Array:

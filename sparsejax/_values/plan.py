@@ -7,19 +7,20 @@ import jax
 import numpy as np
 
 from sparsejax import _kernels
-from sparsejax._core import arguments, capacities, faults, limits
+from sparsejax._core import arguments, capacities, faults, limits, rooms
 from sparsejax._core.arguments import Ints
 from sparsejax._core.capacities import Capacity
 from sparsejax._core.edges import Edges, Side
 from sparsejax._core.faults import Kind, Record
 from sparsejax._core.pytree import PyTree, static
+from sparsejax._core.rooms import Room
 from sparsejax._core.rows import clipped_rows
 from sparsejax._core.site_keys import Sites
-from sparsejax._core.tracing import eager_jit, is_concrete
+from sparsejax._core.tracing import eager_jit
 from sparsejax._core.window import Window
 from sparsejax._values import geometry
 from sparsejax._values.grid import Grid, Index, single_grid, with_fault
-from sparsejax._values.make_grid import Shape, counted_capacity, generated_grid
+from sparsejax._values.make_grid import Shape, generated_grid
 from sparsejax._values.neighbor_plan import NeighborPlan
 from sparsejax.backends._settings import Settings, requested_settings
 
@@ -193,7 +194,7 @@ def conv_plan(
         dilation: the step between taps: an int, or one for each axis. By default 1.
         capacity: the output grid's rows, padding included, or as a float a share of `grid.capacity`. By default,
             exactly those needed. If `grid` is traced the default is `capacity_bound`, provided that is at most
-            `grid.capacity`; otherwise `capacity` must be given.
+            `grid.capacity`; otherwise `capacity` must be given, or be left to `auto_jit`.
         out_grid: a grid to use as the output, with the `ndim` and `batch_size` of `grid`. Nothing is then generated,
             and `capacity` is ignored.
         backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
@@ -245,7 +246,7 @@ def conv_transpose_plan(
             By default 0. It is ignored if `grid` has no `spatial_shape`, or `out_grid` is given.
         capacity: the output grid's rows, padding included, or as a float a share of `grid.capacity`. By default,
             exactly those needed. If `grid` is traced the default is `capacity_bound`, provided that is at most
-            `grid.capacity`; otherwise `capacity` must be given.
+            `grid.capacity`; otherwise `capacity` must be given, or be left to `auto_jit`.
         out_grid: a grid to use as the output, with the `ndim` and `batch_size` of `grid`. Nothing is then generated,
             and `capacity` is ignored.
         backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
@@ -310,14 +311,17 @@ def window_plan(
 ) -> Plan:
     limits.check_taps("kernel_size", window.kernel_size)
     extra = geometry.make_output_padding(grid.ndim, output_padding)
-    capacity, settings = capacities.in_rows(capacity, grid.capacity), requested_settings(backend)
+    settings = requested_settings(backend)
     if out_grid is None:
         shape = geometry.output_shape(grid.spatial_shape, window, transposed, extra)
-        if capacity is not None:  # before the sites take any time or memory
-            fine, coarse = (capacity, grid.capacity) if transposed else (grid.capacity, capacity)
+        operation = f"{'conv_transpose_plan' if transposed else 'conv_plan'}({geometry.describe(window)})"
+        room = rooms.ask(operation, capacity, geometry.window_source(grid, window, transposed, shape))
+        if room.rows is not None:  # before the sites take any time or memory
+            fine, coarse = (room.rows, grid.capacity) if transposed else (grid.capacity, room.rows)
             limits.check_pairs(window.kernel_size, window.most_pairs(fine, coarse))
-        out_grid = reached_grid(grid, grid._index, window, transposed, shape, capacity, settings)
+        out_grid = reached_grid(grid, grid._index, window, transposed, shape, room, settings)
     else:
+        capacities.checked(capacity)
         out_grid = given_out_grid(out_grid, grid)
     return linked_plan(grid, out_grid, window, transposed, settings)
 
@@ -332,21 +336,18 @@ def given_out_grid(out_grid: Grid, grid: Grid) -> Grid:
 
 
 def reached_grid(
-    grid: Grid, index: Index, window: Window, transposed: bool, shape: Shape, capacity: int | None, settings: Settings
+    grid: Grid, index: Index, window: Window, transposed: bool, shape: Shape, room: Room, settings: Settings
 ) -> Grid:
     """The sites within `shape` that have an edge to those in `index`, which are the grid's or some of them."""
     bound = geometry.site_bound(grid, window, transposed, shape)
-    if capacity is None and not is_concrete(index):
-        geometry.refuse_growth(grid, window, bound)
     reach = functools.partial(_reach, index, window, transposed, grid.batch_size, shape, settings)
     # The bound can be far above the need. The count is exact even if the sites do not fit, so a guess does no harm.
-    rows = min(bound, _FIRST_GUESS * grid.capacity if capacity is None else capacity)
+    rows = min(bound, _FIRST_GUESS * grid.capacity if room.rows is None else room.rows)
     sites, too_far = reach(rows)
     fault = faults.report(too_far, inherited=grid._fault)
-    counted = counted_capacity(sites.needed, capacity, bound, fault)
-    if capacity is None and is_concrete(sites) and int(sites.needed) > rows:
-        sites, _ = reach(counted)
-    return generated_grid(sites, counted, grid.batch_size, shape, fault)
+    if room.rows is None and int(sites.needed) > rows:
+        sites, _ = reach(room.rows_for(sites.needed, fault))
+    return generated_grid(sites, room, grid.batch_size, shape, fault)
 
 
 @eager_jit("window", "transposed", "batch_size", "out_shape", "settings", "capacity")

@@ -9,14 +9,15 @@ import numpy as np
 from jax import lax
 
 from sparsejax import _kernels
-from sparsejax._core import arguments, capacities, faults, numbers, site_keys
+from sparsejax._core import arguments, faults, limits, numbers, rooms, site_keys
 from sparsejax._core.arguments import Array, ArrayLike, Ints
 from sparsejax._core.capacities import Capacity
 from sparsejax._core.faults import Kind, Record
+from sparsejax._core.ledger import Source
 from sparsejax._core.positions import lattice_arguments, spacing_fault, too_coarse
 from sparsejax._core.search_keys import search_keys
 from sparsejax._core.tracing import eager_jit, is_concrete, numpy_for
-from sparsejax._values.make_grid import MOST_AXES, counted_capacity, sort_sites
+from sparsejax._values.make_grid import MOST_AXES, sort_sites
 from sparsejax._values.neighbor_plan import NeighborPlan, PointWindow, sorted_plan
 from sparsejax.backends._settings import Settings, requested_settings
 
@@ -55,7 +56,8 @@ def point_plan(
             even one.
         transposed: whether `u` has `output - input` instead, as a transposed convolution needs. By default false.
         capacity: the number of edges, padding included, or as a float the edges for each of the `N` inputs. By default
-            exactly those needed. It must be given if the positions, `voxel_size` or `offset` are traced.
+            exactly those needed. Outside `auto_jit`, it must be given if the positions, `voxel_size` or `offset` are
+            traced.
         backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
             Every backend builds the same grids and plans.
 
@@ -79,28 +81,24 @@ def point_plan(
         "out_positions", arguments.reals("out_positions", out_positions, ("M", points.shape[1]))
     )
     sizes = point_window(kernel_size, points.shape[1])
-    capacity, settings = capacities.in_rows(capacity, len(points)), requested_settings(backend)
+    settings = requested_settings(backend)
     points, centres = (each if is_concrete(each) else lax.stop_gradient(each) for each in (points, centres))
 
-    concrete = is_concrete(points, centres, voxel_size, offset)
     offset = default_offset(sizes) if offset is None else offset
-    if capacity is None and not concrete:
-        raise ValueError(
-            "capacity= is needed: the positions are traced, so the number of edges is unknown. Pass capacity=, or "
-            "for a model call nn.fit_capacities."
-        )
+    deciding = points, centres, voxel_size, offset
+    source = Source(len(points), lambda: finite_rows(points).sum(), deciding, limits.MOST_ROWS, reach=math.inf)
+    room = rooms.ask(f"point_plan(kernel_size={sizes}, transposed={bool(transposed)})", capacity, source)
 
     with numbers.position_precision(in_positions=points, out_positions=centres) as dtype:
         size, shift, sound = lattice_arguments(voxel_size, "offset", offset, len(sizes), dtype)
         xp = numpy_for(size, shift)
-        rows = (-size if transposed else size, shift, (_REACH * np.array([sizes])).astype(dtype))
-        rule = xp.concatenate([xp.broadcast_to(row, (1, len(sizes))) for row in rows])
-        if capacity is None:
-            splits = _search(points, centres, rule, sizes, 0, settings)[2]
-            capacity = counted_capacity(numpy_for(splits).asarray(splits)[-1], capacity, 0, faults.NONE)
-        index, taps, splits, overflow = _search(points, centres, rule, sizes, capacity, settings)
+        parts = (-size if transposed else size, shift, (_REACH * np.array([sizes])).astype(dtype))
+        rule = xp.concatenate([xp.broadcast_to(row, (1, len(sizes))) for row in parts])
+        rows = room.rows_for(_search(points, centres, rule, sizes, 0, settings)[3]) if room.rows is None else room.rows
+        index, taps, splits, needed = _search(points, centres, rule, sizes, rows, settings)
         blurred = [_spacing_fault(each, size) for each in (points, centres)]
-    fault = faults.report(faults.record(Kind.VOXEL_SIZE, ~sound), *blurred, overflow)
+    fault = faults.report(faults.record(Kind.VOXEL_SIZE, ~sound), *blurred)
+    fault = room.report(needed, rows, fault, Kind.EDGES)
     plan = sorted_plan(index, taps, splits, fault, len(points), math.prod(sizes), settings)
     return dataclasses.replace(plan, _window=described_window(sizes, transposed, offset))
 
@@ -142,7 +140,7 @@ def _search(
     kernel_size: tuple[int, ...],
     capacity: int,
     settings: Settings,
-) -> tuple[jax.Array, jax.Array, jax.Array, Record]:
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
     points, centres, rule = points.astype(rule.dtype), centres.astype(rule.dtype), lax.stop_gradient(rule)
     keys, columns, depths = search_keys(points, centres, rule)
     finite = jnp.isfinite(points).all(1)
@@ -154,4 +152,4 @@ def _search(
         capacity=max(capacity, 1),
         settings=settings,
     )
-    return index[:capacity], taps[:capacity], splits, faults.record_overflow(splits[-1], capacity, Kind.EDGES)
+    return index[:capacity], taps[:capacity], splits, splits[-1]

@@ -3,15 +3,16 @@
 import jax
 import jax.numpy as jnp
 
-from sparsejax._core import arguments, capacities, faults, limits
+from sparsejax._core import arguments, faults, limits, rooms
 from sparsejax._core.arguments import ArrayLike, Ints
 from sparsejax._core.capacities import Capacity
-from sparsejax._core.tracing import eager_jit, is_concrete
+from sparsejax._core.rooms import Room
+from sparsejax._core.tracing import eager_jit
 from sparsejax._core.window import GEOMETRY_LIMIT, Window
 from sparsejax._values import geometry
 from sparsejax._values.children import checked_mask, count_marked, marked_sites
-from sparsejax._values.grid import Grid, Index, single_grid
-from sparsejax._values.make_grid import Shape, counted_capacity, generated_grid, kept_index
+from sparsejax._values.grid import Grid, Index, grid_source, single_grid
+from sparsejax._values.make_grid import Shape, generated_grid, kept_index
 from sparsejax._values.plan import reached_grid
 from sparsejax.backends._settings import Settings, requested_settings
 
@@ -38,16 +39,8 @@ def coarsen(grid: Grid, factor: Ints, *, capacity: Capacity = None, backend: str
     """
     window = factor_window("factor", factor, single_grid("grid", grid).ndim)
     shape = coarse_shape(grid.spatial_shape, window.stride)
-    capacity = grid.capacity if capacity is None and not is_concrete(grid._index) else capacity
-    return reached_grid(
-        grid,
-        grid._index,
-        window,
-        False,
-        shape,
-        capacities.in_rows(capacity, grid.capacity),
-        requested_settings(backend),
-    )
+    room = rooms.ask(f"coarsen(factor={window.stride})", capacity, grid_source(grid))
+    return reached_grid(grid, grid._index, window, False, shape, room, requested_settings(backend))
 
 
 def refine(
@@ -63,7 +56,7 @@ def refine(
         mask: bool `[grid.capacity]`, the rows to split, or `[grid.capacity, children]`, the children to make. A child's
             number has the first axis fastest, as in `space_to_channel`. By default all are made.
         capacity: the result's rows, padding included, or as a float a share of `grid.capacity`. By default exactly
-            those needed. It must be given if `grid` or `mask` is traced.
+            those needed. Outside `auto_jit`, it must be given if `grid` or `mask` is traced.
         backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
             Every backend builds the same grids and plans.
 
@@ -77,23 +70,19 @@ def refine(
     limits.check_taps("factor", window.kernel_size)
     mask = None if mask is None else checked_mask(mask, grid, window)
     shape = geometry.output_shape(grid.spatial_shape, window, True, (0,) * grid.ndim)
-    capacity, settings = capacities.in_rows(capacity, grid.capacity), requested_settings(backend)
+    source = geometry.window_source(grid, window, True, shape, mask)
+    room, settings = rooms.ask(f"refine(factor={window.stride})", capacity, source), requested_settings(backend)
     if mask is not None and mask.ndim == 2:
-        return _marked_grid(grid, mask, window, shape, capacity, settings)
+        return _marked_grid(grid, mask, window, shape, room, settings)
     index = grid._index if mask is None else _masked_index(grid, mask)
-    return reached_grid(grid, index, window, True, shape, capacity, settings)
+    return reached_grid(grid, index, window, True, shape, room, settings)
 
 
-def _marked_grid(
-    grid: Grid, mask: jax.Array, window: Window, shape: Shape, capacity: int | None, settings: Settings
-) -> Grid:
-    if capacity is None:
-        bound, needed = geometry.site_bound(grid, window, True, shape), count_marked(grid, mask)
-        if not is_concrete(needed):
-            geometry.refuse_growth(grid, window, bound)
-        capacity = counted_capacity(needed, None, bound, grid._fault)
-    sites, too_far = marked_sites(grid, mask, window, capacity, settings)
-    return generated_grid(sites, capacity, grid.batch_size, shape, faults.report(too_far, inherited=grid._fault))
+def _marked_grid(grid: Grid, mask: jax.Array, window: Window, shape: Shape, room: Room, settings: Settings) -> Grid:
+    rows = room.rows_for(count_marked(grid, mask), grid._fault) if room.rows is None else room.rows
+    sites, too_far = marked_sites(grid, mask, window, rows, settings)
+    fault = faults.report(too_far, inherited=grid._fault)
+    return generated_grid(sites, room._replace(rows=rows), grid.batch_size, shape, fault)
 
 
 def coarse_shape(shape: Shape, factor: tuple[int, ...]) -> Shape:

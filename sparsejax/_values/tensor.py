@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from sparsejax._core import arguments, capacities, limits
+from sparsejax._core import arguments, faults, ledger, limits, rooms
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.capacities import Capacity
 from sparsejax._core.epilogue import Epilogue, activation_name, one_or_nan
 from sparsejax._core.pytree import PyTree
 from sparsejax._core.rows import fit_rows, gather_rows
 from sparsejax._core.tracing import is_concrete, mesh_jit
-from sparsejax._values.grid import Grid, finish_rows, same_sites, single_grid, with_fault
+from sparsejax._values.grid import Grid, StackError, finish_rows, same_sites, single_grid, with_fault
 from sparsejax._values.make_grid import checked_range, make_grid, site_arguments
 from sparsejax._values.merge import merge_sites, reducible
 from sparsejax._values.plan import Plan
@@ -156,6 +156,8 @@ class SparseTensor(PyTree):
             rows = np.asarray(rows)
             for row in rows[(rows < -1) | (rows >= capacity)][:1]:
                 raise ValueError(f"rows must be from -1 to {capacity - 1}; got {row}")
+        elif ledger.current():  # otherwise only the NaN tells, since an array holds no record
+            faults.report(faults.record_row(faults.Kind.ROW, ((rows < -1) | (rows >= capacity)).ravel(), capacity))
         return _gather(self.features, self.grid, rows)
 
     def to_dense(self) -> jax.Array:
@@ -266,9 +268,9 @@ def sparse_tensor(
             arguments.integers("coords", coords),
         )
         batch, mask, batch_size, shape = site_arguments("coords", coords, batch, mask, batch_size, spatial_shape)
-        capacity = capacities.in_rows(capacity, len(coords))
+        room = rooms.ask("sparse_tensor", capacity, rooms.masked_source(mask, coords, batch))
         fault = checked_range(coords, batch, mask, batch_size, shape)
-        merge = merge_sites(coords, batch, mask, batch_size, shape, capacity, fault, requested_settings(backend))
+        merge = merge_sites(coords, batch, mask, batch_size, shape, room, fault, requested_settings(backend))
         return SparseTensor(merge.reduced(features, duplicates), merge.grid)
     features = arguments.features("features", features, (len(coords), "C"))
     rows = None if capacity is None else arguments.integer("capacity", capacity, 0, limits.MOST_ROWS)
@@ -369,7 +371,10 @@ def _arithmetic(symbol: str, operator: Operator, *operands: ArrayLike) -> Sparse
 
 
 def _feature_rows(features: ArrayLike, grid: Grid) -> jax.Array:
-    return jnp.asarray(arguments.features("features", features, (*grid.mask.shape, "C")))
+    try:
+        return jnp.asarray(arguments.features("features", features, (*grid.mask.shape, "C")))
+    except ValueError as error:
+        raise (StackError if grid.mask.ndim > 1 else ValueError)(*error.args) from None
 
 
 def checked_key(name: str, key: object) -> Key:

@@ -1,0 +1,1 @@
+"""`auto_jit`, and the measuring that it shares with `fit_capacities`. docs/fitting.md says how they work."""
