@@ -58,13 +58,13 @@ def scans() -> Iterator[Arrays]:
         }
 
 
-def train_step(model: nn.Sequential, optimizer: nnx.Optimizer, batch: Arrays) -> tuple[jax.Array, sj.Grid]:
+def train_step(model: nn.Sequential, optimizer: nnx.Optimizer, batch: Arrays) -> tuple[jax.Array, sj.SparseTensor]:
     x = sj.sparse_tensor(batch["features"], batch["coords"], batch["batch"], batch_size=BATCH_SIZE, mask=batch["mask"])
 
-    def loss(model: nn.Sequential) -> tuple[jax.Array, sj.Grid]:
+    def loss(model: nn.Sequential) -> tuple[jax.Array, sj.SparseTensor]:
         logits = model(x)
         losses = optax.softmax_cross_entropy_with_integer_labels(logits.features, batch["labels"])
-        return losses.mean(where=logits.grid.mask), logits.grid
+        return losses.mean(where=logits.grid.mask), logits
 
     result, gradients = nnx.value_and_grad(loss, has_aux=True)(model)
     optimizer.update(model, gradients)
@@ -74,7 +74,7 @@ def train_step(model: nn.Sequential, optimizer: nnx.Optimizer, batch: Arrays) ->
 def train(folder: Path, steps: int) -> None:
     model = unet(WIDTHS, nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param)
-    step = nn.auto_jit(train_step)
+    capacities = None
     with ocp.CheckpointManager(folder.resolve(), options=ocp.CheckpointManagerOptions(max_to_keep=1)) as checkpoints:
         done = checkpoints.latest_step() or 0
         if done:
@@ -84,15 +84,18 @@ def train(folder: Path, steps: int) -> None:
             }
             saved = checkpoints.restore(done, args=ocp.args.Composite(**wanted))
             nnx.update((model, optimizer), saved["state"])
-            nn.set_capacities(model, saved["capacities"])
+            capacities = saved["capacities"]
 
+        step = nn.auto_jit(train_step, capacities=capacities)
         batches = data.pack(scans(), capacity=CAPACITY, batch_size=BATCH_SIZE)
         for number, batch in itertools.islice(enumerate(batches, 1), done, steps):
-            print(f"step {number}: loss {step(model, optimizer, batch)[0]:.7f}")
+            loss, logits = step(model, optimizer, batch)
+            right = (logits.features.argmax(1) == batch["labels"]).mean(where=batch["mask"])
+            print(f"step {number}: loss {loss:.7f}, accuracy {right:.2f}")
             if number % 20 == 0 or number == steps:
                 state = ocp.args.StandardSave(nnx.state((model, optimizer)))
                 checkpoints.save(
-                    number, args=ocp.args.Composite(state=state, capacities=ocp.args.JsonSave(nn.get_capacities(model)))
+                    number, args=ocp.args.Composite(state=state, capacities=ocp.args.JsonSave(step.capacities))
                 )
 
 

@@ -24,6 +24,7 @@ def check(tree: object, *, model: "nnx.Module | None" = None) -> None:
         tree: any pytree. Its grids, plans and tensors are checked, also those that `vmap` has stacked. Other leaves are
             ignored, and a tree that holds nothing else gets a warning.
         model: the NNX model that made them. If one of its layers overflowed, the error names it, also as its `layer`.
+            Layers with the same settings and capacity cannot be told apart: it names them all, and `layer` is `None`.
 
     Raises:
         CapacityError: a grid had more sites than rows, or a plan more edges than its capacity.
@@ -42,7 +43,7 @@ def check(tree: object, *, model: "nnx.Module | None" = None) -> None:
     if model is not None:
         from flax import nnx  # only here, since Flax is an extra
 
-        from sparsejax.nn._blame import marked_layers
+        from sparsejax.nn._base import marked_layers
 
         if not isinstance(model, nnx.Module):
             raise TypeError(f"model must be an NNX module; got {type(model).__name__}")

@@ -4,10 +4,8 @@ A record is int32 `[kind, value, limit]`, with kind 0 for none. The kind of an o
 its higher bits.
 """
 
-import contextlib
-import contextvars
 import enum
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -94,7 +92,6 @@ NONE.setflags(write=False)
 _KINDS = 256
 MOST_MARKS = 2**31 // _KINDS - 1
 LayerFinder = Callable[[int, int], Sequence[str]]  # from a mark and a capacity to the paths of layers
-_MARK: contextvars.ContextVar[Callable[[], int] | None] = contextvars.ContextVar("mark", default=None)
 
 
 class Recorder:
@@ -161,7 +158,7 @@ def report(*new: Record, inherited: Record = NONE) -> Record:
                 raise_recorded(fault)
     fault = first(*new)
     hand_over(fault)
-    return first(inherited, _marked(fault))
+    return first(inherited, fault)
 
 
 def hand_over(fault: Record) -> None:
@@ -180,29 +177,6 @@ def beyond_any_capacity(needed: int, layer: str | None = None) -> CapacityError:
     where = f"in layer {layer!r}, " if layer else ""
     message = f"{where}at least {needed} rows or edges are needed, but the limit of any capacity is 2^30"
     return CapacityError(message, needed, layer or None)
-
-
-@contextlib.contextmanager
-def marking(mark: Callable[[], int]) -> Iterator[None]:
-    """Overflows that are reported in here get a mark, from 1 to `MOST_MARKS`. It is asked for only if one is traced."""
-    token = _MARK.set(mark)
-    try:
-        yield
-    finally:
-        _MARK.reset(token)
-
-
-def _marked(fault: Record) -> Record:
-    if (mark := _MARK.get()) is None or is_concrete(fault):
-        return fault
-    with on_mesh_of(fault):
-        overflowed = (fault[0] == int(Kind.CAPACITY)) | (fault[0] == int(Kind.EDGES))
-        return jnp.where(overflowed, fault + np.array([mark() * _KINDS, 0, 0], np.int32), fault)
-
-
-def overflow_need(fault: np.ndarray) -> int:
-    """The capacity that a concrete record asks for, or 0 if it holds no overflow."""
-    return int(fault[1]) if fault[0] % _KINDS in _OVERFLOWS else 0
 
 
 def recorders(tree: object) -> list[tuple[jax.tree_util.KeyPath, Recorder]]:

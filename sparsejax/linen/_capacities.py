@@ -1,18 +1,13 @@
 """Fits the collection of capacities."""
 
-import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from flax import core, linen
 
 from sparsejax._core import arguments
-from sparsejax.linen._twin import COLLECTION, FITTER, capacity_entry
-from sparsejax.nn._capacities import fitted_capacities
-from sparsejax.nn._observer import Observer
-from sparsejax.nn._samples import Arguments
-
-_RUNS = itertools.count()
+from sparsejax._fitting.samples import layer_capacities
+from sparsejax.linen._twin import COLLECTION, capacity_entry
 
 
 def fit_capacities(
@@ -30,7 +25,7 @@ def fit_capacities(
     is static under `jit`. A lifted `vmap` or `scan` must pass it on like any other collection.
 
     Args:
-        module: any Linen module. It is run with `apply`, eagerly.
+        module: any Linen module. Its `apply` is traced, as under `jit`.
         variables: all its collections, as from `init`. They are not changed.
         samples: tensors, or tuples of the module's arguments.
         headroom: the factor of room to spare, at least 1.
@@ -52,18 +47,13 @@ def fit_capacities(
         raise TypeError(f"variables must be a mapping of collections; got {type(variables).__name__}")
 
     call_kwargs.pop("mutable", None)
+    mutable = [name for name in variables if name not in ("params", COLLECTION)]  # what it writes is thrown away
 
-    def run(observer: Observer, sample: Arguments) -> object:
-        # What the module writes is thrown away. The new name keeps `linen.jit` from reusing an unwatched trace.
-        mutable = [*(name for name in variables if name not in ("params", COLLECTION)), f"fit {next(_RUNS)}"]
-        token = FITTER.set(observer)
-        try:
-            return module.apply(variables, *sample, mutable=mutable, **call_kwargs)
-        finally:
-            FITTER.reset(token)
+    def apply(variables: Mapping[str, Any], *sample: object) -> object:
+        return module.apply(variables, *sample, mutable=mutable, **call_kwargs)
 
     collection = core.unfreeze(variables.get(COLLECTION, {}))  # a copy
-    for name, capacity in fitted_capacities(run, samples, headroom, relative, pure=True).items():
+    for name, capacity in layer_capacities(apply, variables, samples, headroom, relative).items():
         *scopes, path = name.split("/")
         entries = collection
         for scope in scopes:

@@ -1,6 +1,5 @@
 """How a Linen module computes: in each call it makes the NNX layer that is its twin, around its own variables."""
 
-import contextvars
 import dataclasses
 import json
 from collections.abc import Callable, Mapping
@@ -10,13 +9,13 @@ import jax
 from flax import linen, nnx
 from jax.typing import DTypeLike
 
+from sparsejax._core import ledger
 from sparsejax._core.capacities import Capacity
-from sparsejax._core.faults import CapacityError, GridError
-from sparsejax.nn._base import Initializer, generating_layers
-from sparsejax.nn._observer import Generated, Observer, Source, watched_copy
+from sparsejax._core.claims import Claim
+from sparsejax.nn._base import Initializer, generating_layers, hold_claim
+from sparsejax.nn._observer import trial_copy
 
 COLLECTION = "capacities"
-FITTER: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("fitter", default=None)
 
 
 class _NoKeys:
@@ -52,32 +51,20 @@ def capacity_entry(path: str, capacity: Capacity) -> str:
 
 def is_trial(module: linen.Module) -> bool:
     """Whether it runs only to make variables or to be measured, and so must change no statistic."""
-    return module.is_initializing() or FITTER.get() is not None
+    running = ledger.current()
+    return module.is_initializing() or (running is not None and running.is_trial)
 
 
 def run_twin(module: linen.Module, twin: nnx.Module, *args: object, **kwargs: object) -> Any:
-    """Calls the twin, with the module's fitted capacities."""
+    """Calls the twin, with the module's fitted capacities. Each layer is known by its scopes and its path."""
     stored: Mapping[str, object] = module.variables.get(COLLECTION, {})
     fitted = {
         name: json.loads(text) for name, _, text in (key.rpartition("=") for key in stored if stored[key] is None)
     }
+    twin = trial_copy(twin) if is_trial(module) else twin
     for path, layer in generating_layers(twin).items():
-        layer.capacity = fitted.get(path or "capacity", layer.capacity)
-    call = cast(Callable[..., object], twin)
-    if is_trial(module):
-        call = watched_copy(twin, FITTER.get() or _AnyCapacity(), prefix="".join(f"{name}/" for name in module.path))
-    return call(*args, **kwargs)
-
-
-class _AnyCapacity(Observer):
-    """No variable depends on a capacity, so `init` need not stop for the lack of one where the sites are traced."""
-
-    def generate(
-        self, name: str, build: Callable[[Capacity], Generated], capacity: Capacity, source: Source
-    ) -> Generated:
-        try:
-            return build(capacity)
-        except (CapacityError, GridError):
-            raise
-        except ValueError:
-            return build(capacity or source.rows)
+        capacity = fitted.get(path or "capacity", layer.capacity)
+        owner = "/".join((*module.path, path))
+        # No variable depends on a capacity, so `init` need not stop for the lack of one.
+        hold_claim(layer, Claim(capacity, capacity, is_for_shapes=module.is_initializing(), owner=owner))
+    return cast(Callable[..., object], twin)(*args, **kwargs)

@@ -1,6 +1,8 @@
 """The bases of the layers, and the ways into a model."""
 
+import dataclasses
 import functools
+import zlib
 from collections.abc import Callable
 from typing import TypeVar, cast
 
@@ -8,13 +10,19 @@ import jax
 from flax import nnx
 
 from sparsejax._core import arguments
-from sparsejax._core.capacities import Capacity
+from sparsejax._core.capacities import Capacity, checked
+from sparsejax._core.claims import Claim, carried, carrying
+from sparsejax._core.faults import MOST_MARKS
 from sparsejax._core.tracing import Function
 from sparsejax._values.tensor import SparseTensor, single_tensor
 
 Initializer = Callable[..., jax.Array]
 Model = TypeVar("Model", bound=nnx.Module)
 _OWN_CALLS: set[Callable[..., object]] = set()
+_MARKED_SETTINGS = (
+    *("in_features", "out_features", "groups", "indice_key"),
+    *("kernel_size", "stride", "padding", "dilation", "output_padding", "scale_factor", "offset"),
+)
 
 
 class SparseModule(nnx.Module):
@@ -27,9 +35,44 @@ class GeneratingModule(nnx.Module):
     capacity: Capacity
 
     def __setattr__(self, name: str, value: object) -> None:
-        super().__setattr__(name, value)
-        if name == "capacity":  # 2 == 2.0, so `jit` would take a model with one for a model with the other
+        if name == "capacity":
+            # 2 == 2.0, so `jit` would take a model with one for a model with the other
             super().__setattr__("_capacity_is_share", isinstance(value, float))
+            held = carried(vars(self).get("capacity"))
+            if held and held.owner is not None and not carried(value):  # set in a step, which would undo any growth
+                value = carrying(Claim(checked(value), checked(value), grows=False, owner=held.owner))
+        super().__setattr__(name, value)
+
+    def _claim(self) -> Capacity:
+        """What the layer passes to a function as its `capacity`."""
+        return carrying(dataclasses.replace(claim_of_layer(self), mark=_mark(self)))
+
+
+def claim_of_layer(layer: GeneratingModule) -> Claim:
+    return carried(layer.capacity) or Claim(layer.capacity, vars(layer).get("_given_capacity", layer.capacity))
+
+
+def hold_claim(layer: GeneratingModule, claim: Claim) -> None:
+    """Gives the layer `claim.capacity`. The rest travels with that, even if a subclass passes it on by itself."""
+    layer.capacity = carrying(claim)
+
+
+def allow_any_rows(model: object) -> None:
+    """For a copy that is run only for its shapes, and need not stop where traced sites have no capacity."""
+    for layer in generating_layers(cast(nnx.Module, model)).values():
+        hold_claim(layer, dataclasses.replace(claim_of_layer(layer), is_for_shapes=True))
+
+
+def marked_layers(model: nnx.Module, mark: int, capacity: int) -> list[str]:
+    """The paths of the layers that may have left this mark on an overflow, when they had room for `capacity`."""
+    found = {path: layer.capacity for path, layer in generating_layers(model).items() if _mark(layer) == mark}
+    return [path for path, own in found.items() if len(found) == 1 or not isinstance(own, int) or own == capacity]
+
+
+def _mark(layer: GeneratingModule) -> int:
+    """A record holds only numbers, so a layer signs it with a hash of its settings. Like layers have the same."""
+    settings = [type(layer).__name__, *(getattr(layer, name, None) for name in _MARKED_SETTINGS)]
+    return 1 + zlib.crc32(repr(settings).encode()) % MOST_MARKS
 
 
 def named_modules(model: nnx.Module) -> dict[str, nnx.Module]:

@@ -1,24 +1,24 @@
 """Measures, reads and sets the capacities of the layers that generate grids."""
 
-from collections.abc import Callable, Iterable, Mapping
+import dataclasses
+from collections.abc import Iterable, Mapping
 
 from flax import nnx
 
-from sparsejax._core import arguments
 from sparsejax._core.capacities import Capacity, checked
-from sparsejax.nn._base import Model, generating_layers
-from sparsejax.nn._fitter import Fitter
-from sparsejax.nn._observer import Observer, watched_copy
-from sparsejax.nn._samples import Arguments, run_whole_or_unstacked, sample_arguments
+from sparsejax._fitting.samples import layer_capacities
+from sparsejax.nn._base import Model, claim_of_layer, generating_layers, hold_claim
+from sparsejax.nn._observer import trial_copy
 
 
 def fit_capacities(model: Model, samples: Iterable[object], *, headroom: float = 1.25, relative: bool = False) -> Model:
     """Sets each generating layer's `capacity` to the most rows it needs on `samples`, times `headroom`.
 
-    The model runs eagerly, and its norms pool over no axis. Layers that it calls inside `jit`, `remat`, `vmap` or
-    `scan` are fitted too. Parameters, statistics and RNGs stay as they were. So does the capacity of a layer that these
-    samples do not reach, or of a `Prune` called with `score` and no `top`. No capacity is set to 0. A subclass whose
-    `__call__` passes `self.capacity` to a function such as `conv_plan` is fitted in rows, if its sites are concrete.
+    The model is traced as under `jit`, and only what decides its sites is computed. Its norms pool over no axis. Layers
+    that it calls inside `jit`, `remat`, `vmap` or `scan` are fitted too, and so is a subclass that passes
+    `self.capacity` to a function such as `conv_plan`. Parameters, statistics and RNGs stay as they were. So does the
+    capacity of a layer that these samples do not reach, or of a `Prune` called with `score` and no `top`. No capacity
+    is set to 0.
 
     Args:
         model: changed in place, and returned.
@@ -34,34 +34,18 @@ def fit_capacities(model: Model, samples: Iterable[object], *, headroom: float =
         >>> nn.get_capacities(nn.fit_capacities(model, [x], headroom=1.5))
         {'layers.0': 3, 'layers.1': 6}
     """
+    trial = trial_copy(model)
+    for name, layer in generating_layers(trial).items():
+        hold_claim(layer, dataclasses.replace(claim_of_layer(layer), owner=name))
+    structure, state = nnx.split(trial)
+
+    def apply(state: nnx.State, *sample: object) -> object:
+        return nnx.merge(structure, state, copy=True)(*sample)
+
     layers = generating_layers(model)
-    fitted = fitted_capacities(
-        lambda observer, sample: watched_copy(model, observer)(*sample), samples, headroom, relative
-    )
-    for name, capacity in fitted.items():
+    for name, capacity in layer_capacities(apply, state, samples, headroom, relative).items():
         layers[name].capacity = capacity
     return model
-
-
-def fitted_capacities(
-    run: Callable[[Observer, Arguments], object],
-    samples: Iterable[object],
-    headroom: float,
-    relative: bool,
-    *,
-    pure: bool = False,
-) -> dict[str, int | float]:
-    """By name, for each layer that `run` lets the observer see."""
-    headroom, fitter = arguments.number("headroom", headroom, 1), Fitter(pure=pure)
-
-    def measure(sample: Arguments) -> None:
-        fitter.measure(lambda observer: run(observer, sample))
-
-    for sample in sample_arguments(samples):
-        run_whole_or_unstacked(measure, sample)
-    return {
-        name: need.as_share(headroom) if relative else need.in_rows(headroom) for name, need in fitter.needs.items()
-    }
 
 
 def get_capacities(model: nnx.Module) -> dict[str, Capacity]:
@@ -70,7 +54,7 @@ def get_capacities(model: nnx.Module) -> dict[str, Capacity]:
     Args:
         model: any NNX module.
     """
-    return {name: layer.capacity for name, layer in generating_layers(model).items()}
+    return {name: checked(layer.capacity) for name, layer in generating_layers(model).items()}
 
 
 def set_capacities(model: Model, capacities: Mapping[str, Capacity]) -> Model:

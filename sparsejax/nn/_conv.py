@@ -22,13 +22,13 @@ from sparsejax._ops.ending import Activation, Residual, ended
 from sparsejax._ops.folded_conv import FrozenNorm, folded_conv
 from sparsejax._values import geometry
 from sparsejax._values.grid import Grid
-from sparsejax._values.plan import Plan, single_plan, submanifold_plan
+from sparsejax._values.plan import Plan, single_plan, submanifold_plan, window_plan
 from sparsejax._values.recipe import Finish, Recipe
 from sparsejax._values.tensor import Key, SparseTensor, recipe_of
 from sparsejax.nn._base import GeneratingModule, Initializer, SparseModule, own_call, scoped, tensor_argument
 from sparsejax.nn._conv_docs import INVERSE, ORDINARY, SUBMANIFOLD, TRANSPOSED, documented
 from sparsejax.nn._observer import convolve, is_watched, plan_ready
-from sparsejax.nn._plans import find_plan, generated_plan, key_argument, on_grid, on_output
+from sparsejax.nn._plans import find_plan, key_argument, on_grid, on_output
 
 
 class _Common(TypedDict, total=False):
@@ -239,7 +239,7 @@ class _SparseConv(_Conv, GeneratingModule):
         window = Window(self.kernel_size, self.stride, self.padding, self.dilation)
 
         def build() -> Plan:
-            return generated_plan(self, x.grid, window, self._transposed, self.output_padding, out_grid)
+            return window_plan(x.grid, window, self._transposed, self.output_padding, self._claim(), out_grid)
 
         return find_plan(
             x, build, window, indice_key=self.indice_key, plan=plan, out_grid=out_grid, transposed=self._transposed

@@ -1,21 +1,16 @@
 """How a layer comes by its plan: given, kept under its key, or built."""
 
-import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
-from sparsejax._core.arguments import Ints
-from sparsejax._core.capacities import Capacity
 from sparsejax._core.window import Window
 from sparsejax._values import geometry
 from sparsejax._values.grid import Grid, same_sites, single_grid, with_fault
 from sparsejax._values.neighbor_plan import NeighborPlan
-from sparsejax._values.plan import Plan, single_plan, window_plan
+from sparsejax._values.plan import Plan, single_plan
 from sparsejax._values.tensor import Key, SparseTensor, checked_key
-from sparsejax.nn._base import GeneratingModule
-from sparsejax.nn._observer import generate, source_of
 
 
 def key_argument(indice_key: Key | None) -> Key | None:
@@ -58,18 +53,6 @@ def find_plan(
         plan = plan if reusable is None else _inherit(plan, reusable.out_grid)
     # Keeping the checked plan spares later layers on this grid the same check.
     return plan, x if indice_key is None or plan is kept else x.with_plans({indice_key: plan})
-
-
-def generated_plan(
-    layer: GeneratingModule, grid: Grid, window: Window, transposed: bool, output_padding: Ints, out_grid: Grid | None
-) -> Plan:
-    """A plan onto `out_grid`, or else onto the sites that `grid` reaches, in the layer's capacity."""
-
-    def build(capacity: Capacity) -> Plan:
-        return window_plan(grid, window, transposed, output_padding, capacity, out_grid)
-
-    source = source_of(grid, reach=math.prod(window.reach(transposed)))
-    return generate(layer, build, source) if out_grid is None else build(layer.capacity)
 
 
 def edge_counts(plan: Plan | NeighborPlan) -> jax.Array:

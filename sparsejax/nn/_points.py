@@ -14,21 +14,14 @@ from sparsejax._core.arguments import ArrayLike, Ints
 from sparsejax._core.capacities import Capacity
 from sparsejax._core.epilogue import Epilogue, compiled_finish
 from sparsejax._core.positions import lattice_arguments
-from sparsejax._core.tracing import numpy_for
 from sparsejax._ops.neighbor_conv import neighbor_conv
 from sparsejax._values.make_grid import MOST_AXES
 from sparsejax._values.neighbor_plan import NeighborPlan
-from sparsejax._values.point_plan import default_offset, described_window, point_plan, point_window
+from sparsejax._values.point_plan import default_offset, described_window, finite_rows, point_plan, point_window
 from sparsejax._values.row_functions import with_harmless_padding
 from sparsejax.nn._base import GeneratingModule, scoped
 from sparsejax.nn._conv import uniform
-from sparsejax.nn._observer import Source, generate, plan_ready
-
-
-def _finite(positions: ArrayLike) -> jax.Array:
-    """bool `[N]`, false for padding."""
-    xp = numpy_for(positions)
-    return xp.isfinite(xp.asarray(positions)).all(1)
+from sparsejax.nn._observer import plan_ready
 
 
 class _PointConv(GeneratingModule):
@@ -78,19 +71,15 @@ class _PointConv(GeneratingModule):
             voxel_size: the size of a tap's cell: a number, or `[D]`.
         """
         in_positions = arguments.reals("in_positions", in_positions, ("N", len(self.kernel_size)))
-
-        def build(capacity: Capacity) -> NeighborPlan:
-            return point_plan(
-                in_positions,
-                out_positions,
-                voxel_size,
-                self.kernel_size,
-                offset=self.offset,
-                transposed=self.transposed,
-                capacity=capacity,
-            )
-
-        return generate(self, build, Source(len(in_positions), lambda: [_finite(in_positions).sum()], math.inf))
+        return point_plan(
+            in_positions,
+            out_positions,
+            voxel_size,
+            self.kernel_size,
+            offset=self.offset,
+            transposed=self.transposed,
+            capacity=self._claim(),
+        )
 
     @scoped
     def __call__(
@@ -135,7 +124,7 @@ class _PointConv(GeneratingModule):
             out_importance=importance if self.transposed else None,
             normalize=("input" if self.transposed else "output") if self.normalize else None,
         )
-        real = _finite(out_positions)
+        real = finite_rows(out_positions)
         out = compiled_finish(Epilogue(plan._fault, shift=None if self.bias is None else self.bias[...]), out, real)
         if self.activation is None:
             return out

@@ -1,6 +1,5 @@
 """Pooling and upsampling layers."""
 
-import math
 from collections.abc import Sequence, Sized
 from typing import TypedDict, Unpack, cast
 
@@ -21,8 +20,8 @@ from sparsejax._values.resample import factor_window, refine
 from sparsejax._values.segments import REDUCTIONS
 from sparsejax._values.tensor import Key, SparseTensor
 from sparsejax.nn._base import GeneratingModule, SparseModule, scoped, tensor_argument
-from sparsejax.nn._observer import generate, plan_ready, source_of
-from sparsejax.nn._plans import find_plan, generated_plan, key_argument, on_output
+from sparsejax.nn._observer import plan_ready
+from sparsejax.nn._plans import find_plan, key_argument, on_output
 
 
 def _any_axes(name: str, value: Ints, least: int) -> Ints:
@@ -71,7 +70,7 @@ class _Pool(SparseModule, GeneratingModule):
         window = geometry.make_window(grid.ndim, self.kernel_size, self.stride, self.padding, self.dilation)
 
         def build() -> Plan:
-            return generated_plan(self, grid, window, False, 0, out_grid)
+            return window_plan(grid, window, False, 0, self._claim(), out_grid)
 
         plan, x = find_plan(x, build, window, indice_key=self.indice_key, plan=plan, out_grid=out_grid)
         plan_ready(self, plan)
@@ -169,12 +168,8 @@ class UpsamplingNearest(SparseModule, GeneratingModule):
         features = x.features if mask is None or mask.ndim == 2 else jnp.where(mask[:, None], x.features, 0)
         sites_are_given = plan is not None or out_grid is not None
 
-        def children(capacity: Capacity) -> Grid:
-            return refine(grid, window.stride, mask=mask, capacity=capacity)
-
         def build() -> Plan:
-            source = source_of(grid, reach=math.prod(window.stride))
-            fine = generate(self, children, source) if out_grid is None else out_grid
+            fine = refine(grid, window.stride, mask=mask, capacity=self._claim()) if out_grid is None else out_grid
             return window_plan(grid, window, True, 0, None, fine)
 
         plan, x = find_plan(x, build, window, indice_key=None, plan=plan, out_grid=out_grid, transposed=True)

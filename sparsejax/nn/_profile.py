@@ -9,13 +9,13 @@ import numpy as np
 from flax import nnx
 
 from sparsejax._core.tracing import is_concrete
+from sparsejax._fitting.samples import sample_arguments
 from sparsejax._values.neighbor_plan import NeighborPlan
 from sparsejax._values.plan import Plan
 from sparsejax._values.tensor import SparseTensor
 from sparsejax.nn._base import SparseModule, named_modules
 from sparsejax.nn._observer import Call, Observer, watched_copy
 from sparsejax.nn._plans import edge_counts
-from sparsejax.nn._samples import sample_arguments
 
 _RUNS = 4  # the first one compiles
 

@@ -3,10 +3,10 @@
 from sparsejax._core import capacities
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.capacities import Capacity
+from sparsejax._core.claims import claim_of
 from sparsejax._ops.structure import prune, union_add
-from sparsejax._values.tensor import SparseTensor, single_tensor
+from sparsejax._values.tensor import SparseTensor
 from sparsejax.nn._base import GeneratingModule, SparseModule, scoped
-from sparsejax.nn._observer import generate, source_of
 
 
 class Prune(SparseModule, GeneratingModule):
@@ -25,6 +25,11 @@ class Prune(SparseModule, GeneratingModule):
     def __init__(self, *, capacity: Capacity = None) -> None:
         self.capacity = capacities.checked(capacity)
 
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name == "capacity":  # only the user's own may choose rows, so `jit` must tell it from one that was fitted
+            super().__setattr__("_given_capacity", claim_of(value).given)
+
     @scoped
     def __call__(
         self, x: SparseTensor, keep: ArrayLike, score: ArrayLike | None = None, *, top: ArrayLike | None = None
@@ -37,10 +42,7 @@ class Prune(SparseModule, GeneratingModule):
             score: `[rows]`. Without `top`, only the `capacity` highest of the kept rows stay, so nothing overflows.
             top: an integer or `[batch_size]`. That many of each sample's kept rows stay, by their `score`.
         """
-        if score is not None and top is None:  # the capacity then chooses how many rows stay
-            return prune(x, keep, score=score, capacity=self.capacity)
-        source = source_of(single_tensor("x", x).grid, reach=1)
-        return generate(self, lambda capacity: prune(x, keep, score=score, top=top, capacity=capacity), source)
+        return prune(x, keep, score=score, top=top, capacity=self._claim())
 
 
 class UnionAdd(SparseModule, GeneratingModule):
@@ -61,5 +63,4 @@ class UnionAdd(SparseModule, GeneratingModule):
         Args:
             a, b: have features `[rows of a, C]` and `[rows of b, C]`, and the same `ndim` and `batch_size`.
         """
-        source = source_of(single_tensor("a", a).grid, single_tensor("b", b).grid, reach=1)
-        return generate(self, lambda capacity: union_add(a, b, capacity=capacity), source)
+        return union_add(a, b, capacity=self._claim())

@@ -9,10 +9,10 @@ from flax import nnx
 
 from sparsejax._core.faults import CapacityError
 from sparsejax._core.tracing import is_concrete
+from sparsejax._fitting.samples import Arguments
 from sparsejax._values.plan import Plan
 from sparsejax._values.tensor import SparseTensor
 from sparsejax.nn._observer import Arithmetic, Observer, watched_copy
-from sparsejax.nn._samples import Arguments
 
 _MOST_ERROR = 0.1  # a deep network's rounding gives a few percent
 _SITES = "coords", "batch", "mask"

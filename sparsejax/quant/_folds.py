@@ -6,21 +6,20 @@ reads what. It cannot show a Python branch that no sample takes, so `in_users_re
 
 import collections
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any, TypeGuard
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, TypeGuard, cast
 
 import jax
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from sparsejax._core.capacities import Capacity
 from sparsejax._core.jax_compat import Jaxpr, Var
+from sparsejax._fitting.samples import Arguments
 from sparsejax._values.plan import Plan
 from sparsejax._values.tensor import SparseTensor
 from sparsejax.nn import BatchNorm
-from sparsejax.nn._base import is_users, named_modules
-from sparsejax.nn._observer import Arithmetic, Call, Generated, Observer, Source, watched_copy
-from sparsejax.nn._samples import Arguments
+from sparsejax.nn._base import allow_any_rows, is_users, named_modules
+from sparsejax.nn._observer import Arithmetic, Call, Observer, watched_copy
 
 _MARK = "sparsejax.quant:"  # and then the layer's path
 
@@ -87,24 +86,16 @@ class _Marker(Observer):
             frozen = norm.use_running_average if use_running_average is None else use_running_average
             if frozen and name in self._norms:
                 x = x.with_features(checkpoint_name(x.features, _MARK + name))
-            return norm(x, use_running_average, **ending)
+            return cast(SparseTensor, call.method(x, use_running_average, **ending))
 
-        return call._replace(module=marked).run()
-
-    def generate(
-        self, name: str, build: Callable[[Capacity], Generated], capacity: Capacity, source: Source
-    ) -> Generated:
-        try:
-            return build(capacity)
-        except ValueError:
-            # Sites that follow from features are traced, and need a capacity. Nothing runs on them, so any will do.
-            return build(1)
+        return call._replace(method=marked).run()
 
 
 def _traced(model: nnx.Module, marker: _Marker, arguments: Arguments) -> Jaxpr:
     def run() -> list[object]:
         # Copied in here, since Flax lets a model change its variables only in the trace that made them.
         trial = watched_copy(model, marker)
+        allow_any_rows(trial)  # sites that follow from features are traced, but nothing runs on them
         result = trial(*arguments)
         # What the model keeps, as with `sow`, is read by someone too.
         return [leaf for leaf in jax.tree.leaves((result, nnx.state(trial))) if not isinstance(leaf, str)]

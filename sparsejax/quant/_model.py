@@ -15,10 +15,10 @@ from flax import nnx
 from sparsejax._core import arguments
 from sparsejax._core.arguments import ArrayLike
 from sparsejax._core.publish import publish
+from sparsejax._fitting.samples import sample_arguments
 from sparsejax._ops.integer_conv import MOST_PRODUCTS
 from sparsejax.nn._base import Model, named_modules
 from sparsejax.nn._conv import _Conv
-from sparsejax.nn._samples import sample_arguments
 from sparsejax.quant._calibrate import calibrate, discrepancy
 from sparsejax.quant._folds import can_fold, in_users_reach, safe_folds
 from sparsejax.quant._layers import Weights, install, quantize_weights, retire

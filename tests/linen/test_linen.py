@@ -122,6 +122,7 @@ def test_lifted_transformations(x, lifted, stacks):
 
     x = sj.stack([x, x]) if stacks else x
     variables = Outer().init(KEY, x)
+    assert np.all(sj.auto_jit(Outer().apply)(variables, x)[1] == 10)
     for headroom, entry in ((2, "capacity=20"), (1, "capacity=10")):
         variables = linen.fit_capacities(Outer(), variables, [x], headroom=headroom)
         assert variables["capacities"] == {"block": {"SparseConv_0": {entry: None}}}

@@ -1,5 +1,9 @@
 """Steps that fit and grow their own capacities."""
 
+import concurrent.futures
+import json
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +12,7 @@ import pytest
 from flax import nnx
 
 import sparsejax as sj
-from sparsejax import nn
+from sparsejax import models, nn
 from support.compiling import compilations
 from support.oracle import assert_close, assert_equal
 
@@ -219,16 +223,9 @@ def test_a_layer_that_cannot_grow_is_named():
     assert caught.value.layer == "layers.0"
 
 
-def keeping(model, x):
-    model.seen = nnx.Intermediate(x.features)
-    return x
-
-
 @pytest.mark.parametrize(
     ("message", "call"),
     [
-        ("returns no grid", lambda: nn.auto_jit(lambda model, x: model(x).features)(pools(None), spaced(1))),
-        ("variable seen", lambda: nn.auto_jit(keeping)(pools(), spaced(1))),
         ("outside jit", lambda: nnx.jit(nn.auto_jit(forward))(pools(30), spaced(1))),
         ("as an argument", lambda: nn.auto_jit(pools(None))),
         ("step must", lambda: nn.auto_jit(3)),
@@ -238,11 +235,6 @@ def keeping(model, x):
 def test_refusals(message, call):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
-
-
-def test_a_step_that_returns_only_its_input_is_warned():
-    with pytest.warns(UserWarning, match="only grids that it was given"):
-        nn.auto_jit(lambda model, x: (model(x).features, x.grid))(pools(None), spaced(1))
 
 
 @pytest.mark.parametrize(
@@ -265,3 +257,186 @@ def test_a_norm_with_mapped_statistics_needs_none():
     norms = nnx.vmap(lambda _: nn.BatchNorm(1, momentum=0, rngs=nnx.Rngs(0)))(np.arange(2))
     nnx.vmap(forward)(norms, sj.stack([spaced(1), 2 * spaced(1)]))
     assert norms.mean[...].tolist() == [[3.5], [7]]
+
+
+def test_an_overflow_that_reaches_no_returned_grid():
+    model = models.UNet(1, 3, widths=(2, 2), blocks=1, ndim=1, rngs=nnx.Rngs(1))
+    model.eval()
+
+    def predict(model, x):
+        logits = model(x).features
+        return sj.prune(x, logits[:, 0] > -9).grid.count, (logits - logits.mean(0)).argmax(1), x.grid
+
+    step, plain = nn.auto_jit(predict), nnx.jit(predict)
+    expected = [plain(model, spaced(gap, 16))[1] for gap in (1, 5)]
+    for gap, classes in zip((1, 5), expected, strict=True):
+        rows, found, _ = step(model, spaced(gap, 16))
+        assert rows == 16 and found.tolist() == classes.tolist() and classes.any()
+
+
+def test_a_side_branch_under_apply_if_finite():
+    def state(capacity):
+        model = nn.SparseConv1d(1, 1, capacity=capacity, rngs=nnx.Rngs(0))
+        return model, nnx.Optimizer(model, optax.apply_if_finite(optax.sgd(0.01), 9), wrt=nnx.Param)
+
+    def step(model, optimizer, x):
+        def gated(model, x):
+            kept = sj.prune(x, x.features[:, 0] > 3, capacity=4)
+            return x * sj.broadcast(sj.global_pool(model(kept)), x.grid)
+
+        return train(model, optimizer, x, gated)[0]
+
+    auto, plain, ours, roomy = nn.auto_jit(step), nnx.jit(step), state(None), state(64)
+    for gap in (1, 10, 10):
+        assert_close(auto(*ours, spaced(gap)), plain(*roomy, spaced(gap)))
+    assert_close(ours[0].kernel[...], roomy[0].kernel[...])
+    before = snapshot(*ours)
+    with pytest.raises(sj.CapacityError, match="8 rows are needed, but capacity is 4"):
+        auto(*ours, spaced(1) + 9)
+    jax.tree.map(assert_equal, snapshot(*ours), before)
+
+
+@pytest.mark.parametrize("capacity", [3, None])
+def test_a_prune_that_chooses_its_rows_is_left_alone(capacity):
+    @nn.auto_jit
+    def step(best, plain, x):
+        return best(x, x.grid.mask, x.features[:, 0]).grid.count, plain(x, x.features[:, 0] > 5).grid.count
+
+    best, plain = nn.Prune(capacity=capacity), nn.Prune()
+    assert [step(best, plain, spaced(1, 40)) for _ in range(2)] == [(capacity or 40, 34)] * 2
+    assert best.capacity == capacity
+
+
+def test_what_one_step_fitted_does_not_choose_rows_in_another():
+    layer, x = nn.Prune(), spaced(1, 40)
+    nn.auto_jit(lambda layer, x: layer(x, x.features[:, 0] > 35))(layer, x)
+    best = nnx.jit(lambda layer, x: layer(x, x.grid.mask, x.features[:, 0]).grid.count)
+    layers = layer, pickle.loads(pickle.dumps(layer)), nn.Prune(capacity=layer.capacity)
+    assert layer.capacity == 0.125 and [best(each, x) for each in layers] == [40, 40, 5]
+
+
+def test_every_step_on_a_model_is_tight_and_the_model_serves_them_all():
+    model = pools(*[None] * 8)
+    for step in (nn.auto_jit(forward), nn.auto_jit(forward)):
+        for x in (spaced(1, 1), spaced(1, 64, 96)):
+            grid = step(model, x).grid
+            assert grid.count == x.grid.count + 16 and grid.capacity <= 1.6 * grid.count
+    restored = nn.set_capacities(pools(*[None] * 8), json.loads(json.dumps(nn.get_capacities(model))))
+    assert [nnx.jit(forward)(restored, spaced(1, rows)).grid.count for rows in (1, 64)] == [17, 80]
+    assert jax.tree.structure(pickle.loads(pickle.dumps(model))) == jax.tree.structure(restored)
+
+
+def test_restored_shares_do_not_compound_and_yield_to_a_steps_capacities():
+    model, step, x = pools(*[None] * 4), nn.auto_jit(forward), spaced(1, 32, 48)
+    rows = step(model, x).grid.capacity
+    restored = pickle.loads(pickle.dumps(model))
+    assert nn.auto_jit(forward)(restored, x).grid.capacity == rows == 50
+    first_level = nn.auto_jit(lambda model, x: model.layers[0](x).grid)
+    assert first_level(restored, x).capacity == 64  # its own share of the input, 1.329
+    assert nn.auto_jit(first_level.__wrapped__, capacities=step.capacities)(restored, x).capacity == 43
+
+
+def test_a_call_with_room_can_still_raise_a_layers_share():
+    model, step = pools(None), nn.auto_jit(forward)
+    with compilations() as names:
+        step(model, spaced(1, 16))
+        step(model, spaced(10, 4, 16))
+    assert names.count("jit(forward)") == 1 and model.layers[0].capacity == 3.0
+
+
+def test_refit_also_shrinks_what_the_layers_hold():
+    model, step = pools(None, 20), nn.auto_jit(forward)
+    step(model, spaced(10))
+    assert list(nn.get_capacities(model).values()) == [3.0, 50]
+    step.refit()
+    assert step(model, spaced(1)).grid.capacity == 20 and list(nn.get_capacities(model).values()) == [1.563, 20]
+
+
+def test_a_capacity_that_the_step_sets_is_a_limit():
+    class Stubborn(nn.SparseModule):
+        def __init__(self):
+            self.pool = nn.MaxPool(3, stride=1)
+
+        def __call__(self, x):
+            self.pool.capacity = 12
+            return self.pool(x)
+
+    model, step = Stubborn(), nn.auto_jit(forward)
+    assert step(model, spaced(1)).grid.capacity == model.pool.capacity == 12
+    with pytest.raises(sj.CapacityError, match="24 rows are needed, but capacity is 12"):
+        step(model, spaced(10))
+
+
+def test_models_that_are_closed_over_or_viewed_and_subclasses_grow_too():
+    class Spread(nn.MaxPool):
+        def __call__(self, x):
+            return sj.conv_plan(x.grid, 3, capacity=self.capacity).out_grid
+
+    closed, own, x = pools(9), Spread(3), spaced(1)
+    step = nn.auto_jit(lambda own, y: (own(closed(y)).count, closed(x).grid.count))
+    assert [step(own, spaced(gap)) for gap in (1, 10)] == [(12, 10), (40, 10)]
+    assert (closed.layers[0].capacity, own.capacity) == (9, 2.084)
+
+
+def test_a_step_may_change_a_models_structure_and_return_modules():
+    class Model(nnx.Module):
+        def __init__(self):
+            self.pool, self.mode, self.widths = nn.MaxPool(3, stride=1), "new", [1, 2]
+
+    @nn.auto_jit
+    def step(model, x):
+        model.mode = "used"
+        model.count = nnx.Intermediate(model.pool(x).grid.count)
+        return model, nnx.clone(model.pool)
+
+    model = Model()
+    pool = model.pool
+    with pytest.raises(sj.GridError):
+        step(model, jax.jit(spaced)(0))
+    assert model.mode == "new" and not hasattr(model, "count")
+    for gap in (10, 1):
+        same, copy = step(model, spaced(gap))
+    assert same is model and model.pool is pool and (pool.capacity, copy.capacity) == (3.0, 3.0)
+    assert model.mode == "used" and model.count[...] == 10
+
+
+def test_new_modules_that_a_step_returns_match_the_model():
+    model, x = nn.SparseConv1d(1, 1, rngs=nnx.Rngs(0)), spaced(10)
+    gradients = nn.auto_jit(jax.grad(lambda model, x: model(x).features.sum()))(model, x)
+    updated = jax.tree.map(jnp.subtract, model, gradients)
+    assert updated.capacity == 3.0 and gradients.bias[...] == 24
+
+
+def test_a_variable_that_the_step_replaces_is_left_as_it_was():
+    @nn.auto_jit
+    def step(model):
+        model.bias = nnx.Param(model.bias[...] + 1)
+
+    model = nn.BatchNorm(1, rngs=nnx.Rngs(0))
+    old = model.bias
+    step(model)
+    assert (old[...], model.bias[...]) == (0, 1)
+
+
+def test_cached_partial():
+    state = trainer()
+    step = nnx.cached_partial(nn.auto_jit(train), *state)
+    assert [step(spaced(gap))[1].count for gap in (1, 10)] == [12, 40] and state[1].step[...] == 2
+
+
+def test_flaxs_own_shardings():
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("data",))
+    whole, split = jax.NamedSharding(mesh, jax.P()), jax.NamedSharding(mesh, jax.P("data"))
+    step = nn.auto_jit(nnx.vmap(forward, in_axes=(None, 0)), in_shardings=(nnx.StateSharding({...: whole}), split))
+    counts = step(nn.SparseConv1d(1, 1, rngs=nnx.Rngs(0)), sj.stack([spaced(1), spaced(10)])).grid.count
+    assert counts.tolist() == [10, 24] and counts.sharding.device_set == set(mesh.devices)
+
+
+def test_threads_share_a_step_and_a_model():
+    model = nn.Sequential(nn.SparseConv1d(1, 1, rngs=nnx.Rngs(0)), nn.MaxPool(3, stride=1))
+    step, cases = nn.auto_jit(forward), [(gap, rows) for gap in (1, 10) for rows in (8, 12)]
+    inputs = [spaced(*case) for case in cases] * 150
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        counts = list(pool.map(lambda x: int(step(model, x).grid.count), inputs))
+    assert counts == [12, 16, 40, 60] * 150
+    assert nnx.jit(forward)(model, spaced(10, 12)).grid.count == 60

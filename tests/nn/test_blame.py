@@ -15,11 +15,13 @@ def doubling(capacity=20):
     return nn.UpsamplingNearest(2, capacity=capacity)
 
 
-class Twins(nn.SparseModule):
-    """Like layers, which run in another order than that of their names."""
+class Chain(nn.SparseModule):
+    """Layers that each double their sites, and run in another order than that of their names."""
 
-    def __init__(self, make=doubling, run=lambda layer, x: layer(x)):
-        self.z, self.inner, self.a, self.run = make(), nn.Sequential(make()), make(), run
+    def __init__(self, run=lambda layer, x: layer(x)):
+        self.z, self.run = doubling(), run
+        self.inner = nn.Sequential(nn.SparseConvTranspose1d(1, 1, 2, stride=2, capacity=20, rngs=nnx.Rngs(0)))
+        self.a = nn.SparseConvTranspose1d(1, 3, 2, stride=2, capacity=20, rngs=nnx.Rngs(0))
 
     def __call__(self, x):
         for layer in (self.z, self.inner, self.a):
@@ -42,22 +44,24 @@ def error_of(model, sites, told=None):
     ("sites", "layer", "needed"), [(11, "z", 22), (6, "inner.layers.0", 24), (3, "a", 24), (12, None, 12)]
 )
 def test_check_names_the_layer_that_overflowed_first(sites, layer, needed):
-    error = pickle.loads(pickle.dumps(error_of(Twins(), sites)))
+    error = pickle.loads(pickle.dumps(error_of(Chain(), sites)))
     assert (error.layer, error.needed) == (layer, needed)
     assert str(error).startswith(f"in layer {layer!r}" if layer else "12 rows")
 
 
 def test_a_model_that_holds_the_one_that_ran():
-    model = Twins()
-    assert error_of(model, 3, told=nn.Sequential(doubling(), model)).layer == "layers.1.a"
+    model = Chain()
+    assert error_of(model, 3, told=nn.Sequential(nn.MaxPool(2), model)).layer == "layers.1.a"
 
 
-def test_like_layers_that_ran_apart_are_told_by_their_capacities_or_all_named():
-    model = Twins(run=nnx.remat(lambda layer, x: layer(x)))
-    assert error_of(model, 6).layer == "inner.layers.0"
-    error = error_of(model, 3)
-    assert error.layer is None and "'a' or " in str(error) and " or 'z'" in str(error)
-    assert error_of(nn.set_capacities(model, {"z": 20, "inner.layers.0": 20, "a": 21}), 3).layer == "a"
+def test_a_layer_that_runs_apart_from_its_model():
+    assert error_of(Chain(run=nnx.remat(lambda layer, x: layer(x))), 6).layer == "inner.layers.0"
+
+
+def test_like_layers_are_told_by_their_capacities_or_all_named():
+    error = error_of(nn.Sequential(doubling(), doubling()), 6)
+    assert error.layer is None and str(error).startswith("in layer 'layers.0' or 'layers.1', 24 rows")
+    assert error_of(nn.Sequential(doubling(), doubling(21)), 6).layer == "layers.1"
 
 
 def test_a_point_layer():

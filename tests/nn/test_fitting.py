@@ -9,6 +9,7 @@ from flax import nnx
 
 import sparsejax as sj
 from sparsejax import nn
+from support.compiling import compilations
 
 
 def spaced(count, step=10, capacity=None):
@@ -93,3 +94,73 @@ def test_a_traced_point_layer():
             return jax.jit(lambda points: self.layer(points, points, points, 1))(points)
 
     assert nn.fit_capacities(Model(), [np.zeros((10, 1), "f")], headroom=1).layer.capacity == 100
+
+
+def line(sites, capacity=None):
+    return sj.sparse_tensor(np.ones((len(sites), 1), "f"), np.reshape(sites, (-1, 1)), capacity=capacity)
+
+
+def test_samples_of_one_shape_share_their_programs():
+    samples = [line(range(sites), 50) for sites in (3, 20, 32, 45, 40, 5)]
+    with compilations() as names:
+        assert nn.fit_capacities(nn.UpsamplingNearest(2), samples, headroom=1).capacity == 90
+    assert names.count("jit(count_sites)") == 2  # with the input's rows, and then with more
+
+
+def test_no_capacity_is_fitted_to_0():
+    nothing = sj.sparse_tensor(np.ones((1, 1), "f"), [[0]], mask=np.zeros(1, bool))
+    assert nn.fit_capacities(nn.MaxPool(2), [nothing]).capacity == 1
+
+
+def test_a_subclass_that_reads_its_own_capacity_is_fitted():
+    class Spread(nn.MaxPool):
+        def __call__(self, x):
+            plan = sj.conv_plan(x.grid, 3, padding=1, capacity=self.capacity)
+            return sj.SparseTensor(sj.max_pool(x.features, plan), plan.out_grid)
+
+    class Best(nn.Prune):
+        def __call__(self, x):
+            return super().__call__(x, x.grid.mask, x.features[:, 0])
+
+    class Plain(nn.UpsamplingNearest):
+        pass
+
+    model = nn.Sequential(Spread(3), Best(capacity=2), Plain(2))
+    nn.fit_capacities(model, [line([0, 9]), line([0, 1])], headroom=1.5)
+    assert nn.get_capacities(model) == {"layers.0": 9, "layers.1": 2, "layers.2": 6}
+
+
+def test_a_layer_that_is_given_its_sites_is_not_fitted():
+    class Model(nn.SparseModule):
+        def __init__(self):
+            self.conv = nn.SparseConv1d(1, 1, capacity=9, rngs=nnx.Rngs(0))
+
+        def __call__(self, x):
+            return self.conv(x, out_grid=x.grid)
+
+    assert nn.fit_capacities(Model(), [line([0])]).conv.capacity == 9
+
+
+def test_settings_among_the_arguments_stay_static():
+    class Model(nnx.Module):
+        def __init__(self):
+            self.pool = nn.MaxPool(3, stride=1)
+
+        def __call__(self, x, times, mode):
+            for _ in range(times if mode == "on" else 0):
+                x = self.pool(x)
+            return x
+
+    assert nn.fit_capacities(Model(), [(spaced(2), 2, "on")], headroom=1).pool.capacity == 10
+
+
+def test_a_choice_of_rows_never_follows_from_a_fitted_capacity():
+    class Best(nn.Prune):
+        def __call__(self, x):
+            return super().__call__(x, x.grid.mask, x.features[:, 0])
+
+    x = line([0, 1, 2, 3], 16)
+    with pytest.raises(ValueError, match=r"layers\.1.*follows from a capacity that is being fitted"):
+        nn.fit_capacities(nn.Sequential(nn.MaxPool(2), Best(capacity=0.5)), [x])
+    model = nn.fit_capacities(nn.Sequential(Best(capacity=0.125), nn.UpsamplingNearest(2)), [x], headroom=1)
+    assert list(nn.get_capacities(model).values()) == [0.125, 4]

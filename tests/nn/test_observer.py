@@ -1,6 +1,5 @@
 """Watching a copy of a model."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -26,10 +25,6 @@ class Log(Observer):
         self.events.append((name, "call"))
         return call.run()
 
-    def generate(self, name, build, capacity, source):
-        self.events.append((name, "generate", capacity))
-        return build(4)
-
     def plan_ready(self, name, plan):
         self.events.append((name, "plan"))
 
@@ -43,8 +38,8 @@ def test_each_hook_is_called_in_the_copy_alone(run):
     model, log, x = nn.Sequential(nn.SparseConv1d(1, 1, capacity=7, rngs=nnx.Rngs(0))), Log(), line([0])
     copy = watched_copy(model, log)
     assert run(model, x).grid.capacity == 7 and not log.events
-    assert run(copy, x).grid.capacity == 4
-    assert log.events == [("layers.0", *event) for event in [["call"], ["generate", 7], ["plan"], ["convolve"]]]
+    assert run(copy, x).grid.capacity == 7
+    assert log.events == [("layers.0", event) for event in ("call", "plan", "convolve")]
 
 
 class Counter(nnx.Module):
@@ -55,7 +50,7 @@ class Counter(nnx.Module):
         self.count[...] += self.step
 
 
-def test_a_followed_module_passes_for_itself_wherever_it_is_held():
+def test_a_module_is_followed_wherever_it_is_held():
     class Model(nnx.Module):
         def __init__(self):
             self.counter = Counter()
@@ -73,59 +68,6 @@ def test_a_followed_module_passes_for_itself_wherever_it_is_held():
     assert watched_copy(model, log)() == 4
     assert log.events == [("", "call"), ("counter", "call"), ("counter", "call")]
     assert (type(model.counter), model.counter.count[...], model.counter.step) == (Counter, 0, 1)
-
-
-def test_fitting_runs_a_few_shapes_and_finds_the_exact_need():
-    seen = []
-    model = nn.Sequential(nn.UpsamplingNearest(2), lambda features: seen.append(len(features)) or features)
-    nn.fit_capacities(model, [line(range(sites), 50) for sites in (3, 20, 32, 45, 40, 5)], headroom=1)
-    assert nn.get_capacities(model) == {"layers.0": 90}
-    assert seen == [64, 64, 64, 128, 128, 128]
-
-
-def test_no_capacity_is_fitted_to_0():
-    nothing = sj.sparse_tensor(np.ones((1, 1), "f"), [[0]], mask=np.zeros(1, bool))
-    assert nn.fit_capacities(nn.MaxPool(2), [nothing]).capacity == 1
-
-
-def test_a_subclass_that_reads_its_own_capacity_is_fitted():
-    class Spread(nn.MaxPool):
-        def __call__(self, x):
-            plan = sj.conv_plan(x.grid, 3, padding=1, capacity=self.capacity)
-            return sj.SparseTensor(sj.max_pool(x.features, plan), plan.out_grid)
-
-    class Best(nn.Prune):
-        def __call__(self, x):
-            return super().__call__(x, x.grid.mask, x.features[:, 0])
-
-    class Plain(nn.UpsamplingNearest):
-        pass
-
-    model = nn.Sequential(Spread(3), Best(capacity=2), Plain(2))
-    nn.fit_capacities(model, [line([0, 9]), line([0, 1])], headroom=1.5)
-    assert nn.get_capacities(model) == {"layers.0": 9, "layers.1": 2, "layers.2": 6}
-
-
-def test_a_layer_that_is_given_its_sites_is_not_fitted():
-    class Model(nn.SparseModule):
-        def __init__(self):
-            self.conv = nn.SparseConv1d(1, 1, capacity=9, rngs=nnx.Rngs(0))
-
-        def __call__(self, x):
-            return self.conv(x, out_grid=x.grid)
-
-    assert nn.fit_capacities(Model(), [line([0])]).conv.capacity == 9
-
-
-def test_a_layer_inside_a_transformation_is_fitted_if_its_sites_are_concrete():
-    class Model(nn.SparseModule):
-        def __init__(self):
-            self.pool = nn.MaxPool(2)
-
-        def __call__(self, x):
-            return jax.eval_shape(lambda features: self.pool(x.with_features(features)), x.features)
-
-    assert nn.fit_capacities(Model(), [line([0, 1, 4])], headroom=1).pool.capacity == 2
 
 
 def test_profile_refuses_layers_inside_a_transformation():

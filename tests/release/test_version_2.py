@@ -83,7 +83,7 @@ def test_pickled_faults_and_errors():
     assert not faults["overflowed"].grid.ok
     with pytest.raises(sj.CapacityError, match="capacity is 5") as raised:
         sj.check(faults["overflowed"], model=faults["model"])
-    assert (raised.value.needed, raised.value.layer) == (needed, "layers.1")
+    assert (raised.value.needed, raised.value.layer) == (needed, None)  # its mark was of another kind
     with pytest.raises(sj.GridError, match="row 2 repeats row 0"):
         sj.check(faults["repeated"])
 

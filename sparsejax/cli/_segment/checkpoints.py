@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 from flax import nnx
 
-from sparsejax import nn
 from sparsejax.cli._segment.archive import Arrays, Settings, arrays_of, fill, read_archive, write_archive
 from sparsejax.cli._segment.errors import Refusal, warn
 from sparsejax.cli._segment.inputs import Input
@@ -24,6 +23,7 @@ class Progress:
     best_score: float = -1.0
     best_step: int = 0
     best: Arrays = dataclasses.field(default_factory=dict)  # the model of that step, if the run validates
+    capacities: Settings | None = None  # of the training step, whose sums round as they did only in the same shapes
 
 
 @dataclasses.dataclass
@@ -68,7 +68,7 @@ class Checkpoints:
         counters = {name: value for name, value in vars(progress).items() if name != "best"}
         settings = {"version": _VERSION, "recipe": self.recipe, "progress": counters}
         arrays = arrays_of(self.model, "model") | arrays_of(self.optimizer, "optimizer") | progress.best
-        write_archive(self.path, settings | {"capacities": nn.get_capacities(self.model)}, arrays)
+        write_archive(self.path, settings, arrays)
 
     def _restore(self, settings: Settings, arrays: Arrays) -> Progress:
         if settings["version"] != _VERSION:
@@ -78,7 +78,6 @@ class Checkpoints:
                 raise Refusal(self.path, f"its run differs in {name}; give the same options, or leave out --resume")
         fill(self.model, "model", arrays)
         fill(self.optimizer, "optimizer", arrays)
-        nn.set_capacities(self.model, settings["capacities"])
         best = {name: array for name, array in arrays.items() if name.startswith("best.")}
         return Progress(**settings["progress"], best=best)
 

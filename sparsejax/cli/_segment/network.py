@@ -75,7 +75,8 @@ def _above_floors(x: sj.SparseTensor, level: jax.Array) -> list[jax.Array]:
     height = x.coords[:, 2:].astype(jnp.float32) + level / 2
     found = []
     for side, typical in _FLOORS:
-        floors, rows = sj.reindex(x.with_features(height), x.coords[:, :2] // side, reduce="min")
+        # With one channel, spare rows cost less than compiling again for a scan that needs more.
+        floors, rows = sj.reindex(x.with_features(height), x.coords[:, :2] // side, reduce="min", capacity=1.0)
         found.append(jnp.tanh((height - floors.gather(rows)) / typical))
     return found
 

@@ -124,14 +124,13 @@ def _descriptions(model: Segmenter, voxels: Voxels, wanted_points: np.ndarray, c
     descriptions = np.empty((len(voxels.coords), model.design.widths[0]), np.float32)
     for batch in _batches(voxels, wanted_points, capacity):
         rows, core = batch.pop("rows"), batch.pop("core")
-        descriptions[rows[core]] = np.asarray(_describe(model, batch)[0])[core]
+        descriptions[rows[core]] = np.asarray(_describe(model, batch))[core]
     return descriptions
 
 
 @nn.auto_jit
-def _describe(model: Segmenter, batch: Batch) -> tuple[jax.Array, sj.Grid]:
-    described = model(as_tensor(batch, BATCH_SIZE))
-    return described.features, described.grid
+def _describe(model: Segmenter, batch: Batch) -> jax.Array:
+    return model(as_tensor(batch, BATCH_SIZE)).features
 
 
 @nnx.jit

@@ -11,7 +11,6 @@ import optax
 from flax import nnx
 from tqdm import tqdm
 
-import sparsejax as sj
 from sparsejax import nn
 from sparsejax.cli._segment.ahead import one_ahead
 from sparsejax.cli._segment.archive import arrays_of, fill
@@ -25,6 +24,8 @@ from sparsejax.cli._segment.prediction import capacity_for, predict
 from sparsejax.cli._segment.scores import Scores
 from sparsejax.cli._segment.voxels import Cloud
 from sparsejax.lidar._scan import NO_CODE
+
+_FITTING_BATCHES = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,12 +80,13 @@ class Training:
         """Leaves the model in evaluation mode."""
         model, progress, schedule = self._model, self._progress, self._schedule
         model.train()
+        step = nn.auto_jit(_step, capacities=progress.capacities)
         with (
             one_ahead(map(self._crops.batch, range(progress.step, schedule.steps))) as batches,
             tqdm(desc="training", unit="step", initial=progress.step, total=schedule.steps) as bar,
         ):
             for batch in batches:
-                loss = float(_step(model, self._optimizer, batch)[0])
+                loss = float(step(model, self._optimizer, batch))
                 if not np.isfinite(loss):
                     raise Refusal("--train", f"the loss is not finite at step {progress.step + 1}")
                 progress.step += 1
@@ -92,11 +94,15 @@ class Training:
                 bar.update()
                 if progress.step % schedule.checkpoint_every == 0 or progress.step == schedule.steps:
                     self._validate(progress)
+                    progress.capacities = step.capacities
                     self._checkpoints.save(progress)
         if progress.best:
             print(f"Keeping the model of step {progress.best_step}, which validates best.")
             fill(model, "best", progress.best)
         model.eval()
+        # Those that it is saved with, which are then the same whether or not the run was resumed.
+        samples = (as_tensor(self._crops.batch(number), WINDOWS) for number in range(_FITTING_BATCHES))
+        nn.fit_capacities(model, samples, relative=True)
 
     def _validate(self, progress: Progress) -> None:
         if self._judge:
@@ -139,17 +145,16 @@ def _optimizer(model: Segmenter, schedule: Schedule) -> nnx.Optimizer:
     return nnx.Optimizer(model, optax.flatten(adam), wrt=nnx.Param)  # one flat vector compiles faster than many
 
 
-@nn.auto_jit
-def _step(model: Segmenter, optimizer: nnx.Optimizer, batch: Batch) -> tuple[jax.Array, sj.Grid]:
+def _step(model: Segmenter, optimizer: nnx.Optimizer, batch: Batch) -> jax.Array:
     """Builds every plan and takes one gradient step, in one program."""
 
-    def mean_loss(model: Segmenter) -> tuple[jax.Array, sj.Grid]:
+    def mean_loss(model: Segmenter) -> jax.Array:
         described = model(as_tensor(batch, WINDOWS))
         logits = model.head(described.features, batch["points"])
         weights = jnp.where(batch["mask"] & (batch["targets"] != NO_CODE), batch["weights"], 0)
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(batch["targets"], 0))
-        return (weights * losses).sum() / jnp.maximum(weights.sum(), 1), described.grid
+        return (weights * losses).sum() / jnp.maximum(weights.sum(), 1)
 
-    result, gradients = nnx.value_and_grad(mean_loss, has_aux=True)(model)
+    loss, gradients = nnx.value_and_grad(mean_loss)(model)
     optimizer.update(model, gradients)
-    return result
+    return loss
