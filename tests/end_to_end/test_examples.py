@@ -6,6 +6,7 @@ import sys
 
 import complete
 import data_parallel
+import equinox_unet
 import functional
 import numpy as np
 import port_spconv
@@ -24,6 +25,13 @@ def test_functional(capsys):
     functional.main()
     printed = capsys.readouterr().out
     assert numbers("new clouds", printed)[0] > 0.9 and numbers("in Linen", printed)[0] < 1e-4
+
+
+@pytest.mark.usefixtures("standard_promotion")
+def test_equinox_unet(capsys, monkeypatch):
+    monkeypatch.setattr(equinox_unet, "WIDTHS", (16, 16))
+    equinox_unet.main(100)
+    assert numbers("new scans", capsys.readouterr().out)[0] > 0.85
 
 
 def test_second(capsys, tmp_path):
