@@ -74,7 +74,7 @@ def _both_passes(inputs: list[jax.Array], cotangent: jax.Array, groups: sj.Group
     return out, pullback(cotangent)
 
 
-def _model() -> PointTransformerV3:
+def scannet_model() -> PointTransformerV3:
     """Upstream's for ScanNet."""
     down, up = (PATCH,) * 5, (PATCH,) * 4
     model = PointTransformerV3(INPUTS, order=ORDERS, enc_patch_size=down, dec_patch_size=up, rngs=nnx.Rngs(0))
@@ -82,15 +82,19 @@ def _model() -> PointTransformerV3:
     return model
 
 
-def _forward_pass(coords: np.ndarray) -> functools.partial[Any]:
+def with_exact_capacities(model: PointTransformerV3, coords: np.ndarray) -> PointTransformerV3:
     rows = {f"enc.enc{s}.down.pool": len(np.unique(coords >> s, axis=0)) for s in range(1, 5)}
-    return from_coordinates(nn.set_capacities(_model(), rows), normal(len(coords), INPUTS), coords)
+    return nn.set_capacities(model, rows)
+
+
+def _forward_pass(coords: np.ndarray) -> functools.partial[Any]:
+    return from_coordinates(with_exact_capacities(scannet_model(), coords), normal(len(coords), INPUTS), coords)
 
 
 def _whole_sweep(coords: np.ndarray) -> tuple[float, int]:
     """The seconds of a forward pass, and the peak of a process that also fits and compiles the model."""
     features = normal(len(coords), INPUTS)
-    run = from_coordinates(nn.fit_capacities(_model(), [sj.sparse_tensor(features, coords)]), features, coords)
+    run = from_coordinates(nn.fit_capacities(scannet_model(), [sj.sparse_tensor(features, coords)]), features, coords)
     if not np.isfinite(run()).all():
         raise SystemExit("error: PointTransformerV3 gives a number that is not finite")
     start = time.perf_counter()

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import gc
 import itertools
 import time
@@ -15,8 +16,11 @@ from flax import nnx
 from train import BATCH_SIZE, CLASSES, Arrays, train_step, unet
 
 import sparsejax as sj
+from benchmarks.attention import scannet_model, with_exact_capacities
 from benchmarks.clouds import load_clouds
-from benchmarks.measure import resident_memory
+from benchmarks.measure import in_fresh_process, resident_memory, take_turns
+from benchmarks.networks import INPUTS
+from benchmarks.workloads import normal
 from sparsejax import data, nn
 
 WIDTHS = (16, 16, 32, 32, 48)
@@ -56,18 +60,23 @@ def trainer() -> tuple[nn.Sequential, nnx.Optimizer]:
 
 def epoch(name: str, batches: Iterator[Arrays]) -> None:
     step, (model, optimizer) = nn.auto_jit(train_step), trainer()
-    preparing, stepping, filled, losses = [], [], [], []
+    preparing, stepping, losses = [], [], []
+    rows = np.zeros((2, 2), int)  # active and held, of the input and of all levels
     with compilations() as names:
         start = time.perf_counter()
         for batch in batches:
             prepared = time.perf_counter()
-            losses.append(float(step(model, optimizer, batch)[0]))
-            filled.append(batch["mask"].mean())
+            loss, logits = step(model, optimizer, batch)
+            losses.append(float(loss))
+            grids = [logits.grid, *(plan.out_grid for plan in logits.plans.values())]
+            levels = np.array([(int(grid.count), grid.capacity) for grid in grids])
+            rows += levels[0], levels.sum(0)
             preparing.append(prepared - start)
             stepping.append((start := time.perf_counter()) - prepared)
     print(
         f"{name}: {len(losses)} batches, {optimizer.step[...]} updates, {names.count('jit(train_step)')} compilations "
-        f"of the step, {np.mean(filled):.0%} of the input rows active, preparing over stepping "
+        f"of the step, {rows[0, 0] / rows[0, 1]:.0%} of the input rows active, all levels hold "
+        f"{rows[1, 1] / rows[1, 0]:.2f} times their active rows, preparing over stepping "
         f"{np.median(preparing) / np.median(stepping):.4f}, loss {losses[0]:.2f} to {np.mean(losses[-5:]):.2f}, "
         f"{sum(stepping):.0f} s",
         flush=True,
@@ -88,6 +97,34 @@ def overhead(sample: Arrays, rng: np.random.Generator) -> None:
     print(f"auto_jit over nnx.jit: {ratio:.3f}, at {1000 * np.median(times[:, 1]):.0f} ms a step", flush=True)
 
 
+def transformer(coords: np.ndarray) -> None:
+    """`PointTransformerV3` with no capacity set, beside `nnx.jit` with the exact ones."""
+    ours, exact = (in_fresh_process(_first_call, coords, fits) for fits in (True, False))
+    later = take_turns(_forward(coords, fits=True), _forward(coords, fits=False), rounds=5, patience=60)
+    print(
+        f"PointTransformerV3, auto_jit over nnx.jit: first call {ours / exact:.2f} ({ours:.0f} s and {exact:.0f} s), "
+        f"later ones {later[0] / later[1]:.2f} ({later[0]:.1f} s and {later[1]:.1f} s)",
+        flush=True,
+    )
+
+
+def _forward(coords: np.ndarray, fits: bool) -> Callable[[], jax.Array]:
+    def features(model: nn.SparseModule, x: sj.SparseTensor) -> jax.Array:
+        return model(x).features
+
+    x = sj.sparse_tensor(normal(len(coords), INPUTS), coords)
+    if fits:
+        return functools.partial(nn.auto_jit(features), scannet_model(), x)
+    return functools.partial(nnx.jit(features), with_exact_capacities(scannet_model(), coords), x)
+
+
+def _first_call(coords: np.ndarray, fits: bool) -> float:
+    forward = _forward(coords, fits)
+    start = time.perf_counter()
+    forward().block_until_ready()
+    return time.perf_counter() - start
+
+
 def eager(samples: list[Arrays]) -> None:
     model = unet(WIDTHS, nnx.Rngs(0))
     model.eval()
@@ -101,7 +138,7 @@ def eager(samples: list[Arrays]) -> None:
 
 
 def main() -> None:
-    parts = ["eager", "overhead", "pack", "buckets"]
+    parts = ["eager", "overhead", "transformer", "pack", "buckets", "shuffled"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scans", type=Path, help="a folder of .laz tiles and a labelled .bin; else a simulated scene")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
@@ -114,10 +151,14 @@ def main() -> None:
         eager(crops(clouds[-1:], rng.integers(18_000, 22_000, 100), rng))
     if "overhead" in args.only:
         overhead(crops(clouds[-1:], [18_000], rng)[0], rng)
+    if "transformer" in args.only:
+        transformer(clouds[0])
     if "pack" in args.only:
         epoch("pack", data.pack(samples, capacity=CAPACITY, batch_size=BATCH_SIZE))
     if "buckets" in args.only:
         epoch("one scan a step", (data.collate([sample]) for sample in samples))
+    if "shuffled" in args.only:
+        epoch("one scan a step, in a random order", (data.collate([samples[i]]) for i in rng.permutation(len(samples))))
 
 
 if __name__ == "__main__":
