@@ -207,7 +207,7 @@ def _run_on_copies(step: Callable[..., object], call: Call, *, return_all: bool)
     """Runs while tracing. With `return_all`, variables that stay the same come back too, as donated ones must."""
     given = [leaf for leaf in jax.tree.leaves(call, _is_values) if _is_values(leaf)]
     nodes = _unflattened(given[0].blueprint.graphs if given else [], [each.arrays for each in given])
-    # A round trip through Flax's context numbers the nodes as `_rebuild_in_place` will.
+    # A round trip through Flax's context numbers the nodes as `_call` will, should it have to rebuild them.
     with nnx.update_context(_CONTEXT):
         nodes = nnx.from_tree(nnx.to_tree(nodes, ctxtag=_CONTEXT), ctxtag=_CONTEXT, is_inner=True)
         graphs, leaves = _flattened(nodes)
