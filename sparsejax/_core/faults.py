@@ -116,7 +116,7 @@ class Recorder:
 def record(kind: int, happened: ArrayLike, value: ArrayLike = 0, limit: ArrayLike = 0) -> Record:
     xp = numpy_for(happened, value, limit)
     # Not `stack`, which `vmap` cannot batch on an explicit mesh if only some operands are mapped.
-    with on_mesh_of(happened, value, limit):
+    with ledger.set_aside(), on_mesh_of(happened, value, limit):
         fields = xp.concatenate([xp.asarray(field).astype(np.int32)[None] for field in (int(kind), value, limit)])
         return xp.where(xp.asarray(happened), fields, NONE)
 
@@ -128,7 +128,8 @@ def record_row(kind: Kind, bad: jax.Array | np.ndarray, limit: ArrayLike = 0) ->
 
 def record_overflow(needed: ArrayLike, capacity: int, kind: Kind = Kind.CAPACITY, mark: int = 0) -> Record:
     """`mark`, from 1 to `MOST_MARKS`, stands for the layer that overflowed."""
-    return record(kind + mark * _KINDS, numpy_for(needed).asarray(needed) > capacity, needed, capacity)
+    with ledger.set_aside():
+        return record(kind + mark * _KINDS, numpy_for(needed).asarray(needed) > capacity, needed, capacity)
 
 
 def first(*records: Record) -> Record:
@@ -137,7 +138,7 @@ def first(*records: Record) -> Record:
     if not possible:
         return NONE
     result, xp = possible[-1], numpy_for(possible)
-    with on_mesh_of(possible):
+    with ledger.set_aside(), on_mesh_of(possible):
         for earlier in reversed(possible[:-1]):
             result = xp.where(xp.asarray(earlier)[0] != 0, earlier, result)
     return result

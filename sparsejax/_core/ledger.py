@@ -164,7 +164,7 @@ def _write(record: ArrayLike, request: Request | None, more: Mapping[Column, Arr
         running._turn_page()  # so that the real trace reuses nothing that lacks its notes
         return
     number = NO_REQUEST if request is None else running.requests.index(request)
-    with jax_compat.on_mesh_of(record, more):
+    with set_aside(), jax_compat.on_mesh_of(record, more):
         notes = jax_compat.replicated(jnp.asarray(record)).reshape(-1, Column.REQUEST)
         notes = jnp.pad(notes, ((0, 0), (0, len(Column) - Column.REQUEST)))
         # Not `concatenate`, which `vmap` cannot batch on an explicit mesh if only some operands are mapped.

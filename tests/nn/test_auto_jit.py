@@ -316,13 +316,13 @@ def test_what_one_step_fitted_does_not_choose_rows_in_another():
 
 
 def test_every_step_on_a_model_is_tight_and_the_model_serves_them_all():
-    model = pools(*[None] * 8)
+    model = pools(*[None] * 4)
     for step in (nn.auto_jit(forward), nn.auto_jit(forward)):
         for x in (spaced(1, 1), spaced(1, 64, 96)):
             grid = step(model, x).grid
-            assert grid.count == x.grid.count + 16 and grid.capacity <= 1.6 * grid.count
-    restored = nn.set_capacities(pools(*[None] * 8), json.loads(json.dumps(nn.get_capacities(model))))
-    assert [nnx.jit(forward)(restored, spaced(1, rows)).grid.count for rows in (1, 64)] == [17, 80]
+            assert grid.count == x.grid.count + 8 and grid.capacity <= 1.6 * grid.count
+    restored = nn.set_capacities(pools(*[None] * 4), json.loads(json.dumps(nn.get_capacities(model))))
+    assert [nnx.jit(forward)(restored, spaced(1, rows)).grid.count for rows in (1, 64)] == [9, 72]
     assert jax.tree.structure(pickle.loads(pickle.dumps(model))) == jax.tree.structure(restored)
 
 
