@@ -22,12 +22,14 @@ settings.load_profile("seeded")
 
 # `native` is never left out for being missing: a failed build must fail the suite.
 BACKENDS = sorted({*sj.available_backends(), "native"} - ({"native"} if jax.default_backend() == "gpu" else set()))
+SLOW_WHEN_INTERPRETED = ("test_conv.py", "test_sharding.py", "test_transforms.py")
 
 
 @pytest.hookimpl(tryfirst=True)  # before the markers select
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("slow") and ("pallas-interpret" in item.name or item.path.parent.name == "gpu"):
+        is_slow = item.get_closest_marker("slow") or item.path.name in SLOW_WHEN_INTERPRETED
+        if is_slow and ("pallas-interpret" in item.name or item.path.parent.name == "gpu"):
             item.add_marker("interpreted")
     # The longest tests start first, so that no worker is left alone with one at the end.
     items.sort(key=lambda item: item.path.parent.name != "end_to_end")
