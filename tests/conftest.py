@@ -22,7 +22,7 @@ settings.load_profile("seeded")
 
 # `native` is never left out for being missing: a failed build must fail the suite.
 BACKENDS = sorted({*sj.available_backends(), "native"} - ({"native"} if jax.default_backend() == "gpu" else set()))
-SLOW_WHEN_INTERPRETED = ("test_conv.py", "test_sharding.py", "test_transforms.py")
+SLOW_WHEN_INTERPRETED = {f"test_{name}.py" for name in ("conformance", "contract", "conv", "sharding", "transforms")}
 
 
 @pytest.hookimpl(tryfirst=True)  # before the markers select
