@@ -293,18 +293,19 @@ def collective_axes(equation: Equation) -> tuple[Hashable, ...]:
     return tuple(axis for axis in jax.sharding.get_abstract_mesh().manual_axes if axis in names)
 
 
-def scan_counts(equation: Equation) -> tuple[int, int]:
-    """How many operands of a `scan` are fixed, and how many are carried.
+def scan_counts(body: object, operands: Sequence[Any], results: Sequence[Any]) -> tuple[int, int]:
+    """How many operands of a `scan` are fixed, and how many are carried, from anything that has their shapes.
 
     JAX's versions count them in different ways, but only what is scanned has an axis more than in the body.
     """
-    body = Program.of(equation.params["jaxpr"]).jaxpr
+    jaxpr = Program.of(body).jaxpr
 
     def same_rank(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        return sum(getattr(a.aval, "ndim", 0) == getattr(b.aval, "ndim", 0) for a, b in zip(outer, inner, strict=True))
+        ranks = ((len(getattr(a, "shape", ())), getattr(b.aval, "ndim", 0)) for a, b in zip(outer, inner, strict=True))
+        return sum(outside == inside for outside, inside in ranks)
 
-    carried = same_rank(equation.outvars, body.outvars)
-    return same_rank(equation.invars, body.invars) - carried, carried
+    carried = same_rank(results, jaxpr.outvars)
+    return same_rank(operands, jaxpr.invars) - carried, carried
 
 
 class Lowering(NamedTuple):

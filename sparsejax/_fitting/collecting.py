@@ -15,7 +15,7 @@ from jax import lax
 from sparsejax._core import jax_compat, ledger
 from sparsejax._core.jax_compat import Equation, Program
 from sparsejax._fitting import notes
-from sparsejax._fitting.jaxprs import CALLBACKS, Contents
+from sparsejax._fitting.jaxprs import CALLBACKS, Contents, scan_counts
 
 Arrays = Sequence[jax.Array]
 Collected = tuple[list[jax.Array], jax.Array]  # results, and notes `[..., 5]`
@@ -122,7 +122,7 @@ class Collector:
         return lax.switch(operands[0], [functools.partial(branch, each) for each in equation.params["branches"]])
 
     def _scan(self, equation: Equation, operands: Arrays, earlier: Arrays) -> Collected:
-        fixed, carried = jax_compat.scan_counts(equation)
+        fixed, carried = scan_counts(equation)
 
         def body(loop: Collected, rows: Arrays) -> tuple[Collected, Arrays]:
             state, so_far = loop

@@ -25,6 +25,12 @@ class Contents:
         return self._known[jaxpr]
 
 
+def scan_counts(scan: Equation) -> tuple[int, int]:
+    """How many of its operands are fixed, and how many are carried."""
+    operands, results = ([each.aval for each in variables] for variables in (scan.invars, scan.outvars))
+    return jax_compat.scan_counts(scan.params["jaxpr"], operands, results)
+
+
 def has_callbacks(jaxpr: Jaxpr) -> bool:
     """A pure one counts too, since it may raise at a NaN, as Equinox's `error_if` does."""
     if any(each.outvars and each.primitive.name in CALLBACKS for each in _with_effects(jaxpr.eqns)):
@@ -76,6 +82,6 @@ def _leaving(equation: Equation, requests: Sequence[Request]) -> set[int]:
     name = equation.primitive.name
     if name not in ("cond", "scan", "while"):
         return set()
-    matching = equation.outvars[: jax_compat.scan_counts(equation)[1]] if name == "scan" else equation.outvars
+    matching = equation.outvars[: scan_counts(equation)[1]] if name == "scan" else equation.outvars
     lengths = {length for variable in matching for length in variable.aval.shape}
     return {number for number in _requests_in([equation]) if requests[number].rows in lengths}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from sparsejax._core.jax_compat import AbstractArray, Program
+from sparsejax._core.jax_compat import AbstractArray, Program, scan_counts
 from sparsejax.backends.onnx._graph import Graph, Value
 
 Values = Sequence[Value]
@@ -45,10 +45,7 @@ def _scan(
     run: Run, graph: Graph, operands: Values, types: Types, *, jaxpr: Any, length: int, reverse: bool, **_: object
 ) -> Values:
     program = Program.of(jaxpr)
-    # JAX's versions count the operands in different ways, but only what is scanned has an axis more than the body's.
-    scanned = sum(len(a.shape) > b.aval.ndim for a, b in zip(operands, program.jaxpr.invars, strict=True))
-    carried = sum(a.ndim == b.aval.ndim for a, b in zip(types, program.jaxpr.outvars, strict=True))
-    fixed = len(operands) - scanned - carried
+    fixed, carried = scan_counts(jaxpr, operands, types)
     start = operands[fixed : fixed + carried]
     if not length:
         return [*start, *(graph.constant(np.zeros(each.shape, each.dtype)) for each in types[carried:])]
