@@ -73,12 +73,17 @@ def vary_together(tree: T) -> T:
     """Under `shard_map`, marks every array as varying over each mesh axis that any of them varies over."""
     axes = [jax.typeof(leaf).manual_axis_type.varying for leaf in jax.tree.leaves(tree)]
     every_axis = frozenset().union(*axes)
+    return jax.tree.map(lambda leaf: _varying_over(every_axis, leaf), tree)
 
-    def vary(leaf: jax.Array) -> jax.Array:
-        missing = every_axis - jax.typeof(leaf).manual_axis_type.varying
-        return lax.pcast(leaf, tuple(sorted(missing, key=str)), to="varying") if missing else leaf
 
-    return jax.tree.map(vary, tree)
+def vary_fully(array: jax.Array) -> jax.Array:
+    """Under `shard_map`, marks the array as varying over all its axes."""
+    return _varying_over(frozenset(jax.sharding.get_abstract_mesh().manual_axes), array)
+
+
+def _varying_over(axes: frozenset[Hashable], array: jax.Array) -> jax.Array:
+    missing = axes - jax.typeof(array).manual_axis_type.varying
+    return lax.pcast(array, tuple(sorted(missing, key=str)), to="varying") if missing else array
 
 
 def abstract_device_kind() -> str | None:
@@ -279,12 +284,6 @@ def as_when_traced(equation: Equation) -> Iterator[None]:
     names = source_info_util.current_name_stack() + equation.source_info.name_stack
     with source_info_util.user_context(equation.source_info.traceback, name_stack=names), equation.ctx.manager:
         yield
-
-
-def vary_fully(array: jax.Array) -> jax.Array:
-    """Under `shard_map`, marks the array as varying over all its axes."""
-    missing = set(jax.sharding.get_abstract_mesh().manual_axes) - jax.typeof(array).manual_axis_type.varying
-    return lax.pcast(array, tuple(sorted(missing, key=str)), to="varying") if missing else array
 
 
 def collective_axes(equation: Equation) -> tuple[Hashable, ...]:
