@@ -10,7 +10,6 @@ import jax.numpy as jnp
 
 from pallas_kernels.pallas import conv as conv_programs
 from pallas_kernels.pallas import pool as pool_programs
-from pallas_kernels.tiles import pair_tiling
 from sparsejax._core.affine import Statistics
 from sparsejax._core.dtypes import accumulator_dtype
 from sparsejax._core.edges import Edges
@@ -66,8 +65,8 @@ def measured_conv(
     groups: int,
 ) -> tuple[jax.Array, Statistics]:
     """Each tile is a chunk of the moments' first launch."""
-    operands, tiling = (features, kernel, weights, epilogue, edges), _tiled.tiling_of(call, kernel.shape, groups, edges)
-    if tiling.splits > 1:  # no program sees a whole sum
+    operands = features, kernel, weights, epilogue, edges
+    if _tiled.tiling_of(call, "forward", kernel.shape, groups, edges).splits > 1:  # no program sees a whole sum
         plain, moments = functools.partial(conv, interpret), functools.partial(_norms.moments, interpret)
         return in_two_passes(plain, moments, call, *operands, mask, groups=groups)
     first, second = (call._replace(results=each) for each in call.results)
@@ -104,6 +103,7 @@ def _gather_matmul(
         *(interpret, program, call, features, kernel, edges, groups),
         None if weights is None else _schedule.runs(edges, weights),
         *(epilogue.residual, vectors, epilogue.fault),
+        kind="feature_grad" if options.get("transposed") else "forward",
         may_split=epilogue.only_shifts and sums_dtype != jnp.int32,
     )
 
@@ -169,7 +169,7 @@ def edge_dots(
         conv_programs.pair_dots,
         *(features, kernel.reshape(-1, kernel.shape[2]), cotangent, *_schedule.pairs(edges)),
         out=jax.ShapeDtypeStruct((edges.capacity, 1), call.results.dtype),
-        tiling=pair_tiling(call.dtype, kernel.shape, 1, edges.capacity, _launch.capability(), dict(call.tiles)),
+        tiling=_tiled.tiling_of(call, "edge_dots", kernel.shape, 1, edges),
         precision=call.precision,
         interpret=interpret,
     )
@@ -195,7 +195,7 @@ def _pool(
 ) -> Result:
     channels = operands[0].shape[1]
     tiling, schedule = _tiled.tiled_schedule(
-        interpret, call, (edges.taps, 1, channels), channels, edges, may_split=False
+        interpret, call, "pool", (edges.taps, 1, channels), channels, edges, may_split=False
     )
     gain = Epilogue(fault).finish(jnp.ones(1, jnp.float32))
     out = jax.ShapeDtypeStruct((edges.target.capacity, channels), call.dtype)

@@ -13,17 +13,29 @@ from sparsejax._core.edges import Edges
 from sparsejax.backends._backend import Call, Declined
 from sparsejax.backends.gpu import _schedule
 from sparsejax.backends.gpu._launch import Program, capability, launch, plain_sums
+from sparsejax.backends.gpu._tiles import Pass, Work, given_sizes
 
 
-def tiling_of(call: Call, kernel_shape: tuple[int, ...], groups: int, edges: Edges) -> Tiling:
-    return conv_tiling(call.dtype, kernel_shape, groups, edges.target.capacity, capability(), dict(call.tiles))
+def tiling_of(call: Call, kind: Pass, kernel_shape: tuple[int, ...], groups: int, edges: Edges) -> Tiling:
+    work = Work(kind, call.dtype, kernel_shape, groups, edges.target.capacity, capability())
+    given = given_sizes(call.tiles, work)
+    if kind in ("kernel_grad", "edge_dots"):
+        return pair_tiling(call.dtype, kernel_shape, groups, edges.capacity // edges.taps, work.capability, given)
+    return conv_tiling(call.dtype, kernel_shape, groups, work.rows, work.capability, given)
 
 
 def tiled_schedule(
-    interpret: bool, call: Call, kernel_shape: tuple[int, ...], groups: int, edges: Edges, *, may_split: bool
+    interpret: bool,
+    call: Call,
+    kind: Pass,
+    kernel_shape: tuple[int, ...],
+    groups: int,
+    edges: Edges,
+    *,
+    may_split: bool,
 ) -> tuple[Tiling, Schedule]:
     _schedule.check_table_size(edges)
-    tiling = tiling_of(call, kernel_shape, groups, edges)
+    tiling = tiling_of(call, kind, kernel_shape, groups, edges)
     tiling = tiling if may_split else dataclasses.replace(tiling, splits=1)
     return tiling, _schedule.schedule(edges, tiling.rows, interpret)
 
@@ -37,12 +49,13 @@ def gather_matmul(
     edges: Edges,
     groups: int,
     *more_operands: object,
+    kind: Pass = "forward",
     may_split: bool = True,
 ) -> list[jax.Array]:
     """The result, and any measures that the program takes. `may_split` lets partial results be added afterwards."""
     rows, outputs = call.results.shape
     shape = edges.taps, features.shape[1] // groups, outputs
-    tiling, schedule = tiled_schedule(interpret, call, shape, groups, edges, may_split=may_split)
+    tiling, schedule = tiled_schedule(interpret, call, kind, shape, groups, edges, may_split=may_split)
     out = (
         jax.ShapeDtypeStruct((tiling.splits * rows, outputs), accumulator_dtype(call.dtype))
         if tiling.splits > 1
@@ -69,7 +82,7 @@ def pair_products(
     taps, group_inputs, outputs = shape = call.results.shape
     if taps > MOST_SEGMENTS:
         raise Declined
-    tiling = pair_tiling(call.dtype, shape, groups, edges.capacity // taps, capability(), dict(call.tiles))
+    tiling = tiling_of(call, "kernel_grad", shape, groups, edges)
     parts = Parts(tiling.rows, tiling.splits * taps)
     out = jax.ShapeDtypeStruct((parts.chunks * group_inputs, outputs), accumulator_dtype(call.dtype))
     sources, targets, segments = _schedule.pairs(edges)

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal, NamedTuple
+
+import numpy as np
 
 from sparsejax._core import jax_compat
 from sparsejax.backends._backend import Tiles
@@ -16,6 +19,19 @@ _TILE_CHOICES = {
     "splits": tuple(range(1, 65)),
 }
 _tiles = jax_compat.Setting[Tiles](())
+
+Pass = Literal["forward", "feature_grad", "kernel_grad", "pool", "edge_dots"]
+
+
+class Work(NamedTuple):
+    """One launch that is cut into tiles."""
+
+    kind: Pass
+    dtype: np.dtype
+    kernel_shape: tuple[int, ...]  # taps, a group's inputs, and outputs; `feature_grad` has the channels exchanged
+    groups: int
+    rows: int  # the capacity of the edges' targets, which for `feature_grad` are the layer's inputs
+    capability: int
 
 
 @contextmanager
@@ -52,3 +68,8 @@ def gpu_tiles(
 
 def requested_tiles() -> Tiles:
     return _tiles.value
+
+
+def given_sizes(tiles: Tiles, work: Work) -> dict[str, int]:
+    """Those that the caller has chosen for this launch."""
+    return dict(tiles)
