@@ -19,6 +19,7 @@ from benchmarks import launches
 from benchmarks.clouds import load_clouds
 from benchmarks.launches import CAPACITIES, Launch
 from pallas_kernels.chunks import Chunks
+from pallas_kernels.compiler import Compiler
 from pallas_kernels.tiles import conv_tiling, pair_tiling
 from sparsejax._core.edges import Edges
 from sparsejax.backends.gpu import _schedule
@@ -52,7 +53,7 @@ class Work(Observer):
         tiling = conv_tiling(jnp.bfloat16, (edges.taps, inputs, outputs), 1, edges.target.capacity, 90, {})
         key = np.asarray(edges.target.slots).tobytes()
         if key not in self._steps:
-            self._steps[key] = int(_schedule.schedule(edges, tiling.rows, True).tile_tap_counts.sum())
+            self._steps[key] = int(_schedule.schedule(edges, tiling.rows, Compiler(90)).tile_tap_counts.sum())
         padded = tiling.input_blocks * tiling.inputs * tiling.output_blocks * tiling.width
         self.useful += int(edges.tap_starts[-1]) * inputs * outputs
         self.issued += self._steps[key] * tiling.rows * padded

@@ -106,7 +106,11 @@ def _entries(extents: str) -> int:
 def _kind(code: str, attributes: str) -> str:
     if code == "custom-call" and "cub_sort" in attributes:
         return "radix sort"
-    kernel = re.search(r"sparsejax_(\w+)", attributes.partition("backend_config")[2]) if code == "custom-call" else None
+    kernel = (
+        re.search(r"sparsejax_(\w+)/pallas_call", attributes.partition("backend_config")[0])
+        if code == "custom-call"
+        else None
+    )
     return kernel[1] if kernel else f"XLA's {code}"
 
 

@@ -18,6 +18,7 @@ class Gpu(NamedTuple):
 GPUS = {
     80: Gpu("NVIDIA A100", 166_912),
     86: Gpu("NVIDIA A10", 101_376),
+    89: Gpu("NVIDIA L4", 101_376),
     90: Gpu("NVIDIA H100 80GB HBM3", 232_448),
     100: Gpu("NVIDIA B200", 232_448),
     120: Gpu("NVIDIA RTX PRO 6000", 101_376),

@@ -20,7 +20,7 @@ class Chunks:
         spare: how many more chunks there are than segments, not counting those added empty ones.
     """
 
-    def __init__(self, segments: Segments, tile_rows: int, spare: int) -> None:
+    def __init__(self, segments: Segments, tile_rows: int, spare: jax.Array | int) -> None:
         tiles = ceiling(segments.counts, tile_rows)
         # Each segment rounds up by less than one chunk.
         self.steps = jnp.maximum(ceiling(tiles.sum(dtype=jnp.int32), spare + 1), 1)

@@ -68,13 +68,13 @@ def test_no_program_imports_the_commands_modules():
 
 def test_the_gpu_kernels_see_arrays_only_and_have_one_user():
     assert not importers("pallas_kernels", ("sparsejax",))
-    assert {Path(path).parent.as_posix() for path in importers("sparsejax", ("pallas_kernels",))} == {
-        "sparsejax/backends/gpu"
-    }
+    assert importers("sparsejax", ("pallas_kernels",)) == importers("sparsejax/backends/gpu", ("pallas_kernels",))
 
 
-def test_the_unstable_parts_of_jax_have_one_user():
-    assert importers("sparsejax", UNSTABLE_JAX) == {"sparsejax/_core/jax_compat.py"}
+def test_the_unstable_parts_of_jax_have_few_users():
+    """The two ends of the lowering to Triton work on MLIR, and only a program for a GPU imports them."""
+    lowering = {f"sparsejax/backends/gpu/triton/{name}.py" for name in ("_lowering", "_worker")}
+    assert importers("sparsejax", UNSTABLE_JAX) == {"sparsejax/_core/jax_compat.py", *lowering}
     assert not importers("sparsejax", ("jax._src",)) | importers("pallas_kernels", UNSTABLE_JAX)
 
 

@@ -1,1 +1,1 @@
-"""The kernels in Pallas, which needs nothing but JAX."""
+"""The programs, in Pallas."""

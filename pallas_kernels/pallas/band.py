@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from pallas_kernels.compiler import Compiler
 from pallas_kernels.pallas import blocks
+from pallas_kernels.pallas.buffers import row_count
 
 Blocks = Sequence[jax.Array]
 DEEPEST = 128  # the sums of a deeper head do not fit in registers
@@ -30,7 +32,7 @@ def fold_band(
     step: Callable[[jax.Array, Blocks, Blocks, Blocks, jax.Array], Blocks],
     finish: Callable[[jax.Array, Blocks], Blocks],
     out: Sequence[jax.ShapeDtypeStruct],
-    interpret: bool = False,
+    compiler: Compiler,
 ) -> Blocks:
     """Slot `i` holds `rows[i]`, and sees the slots from `first[i]` to before `end[i]`. If there are none it gets zeros.
 
@@ -44,7 +46,7 @@ def fold_band(
     def program(
         rows_ref: Any, first_ref: Any, end_ref: Any, scale_ref: Any, ours: Any, theirs: Any, *outs: Any
     ) -> None:
-        slots, head = blocks.span(pl.program_id(0), own_slots, size), pl.program_id(1)
+        slots, head = blocks.block_of_rows(pl.program_id(0), own_slots, size), pl.program_id(1)
         columns, scale = blocks.span(0, width, depth, head * depth), scale_ref[0]
 
         def rows_in(slots: blocks.Span) -> blocks.Span:
@@ -61,8 +63,8 @@ def fold_band(
 
         firsts, ends = (blocks.load_vector(ref, slots, 0) for ref in (first_ref, end_ref))
         active, own_rows = firsts < ends, rows_in(slots)
-        begin = jnp.clip(first_ref[pl.program_id(0) * own_slots], 0, size)
-        count = jnp.clip(ends.max(), begin, size) - begin
+        begin = jnp.clip(first_ref[pl.program_id(0) * own_slots], 0, row_count(size))
+        count = jnp.clip(ends.max(), begin, row_count(size)) - begin
         own_blocks = load(ours, own_rows.only(active))
 
         def add(number: jax.Array, sums: Blocks) -> Blocks:
@@ -79,7 +81,7 @@ def fold_band(
                 blocks.store_vector(ref, entries(own_rows), jnp.where(active, block, jnp.zeros_like(block)))
 
     shapes = [jax.eval_shape(_flat, each) for each in out]
-    run = blocks.call(program, "fold_band", shapes, (pl.cdiv(size, own_slots), heads), interpret, 4, stages)
+    run = blocks.call(program, "fold_band", shapes, (pl.cdiv(size, own_slots), heads), compiler, 4, stages)
     results = run(rows, first, end, scale[None], list(map(_flat, own)), list(map(_flat, other)))
     return [each.reshape(like.shape) for each, like in zip(results, out, strict=True)]
 

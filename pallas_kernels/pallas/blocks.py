@@ -1,24 +1,17 @@
 """Masked block access and launching, for the Pallas kernels."""
 
-import importlib.util
-import sys
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as pltriton
+
+from pallas_kernels.compiler import Compiler
+from pallas_kernels.pallas.buffers import Buffer, row_count
 
 State = TypeVar("State")
-
-# MLIR tries to import a module for Triton's dialect whenever it meets one of its types, and never remembers that there
-# is none. Those searches would take a quarter of the time to lower a network.
-_DIALECT = "jaxlib.mlir.dialects.tt"
-if _DIALECT not in sys.modules and importlib.util.find_spec(_DIALECT) is None:
-    sys.modules[_DIALECT] = ModuleType(_DIALECT)
 
 
 class Span(NamedTuple):
@@ -40,35 +33,35 @@ def span(block: Any, size: int, limit: Any, offset: Any = 0) -> Span:
     return Span(indices + offset, indices < limit)
 
 
+def block_of_rows(block: jax.Array | int, size: int, rows: int) -> Span:
+    """The same for an axis whose length is a `row_count`."""
+    return span(block, size, row_count(rows))
+
+
 def row_span(rows: jax.Array, limit: int) -> Span:
-    return Span(rows, (rows >= 0) & (rows < limit))
+    return Span(rows, (rows >= 0) & (rows < row_count(limit)))
 
 
-def load(ref: Any, rows: Span, columns: Span) -> jax.Array:
+def load(ref: Buffer, rows: Span, columns: Span) -> jax.Array:
     """A block of a matrix, with zeros where it does not exist."""
-    view = ref.at[rows.indices[:, None], columns.indices[None, :]]
-    return pltriton.load(view, mask=rows.valid[:, None] & columns.valid[None, :], other=0)
+    return ref.load(*_crossed(rows, columns), 0, matrix=True)
 
 
-def load_vector(ref: Any, entries: Span, other: Any, *leading: Any) -> jax.Array:
-    """Entries of a vector, or of the one at the `leading` indices. `entries` may have any shape."""
-    return pltriton.load(ref.at[(*leading, entries.indices)], mask=entries.valid, other=other)
+def load_vector(ref: Buffer, entries: Span, other: Any, *leading: Any) -> jax.Array:
+    """Entries of a vector, or of the one at the `leading` index of a table. `entries` may have any shape."""
+    return ref.load((*leading, entries.indices), entries.valid, other, matrix=False)
 
 
-def store(ref: Any, rows: Span, columns: Span, block: jax.Array) -> None:
-    # The interpreter writes old values back through masked indices, so those must not alias a live one.
-    row_indices = jnp.where(rows.valid, rows.indices, ref.shape[0])
-    view = ref.at[row_indices[:, None], columns.indices[None, :]]
-    pltriton.store(view, block.astype(ref.dtype), mask=rows.valid[:, None] & columns.valid[None, :])
+def store(ref: Buffer, rows: Span, columns: Span, block: jax.Array, *, matrix: bool = True) -> None:
+    ref.store(*_crossed(rows, columns), block.astype(ref.dtype), matrix=matrix)
 
 
-def store_vector(ref: Any, entries: Span, values: Any, *leading: Any) -> None:
-    indices = jnp.where(entries.valid, entries.indices, ref.shape[-1])
-    values = jnp.broadcast_to(values, indices.shape).astype(ref.dtype)
-    pltriton.store(ref.at[(*leading, indices)], values, mask=entries.valid)
+def store_vector(ref: Buffer, entries: Span, values: Any, *leading: Any) -> None:
+    values = jnp.broadcast_to(values, entries.indices.shape).astype(ref.dtype)
+    ref.store((*leading, entries.indices), entries.valid, values, matrix=False)
 
 
-def store_number(ref: Any, index: Any, value: Any, *leading: Any, when: Any = True) -> None:
+def store_number(ref: Buffer, index: Any, value: Any, *leading: Any, when: Any = True) -> None:
     store_vector(ref, span(0, 1, 1, index).only(when), value, *leading)
 
 
@@ -84,9 +77,11 @@ def repeat(times: Any, step: Callable[[jax.Array, State], State], start: State) 
     return lax.fori_loop(jnp.int32(0), jnp.int32(times), step, start)
 
 
-def divide(count: jax.Array, size: int) -> tuple[Any, Any]:
+def divide(count: jax.Array, size: jax.Array | int) -> tuple[Any, Any]:
     """`divmod` for a count that is not negative, which spares the instructions that would round one down."""
-    return (count, 0) if size == 1 else (lax.div(count, jnp.int32(size)), lax.rem(count, jnp.int32(size)))
+    if isinstance(size, int) and size == 1:
+        return count, 0
+    return lax.div(count, jnp.int32(size)), lax.rem(count, jnp.int32(size))
 
 
 def bit_length(values: jax.Array) -> jax.Array:
@@ -109,21 +104,22 @@ def integers(*shape: int) -> jax.ShapeDtypeStruct:
 
 
 def call(
-    program: Any, name: str, out: Any, grid: tuple[int, ...], interpret: bool, warps: int = 4, stages: int = 1
+    program: Any, name: str, out: Any, grid: tuple[int, ...], compiler: Compiler, warps: int = 4, stages: int = 1
 ) -> Any:
+    """A function of the operands, which launches `program(*operands, *results)` on their buffers."""
     # The kernels run on one device's arrays, but under shard_map Pallas wants that said.
     local = jax.sharding.ManualAxisType()
     out = jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype, manual_axis_type=local), out)
-    params = pltriton.CompilerParams(num_warps=warps, num_stages=stages)
     return pl.pallas_call(
-        program, out, grid=grid, compiler_params=params, interpret=interpret, name=f"sparsejax_{name}"
+        lambda *refs: program(*jax.tree.map(compiler.buffer, refs)),
+        out,
+        grid=grid,
+        compiler_params=compiler.params and compiler.params(compiler.capability, warps, stages),  # type: ignore[arg-type]
+        interpret=compiler.params is None,
+        name=f"sparsejax_{name}",
     )
 
 
-def copy(vector: jax.Array) -> jax.Array:
-    """The smallest of kernels, to find out whether any can be lowered."""
-
-    def program(vector_ref: Any, out_ref: Any) -> None:
-        out_ref[...] = vector_ref[...]
-
-    return call(program, "copy", vector, (1,), interpret=False)(vector)
+def _crossed(rows: Span, columns: Span) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
+    """A block's indices and mask."""
+    return (rows.indices[:, None], columns.indices[None, :]), rows.valid[:, None] & columns.valid[None, :]

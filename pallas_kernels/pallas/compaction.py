@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_kernels.pallas import blocks
+from pallas_kernels.pallas.buffers import row_count
 
-LARGEST_TILE, WARPS = 1024, 16
+TILE, WARPS = 1024, 16
 
 
 class Progress(NamedTuple):
@@ -32,26 +33,22 @@ class Progress(NamedTuple):
         return self.before + jnp.cumsum(kept.astype(jnp.int32), dtype=jnp.int32)
 
 
-def tile_size(entries: int) -> int:
-    return min(pl.next_power_of_2(entries), LARGEST_TILE)
-
-
 def count(kept: jax.Array) -> jax.Array:
     return kept.astype(jnp.int32).sum(dtype=jnp.int32)
 
 
 def programs(tiles: int) -> int:
-    return pl.cdiv(tiles, pl.cdiv(tiles, LARGEST_TILE))
+    return pl.cdiv(tiles, pl.cdiv(tiles, TILE))
 
 
 def for_each_tile(counts_ref: Any, move: Callable[[jax.Array, Progress], None]) -> None:
     """Calls `move(tile, progress)` for this program's tiles. The grid is `(programs(tiles),)`."""
     (tiles,) = counts_ref.shape
-    share, size = pl.cdiv(tiles, LARGEST_TILE), tile_size(tiles)
+    share = row_count(pl.cdiv(tiles, TILE))
     first = pl.program_id(0) * share
 
     def add_counts(block: jax.Array, sums: Progress) -> Progress:
-        numbers = blocks.span(block, size, tiles)
+        numbers = blocks.block_of_rows(block, TILE, tiles)
         counts = blocks.load_vector(counts_ref, numbers, 0)
         return Progress(sums.before + jnp.where(numbers.indices < first, counts, 0), sums.total + counts)
 
@@ -59,9 +56,9 @@ def for_each_tile(counts_ref: Any, move: Callable[[jax.Array, Progress], None]) 
         move(first + step, progress)
         return progress._replace(before=progress.before + counts_ref[first + step])
 
-    sums = blocks.repeat(pl.cdiv(tiles, size), add_counts, Progress(*[jnp.zeros(size, jnp.int32)] * 2))
+    sums = blocks.repeat(share, add_counts, Progress(*[jnp.zeros(TILE, jnp.int32)] * 2))
     blocks.repeat(
-        share if tiles % share == 0 else jnp.minimum(tiles - first, share),
+        jnp.minimum(row_count(tiles) - first, share),
         next_tile,
         Progress(*(each.sum(dtype=jnp.int32) for each in sums)),
     )

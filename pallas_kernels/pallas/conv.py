@@ -1,4 +1,4 @@
-"""The kernels that multiply, in Pallas. `triton.conv` has the first two, for floats on a lattice plan."""
+"""The kernels that multiply."""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +10,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.chunks import ceiling
+from pallas_kernels.compiler import Compiler
 from pallas_kernels.pallas import blocks
+from pallas_kernels.pallas.buffers import row_count
 from pallas_kernels.pallas.rows import Measure, Parts, measure_block
 from pallas_kernels.schedule import Runs, Schedule, Segments
 from pallas_kernels.tiles import Tiling
@@ -35,7 +37,7 @@ def gather_matmul(
     flipped: bool = False,
     measure: Measure | None = None,
     measures: int = 0,
-    interpret: bool = False,
+    compiler: Compiler,
 ) -> list[jax.Array]:
     """A masked implicit GEMM that writes each row of `out [splits * M, O]` once.
 
@@ -62,7 +64,7 @@ def gather_matmul(
     ) -> None:
         tile, split = pl.program_id(0), pl.program_id(2)
         group, output_block = blocks.divide(pl.program_id(1), t.output_blocks)
-        lanes, pieces = pl.ds(tile * t.rows, t.rows), _column_pieces(output_block, t)
+        lanes, pieces = tile * t.rows + jnp.arange(t.rows, dtype=jnp.int32), _column_pieces(output_block, t)
         first_input, first_output = group * t.group_inputs, group * t.group_outputs
 
         def products(tap: jax.Array, block: jax.Array, source_rows: jax.Array) -> list[jax.Array]:
@@ -106,14 +108,14 @@ def gather_matmul(
             shortcut = None if residual is None else blocks.load(residual_ref, targets, columns)
             total = finish(total, shortcut, jax.tree.map(load, vector_refs), fault_ref)
             total = jnp.where(is_active[:, None], total, jnp.zeros_like(total)).astype(out.dtype)
-            blocks.store(out_ref, targets.moved(split * rows), columns, total)
+            blocks.store(out_ref, targets.moved(split * row_count(rows)), columns, total)
             if measure is not None:
                 for ref, sums in zip(measure_refs, measure_block(measure, total, is_active), strict=True):
                     blocks.store(ref, blocks.span(0, 1, 1, tile), columns, sums)
 
     grid = (pl.cdiv(rows, t.rows), t.groups * t.output_blocks, t.splits)
     results = [out, *[jax.ShapeDtypeStruct((grid[0], out.shape[1]), sums_dtype)] * measures]
-    run = blocks.call(program, "gather_matmul", results, grid, interpret, t.warps, t.stages)
+    run = blocks.call(program, "gather_matmul", results, grid, compiler, t.warps, t.stages)
     return run(features, weights, vectors, residual, fault, schedule, runs, active)
 
 
@@ -129,7 +131,7 @@ def pair_products(
     tiling: Tiling,
     precision: Any,
     mirrored: bool,
-    interpret: bool = False,
+    compiler: Compiler,
 ) -> jax.Array:
     """Each chunk's sum of outer products over its pairs, as `out [chunks * I // groups, O]`.
 
@@ -171,7 +173,7 @@ def pair_products(
             blocks.store(out_ref, own_channels.moved(chunk * t.group_inputs), columns, total)
 
     grid = (t.groups * t.input_blocks * t.output_blocks, parts.chunks)
-    run = blocks.call(program, "pair_products", out, grid, interpret, t.warps, t.stages)
+    run = blocks.call(program, "pair_products", out, grid, compiler, t.warps, t.stages)
     return run(features, cotangent, (sources, targets), taps, weights)
 
 
@@ -186,7 +188,7 @@ def pair_dots(
     out: jax.ShapeDtypeStruct,
     tiling: Tiling,
     precision: Any,
-    interpret: bool = False,
+    compiler: Compiler,
 ) -> jax.Array:
     """`(features[source] @ weights[tap]) . cotangent[target]` for each pair of a neighbour list, as `out [P, 1]`.
 
@@ -223,7 +225,7 @@ def pair_dots(
         total = blocks.repeat(steps, add_block, jnp.zeros((t.rows, 1), out.dtype))
         blocks.store(out_ref, pairs, blocks.span(0, 1, 1), total)
 
-    run = blocks.call(program, "pair_dots", out, (len(numbers),), interpret, t.warps, t.stages)
+    run = blocks.call(program, "pair_dots", out, (len(numbers),), compiler, t.warps, t.stages)
     return run(features, weights, cotangent, (sources, targets), table)
 
 

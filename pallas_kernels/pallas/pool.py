@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from pallas_kernels.compiler import Compiler
 from pallas_kernels.pallas import blocks
 from pallas_kernels.schedule import Schedule
 from pallas_kernels.tiles import Tiling
@@ -21,7 +22,7 @@ def gather_max(
     out: jax.ShapeDtypeStruct,
     tiling: Tiling,
     with_winners: bool,
-    interpret: bool = False,
+    compiler: Compiler,
 ) -> tuple[jax.Array, jax.Array | None]:
     """Each output's maxima times `gain [1]`, and if asked the input rows that they came from, or -1."""
 
@@ -40,7 +41,7 @@ def gather_max(
             blocks.store(ref, tile.targets, tile.columns, block)
 
     outs = [out, jax.ShapeDtypeStruct(out.shape, jnp.int32)][: 1 + with_winners]
-    run = blocks.call(program, "gather_max", outs, _grid(out, tiling), interpret, tiling.warps, tiling.stages)
+    run = blocks.call(program, "gather_max", outs, _grid(out, tiling), compiler, tiling.warps, tiling.stages)
     best, *winners = run(features, gain, schedule, active)
     return best, winners[0] if with_winners else None
 
@@ -54,7 +55,7 @@ def gather_won(
     *,
     out: jax.ShapeDtypeStruct,
     tiling: Tiling,
-    interpret: bool = False,
+    compiler: Compiler,
 ) -> jax.Array:
     """On the reversed edges: each output's sum of the `values` whose entry of `winners` names it."""
 
@@ -70,7 +71,7 @@ def gather_won(
         total = tile.fold(take, len(values), tile.zeros)
         blocks.store(out_ref, tile.targets, tile.columns, tile.gained(total, gain_ref, active_ref))
 
-    run = blocks.call(program, "gather_won", out, _grid(out, tiling), interpret, tiling.warps, tiling.stages)
+    run = blocks.call(program, "gather_won", out, _grid(out, tiling), compiler, tiling.warps, tiling.stages)
     return run(values, winners, gain, schedule, active)
 
 
@@ -83,7 +84,7 @@ class _Tile:
 
     def __init__(self, plan: Any, tiling: Tiling, out: jax.ShapeDtypeStruct) -> None:
         self.plan, self.number = plan, pl.program_id(0)
-        self.lanes = pl.ds(self.number * tiling.rows, tiling.rows)
+        self.lanes = self.number * tiling.rows + jnp.arange(tiling.rows, dtype=jnp.int32)
         self.columns = blocks.span(pl.program_id(1), tiling.outputs, out.shape[1])
         self.targets = blocks.row_span(plan.targets[self.lanes], out.shape[0])
         self.zeros = jnp.zeros((tiling.rows, tiling.outputs), out.dtype if out.dtype.itemsize > 2 else jnp.float32)

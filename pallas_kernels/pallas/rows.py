@@ -12,7 +12,9 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_kernels.chunks import Chunks, ceiling
+from pallas_kernels.compiler import Compiler
 from pallas_kernels.pallas import blocks
+from pallas_kernels.pallas.buffers import row_count
 from pallas_kernels.schedule import Segments
 from pallas_kernels.tiles import block_width
 
@@ -50,7 +52,7 @@ class Parts(NamedTuple):
         count = segment_refs.counts.shape[0]
         numbers = blocks.span(0, pl.next_power_of_2(count), count)
         segments = Segments(*(blocks.load_vector(ref, numbers, 0) for ref in segment_refs))
-        return Chunks(segments, self.tile_rows, self.chunks - count)
+        return Chunks(segments, self.tile_rows, row_count(self.chunks - count))
 
 
 def map_rows(
@@ -61,14 +63,15 @@ def map_rows(
     function: OfRows,
     out: Sequence[jax.ShapeDtypeStruct],
     name: str,
-    interpret: bool,
+    compiler: Compiler,
 ) -> list[jax.Array]:
     """Results `[N, C]`. Rows outside `mask [N]` are not read. With no `segment_numbers [N]`, all are in segment 0."""
     size, channels = out[0].shape
-    height, width = _block_shape(size, channels)
+    height, width = _block_shape(channels)
 
     def program(refs: Operands, mask_ref: Any, numbers_ref: Any, *out_refs: Any) -> None:
-        rows, columns = blocks.span(pl.program_id(0), height, size), blocks.span(pl.program_id(1), width, channels)
+        rows = blocks.block_of_rows(pl.program_id(0), height, size)
+        columns = blocks.span(pl.program_id(1), width, channels)
         active = rows.only(blocks.load_vector(mask_ref, rows, False))
         if segment_numbers is None:
             segments = blocks.span(0, 1, 1)
@@ -79,10 +82,10 @@ def map_rows(
             blocks.store(ref, rows, columns, block)
 
     grid = pl.cdiv(size, height), pl.cdiv(channels, width)
-    return blocks.call(program, name, list(out), grid, interpret, _WARPS)(operands, mask, segment_numbers)
+    return blocks.call(program, name, list(out), grid, compiler, _WARPS)(operands, mask, segment_numbers)
 
 
-def map_vectors(vectors: Any, *, function: Callable[[Any], Any], out: Any, name: str, interpret: bool) -> Any:
+def map_vectors(vectors: Any, *, function: Callable[[Any], Any], out: Any, name: str, compiler: Compiler) -> Any:
     """One program applies a function to a pytree of whole vectors `[C]`, which zeros pad to a power of two."""
     (size,) = jax.tree.leaves(vectors)[0].shape
 
@@ -91,12 +94,12 @@ def map_vectors(vectors: Any, *, function: Callable[[Any], Any], out: Any, name:
         results = function(jax.tree.map(lambda ref: blocks.load_vector(ref, entries, 0), refs))
         jax.tree.map(lambda ref, values: blocks.store_vector(ref, entries, values), out_refs, results)
 
-    return blocks.call(program, name, out, (1,), interpret, _WARPS)(vectors)
+    return blocks.call(program, name, out, (1,), compiler, _WARPS)(vectors)
 
 
 def row_parts(size: int, channels: int, segments: int) -> Parts:
     """Enough chunks to fill the chip."""
-    height, width = _block_shape(size, channels)
+    height, width = _block_shape(channels)
     programs = min(pl.cdiv(size, height), pl.cdiv(_ENOUGH_PROGRAMS, pl.cdiv(channels, width)))
     return Parts(height, programs + segments - 1)
 
@@ -111,11 +114,11 @@ def measure_chunks(
     out: Sequence[jax.ShapeDtypeStruct],
     parts: Parts,
     name: str,
-    interpret: bool,
+    compiler: Compiler,
 ) -> list[jax.Array]:
     """Results `[chunks, C]`, from the rows in `mask [N]`. The segments lie in `order [N]`, or else in the rows."""
     channels = out[0].shape[1]
-    width = _block_shape(len(mask), channels)[1]
+    width = _block_shape(channels)[1]
 
     def program(refs: Operands, mask_ref: Any, order_ref: Any, segment_refs: Any, *out_refs: Any) -> None:
         def rows_at(entries: blocks.Span) -> blocks.Span:
@@ -125,7 +128,7 @@ def measure_chunks(
         stretch = parts.of(segment_refs).entries_of(pl.program_id(0))
         _measure(measure, refs, out_refs, stretch, rows_at, (parts.tile_rows, width), out[0].dtype)
 
-    run = blocks.call(program, name, list(out), (parts.chunks, pl.cdiv(channels, width)), interpret, _WARPS)
+    run = blocks.call(program, name, list(out), (parts.chunks, pl.cdiv(channels, width)), compiler, _WARPS)
     return run(operands, mask, order, segments)
 
 
@@ -147,7 +150,7 @@ def join_chunks(
     out: Sequence[jax.ShapeDtypeStruct],
     parts: Parts,
     name: str,
-    interpret: bool,
+    compiler: Compiler,
 ) -> list[jax.Array]:
     """Results `[S, C]`, each from the rows that its segment's chunks have in operands `[chunks, C]`."""
     (count, channels), dtype = out[0].shape, jax.tree.leaves(operands.by_row)[0].dtype
@@ -159,7 +162,7 @@ def join_chunks(
         stretch = segment, *parts.of(segment_refs).chunks_of(segment)
         _measure(measure, refs, out_refs, stretch, lambda rows: rows, (height, width), dtype)
 
-    return blocks.call(program, name, list(out), (count, pl.cdiv(channels, width)), interpret, _WARPS)(
+    return blocks.call(program, name, list(out), (count, pl.cdiv(channels, width)), compiler, _WARPS)(
         operands, segments
     )
 
@@ -182,7 +185,7 @@ def _measure(
     def total(terms: OfRows, results: int) -> list[jax.Array]:
         def add_block(step: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
             entries = blocks.span(step, height, count, first)
-            rows = rows_at(entries.only(entries.indices < size))
+            rows = rows_at(entries.only(entries.indices < row_count(size)))
             block = terms(_with_rows(fixed, refs, rows, columns), rows.valid)
             return [old + new for old, new in zip(sums, block, strict=True)]
 
@@ -194,9 +197,9 @@ def _measure(
         blocks.store(ref, blocks.span(0, 1, 1, pl.program_id(0)), columns, block)
 
 
-def _block_shape(size: int, channels: int) -> tuple[int, int]:
+def _block_shape(channels: int) -> tuple[int, int]:
     width = block_width(channels, _WIDEST)
-    return min(_BLOCK // width, pl.next_power_of_2(size)), width
+    return _BLOCK // width, width
 
 
 def _fixed(refs: Operands, segments: blocks.Span, columns: blocks.Span) -> Operands:

@@ -12,7 +12,9 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels.compiler import Compiler
 from pallas_kernels.pallas import blocks
+from pallas_kernels.pallas.buffers import row_count
 from pallas_kernels.schedule import Schedule, Segments
 
 _MASK_BITS = 32
@@ -28,30 +30,31 @@ def make_schedule(
     *,
     kernel_size: tuple[int, ...],
     tile_rows: int,
-    interpret: bool,
+    compiler: Compiler,
 ) -> Schedule:
     """The slots are those of the `[P]` pairs, which lie in order of tap and target. The rows are those in each slot.
 
     With no sources, the schedule names the first pair of each tap and target in their place. `kernel_size` is
     empty if the taps form no window.
     """
-    table, ranks = _table(source_slots, target_slots, taps, source_rows, len(target_rows), kernel_size, interpret)
+    table, ranks = _table(source_slots, target_slots, taps, source_rows, len(target_rows), kernel_size, compiler)
     _, slots = lax.sort((ranks, jnp.arange(len(ranks), dtype=jnp.int32)), num_keys=1, is_stable=True)
-    return in_tiles(table, slots, target_rows, tile_rows=tile_rows, interpret=interpret)
+    return in_tiles(table, slots, target_rows, tile_rows=tile_rows, compiler=compiler)
 
 
 def in_tiles(
-    table: jax.Array, slots: jax.Array | None, rows: jax.Array, *, tile_rows: int, interpret: bool
+    table: jax.Array, slots: jax.Array | None, rows: jax.Array, *, tile_rows: int, compiler: Compiler
 ) -> Schedule:
     """`table [M, taps]` has each slot's sources, or -1. The slots run in the order given, or else as they are."""
     (size, taps), tiles = table.shape, pl.cdiv(len(table), tile_rows)
     width = _taps_at_once(taps)
 
     def program(table_ref: Any, slots_ref: Any, rows_ref: Any, *out_refs: Any) -> None:
-        out, tile = Schedule(*out_refs), pl.program_id(0)
-        lanes, present = blocks.span(tile, tile_rows, tiles * tile_rows), blocks.span(tile, tile_rows, size)
+        (sources_ref, targets_ref, taps_ref, counts_ref), tile = out_refs, pl.program_id(0)
+        lanes = blocks.span(0, tile_rows, tile_rows, tile * tile_rows)
+        present = blocks.block_of_rows(tile, tile_rows, size)
         own = present if slots is None else blocks.row_span(blocks.load_vector(slots_ref, present, -1), size)
-        blocks.store_vector(out.targets, lanes, blocks.load_vector(rows_ref, own, -1))
+        blocks.store_vector(targets_ref, lanes, blocks.load_vector(rows_ref, own, -1))
 
         def place_taps(block: jax.Array, used_before: jax.Array) -> jax.Array:
             numbers = blocks.span(block, width, taps)
@@ -60,16 +63,16 @@ def in_tiles(
             seen = used_before + jnp.cumsum(used, dtype=jnp.int32)
             # The unused taps fill the steps from the end.
             steps = numbers._replace(indices=jnp.where(used > 0, seen - 1, taps - 1 - numbers.indices + seen))
-            blocks.store(out.sources, steps, lanes, sources.T)
-            blocks.store_vector(out.tile_taps, steps, numbers.indices, tile)
+            blocks.store(sources_ref, steps, lanes, sources.T, matrix=False)
+            blocks.store_vector(taps_ref, steps, numbers.indices, tile)
             return used_before + used.sum(dtype=jnp.int32)
 
-        blocks.store_number(out.tile_tap_counts, tile, blocks.repeat(pl.cdiv(taps, width), place_taps, jnp.int32(0)))
+        blocks.store_number(counts_ref, tile, blocks.repeat(pl.cdiv(taps, width), place_taps, jnp.int32(0)))
 
     lanes = tiles * tile_rows
     shapes = [(taps, lanes), (lanes,), (tiles, taps), (tiles,)]
     out = [blocks.integers(*each) for each in shapes]
-    run = blocks.call(program, "schedule_tiles", out, (tiles,), interpret, _WARPS)
+    run = blocks.call(program, "schedule_tiles", out, (tiles,), compiler, _WARPS)
     return Schedule(*run(table, slots, rows))
 
 
@@ -80,12 +83,12 @@ def _table(
     source_rows: jax.Array | None,
     size: int,
     kernel_size: tuple[int, ...],
-    interpret: bool,
+    compiler: Compiler,
 ) -> tuple[jax.Array, jax.Array]:
     """Each target slot's sources `[size, taps]`, and its mask's place in the order."""
     tap_count, pair_bits = len(taps.counts), len(target_slots).bit_length()
     width = _taps_at_once(tap_count)
-    height = min(_TABLE_BLOCK // width, pl.next_power_of_2(size))
+    height = _TABLE_BLOCK // width
     halves = _halves(kernel_size, tap_count)
     counters = _in_bytes(halves)
     dropped = max(min(tap_count, _MASK_BITS) + len(halves) - _MASK_BITS, 0)  # the commonest taps, which say least
@@ -100,7 +103,7 @@ def _table(
         ranks_ref: Any,
     ) -> None:
         first_slot = pl.program_id(0) * height
-        slots = blocks.span(pl.program_id(0), height, size)
+        slots = blocks.block_of_rows(pl.program_id(0), height, size)
 
         def pairs_before(slot: jax.Array, starts: jax.Array, counts: jax.Array, bits: Any) -> jax.Array:
             return blocks.lower_bound(
@@ -111,7 +114,9 @@ def _table(
             numbers = blocks.span(block, width, tap_count)
             starts, counts = (blocks.load_vector(ref, numbers, 0) for ref in tap_refs)
             # First the pairs of this program's slots, so that each slot's own search is short and stays in the cache.
-            first, end = (pairs_before(slot, starts, counts, pair_bits) for slot in (first_slot, first_slot + height))
+            first, end = (
+                pairs_before(slot, starts, counts, row_count(pair_bits)) for slot in (first_slot, first_slot + height)
+            )
             near = jnp.maximum(end - first, 0)
             starts, sizes = (starts + first)[:, None], jnp.broadcast_to(near[:, None], (width, height))
             skipped = pairs_before(slots.indices[None], starts, sizes, blocks.bit_length(near.max()))
@@ -139,7 +144,7 @@ def _table(
         blocks.store_vector(ranks_ref, slots, rank - 1)
 
     out = blocks.integers(size, tap_count), jax.ShapeDtypeStruct((size,), jnp.uint32)
-    run = blocks.call(program, "schedule_table", out, (pl.cdiv(size, height),), interpret, _WARPS)
+    run = blocks.call(program, "schedule_table", out, (pl.cdiv(size, height),), compiler, _WARPS)
     return run(source_slots, target_slots, taps, source_rows, jnp.asarray(counters) if len(halves) else None)
 
 

@@ -28,7 +28,7 @@ class Call(NamedTuple):
 
 
 class Surprise(str):
-    """A reason why a backend cannot run where people expect it to. A call that passes over it warns."""
+    """A reason why a backend cannot run where people expect it to. A call that gets `xla` instead warns."""
 
 
 class Declined(Exception):

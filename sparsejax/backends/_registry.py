@@ -50,14 +50,15 @@ def candidates(
 
 
 def _default_for(call: Call) -> Backend:
-    reasons = {each: each.why_unavailable(call) for each in _REGISTRY if each.automatic}
-    chosen = next(backend for backend, reason in reasons.items() if not reason)
-    for backend, reason in reasons.items():
+    surprises = []
+    for backend in (each for each in _REGISTRY if each.automatic):
+        if not (reason := backend.why_unavailable(call)):
+            break
         if isinstance(reason, Surprise):
-            _warn_once(
-                f"sparsejax uses the slower backend {chosen.name!r}, since {backend.name!r} cannot run: {reason}"
-            )
-    return chosen
+            surprises.append(f"{backend.name!r} cannot run: {reason}")
+    if surprises and backend is xla.BACKEND:
+        _warn_once(f"sparsejax uses the slower backend 'xla', since {'; and '.join(surprises)}")
+    return backend
 
 
 @functools.cache  # Python's own record of past warnings is cleared whenever a filter changes

@@ -1,7 +1,7 @@
 """Which backend runs, and what the others say for themselves."""
 
 import functools
-import importlib.metadata
+import importlib.util
 import re
 import subprocess
 import sys
@@ -12,14 +12,29 @@ import numpy as np
 import pytest
 
 import sparsejax as sj
-from pallas_kernels.pallas import blocks
+from pallas_kernels.pallas import probe
 from sparsejax._core import jax_compat
-from sparsejax.backends import _registry, gpu
+from sparsejax.backends import _registry
+from sparsejax.backends._backend import Call
+from sparsejax.backends.gpu import _compilers, _devices
 from support.lowering import lower_for_cuda
 
 
 def lowered(function, *args, platform="cpu"):
     return function.trace(*args).lower(lowering_platforms=(platform,)).as_text()
+
+
+def machine(monkeypatch, **lowerings):
+    """Makes each GPU lowering one that "works", is "missing", or "fails" its probe."""
+    modules = {"jax.experimental.pallas.triton": "pallas", "jax_triton": "triton", "triton": "triton"}
+    find_spec = importlib.util.find_spec
+
+    def found(name, *package):
+        return (lowerings[modules[name]] != "missing" or None) if name in modules else find_spec(name, *package)
+
+    monkeypatch.setattr(importlib.util, "find_spec", found)
+    monkeypatch.setattr(_compilers, "probe", lambda compiler: "no" if lowerings[compiler.__name__] == "fails" else None)
+    _registry._warn_once.cache_clear()
 
 
 def test_default_backend_is_part_of_the_jit_key_and_reaches_the_backward_pass(plans):
@@ -42,13 +57,6 @@ def test_a_named_backend_runs_or_raises(plans, name, platform, dtype, reason):
     function = jax.jit(lambda x: sj.conv(x, np.ones((1, 2, 2, 1, 1), dtype), plans["small"], backend=name))
     with jax.enable_x64(), pytest.raises(ValueError, match=f"backend='{name}' cannot run.*{reason}"):
         lowered(function, np.ones((181, 1), dtype), platform=platform)
-
-
-def test_triton_names_the_versions_that_it_needs(plans, monkeypatch):
-    monkeypatch.setattr(importlib.metadata, "version", lambda package: "9.9")
-    assert "but found jax 9.9, triton 9.9" in sj.backend_status()["triton"].detail
-    with pytest.raises(ValueError, match=r"backend='triton' cannot run: it needs jax 0\.11\.2, triton 3\.6"):
-        sj.conv(np.ones((181, 1), "f"), np.ones((1, 2, 2, 1, 1), "f"), plans["small"], backend="triton")
 
 
 def test_unknown_backends_and_precisions_are_refused(plans):
@@ -89,41 +97,73 @@ def test_status_explains_each_backend():
     ],
 )
 def test_status_follows_the_gpu(monkeypatch, capability, expected):
-    monkeypatch.setattr(gpu, "compute_capability", lambda: capability)
-    monkeypatch.setattr(gpu, "lowering_problem", lambda: None)
-    assert sj.backend_status()["pallas"] == expected
+    monkeypatch.setattr(_devices, "compute_capability", lambda: capability)
+    machine(monkeypatch, pallas="works", triton="works")
+    assert sj.backend_status()["pallas"] == sj.backend_status()["triton"] == expected
 
 
 @pytest.mark.parametrize(
-    ("capability", "reason"),
-    [(75, "needs a GPU of sm_80 or later, not sm_75"), (87, r"cannot lower for Orin \(Unsupported GPU")],
+    ("pallas", "triton", "expected"),
+    [
+        ("works", "works", "pallas"),
+        ("works", "missing", "pallas"),
+        ("missing", "works", "triton"),
+        ("fails", "works", "triton"),
+    ],
 )
-def test_a_gpu_that_pallas_cannot_serve_gets_xla_and_one_warning(monkeypatch, capability, reason):
-    def refuse(*arguments, **options):
-        raise ValueError("Unsupported GPU device kind")
+def test_a_gpu_gets_the_first_lowering_that_works_and_no_warning(monkeypatch, pallas, triton, expected):
+    machine(monkeypatch, pallas=pallas, triton=triton)
+    with warnings.catch_warnings(action="error"):
+        assert _registry._default_for(Call("cuda", False, np.dtype("f"), None, (), None)).name == expected
 
+
+@pytest.mark.parametrize(
+    ("capability", "pallas", "reason"),
+    [
+        (75, "works", "needs a GPU of sm_80 or later, not sm_75$"),
+        (87, "fails", "'pallas' cannot run: no; .*`pip install jax-triton triton`"),
+        (90, "missing", "no longer has the lowering.*`pip install jax-triton triton`"),
+    ],
+)
+def test_a_gpu_with_no_lowering_gets_xla_and_one_warning(monkeypatch, capability, pallas, reason):
     def gradient(coords, x):
         plan = sj.submanifold_plan(sj.make_grid(coords), 3)
         return jax.grad(lambda x: sj.conv(x, np.ones((3, 2, 2), "f"), plan).sum())(x)
 
-    monkeypatch.setattr(gpu, "compute_capability", lambda: capability)
-    monkeypatch.setattr(blocks, "call", refuse)
-    _registry._warn_once.cache_clear()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        text = lower_for_cuda(gradient, np.ones((2, 1), np.int32), np.ones((2, 2), "f"), gpu="Orin")
+    monkeypatch.setattr(_devices, "compute_capability", lambda: capability)
+    machine(monkeypatch, pallas=pallas, triton="missing")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        text = lower_for_cuda(
+            gradient, np.ones((2, 1), np.int32), np.ones((2, 2), "f"), gpu=f"a GPU of sm_{capability}"
+        )
     (warning,) = caught
-    assert re.search(f"uses the slower backend 'xla', since 'pallas' cannot run: .*{reason}", str(warning.message))
+    assert re.search(f"uses the slower backend 'xla', since .*{reason}", str(warning.message))
     assert "dot_general" in text and "custom_call" not in text
+
+
+def test_naming_triton_where_it_is_missing_gives_the_command(monkeypatch, plans):
+    machine(monkeypatch, pallas="works", triton="missing")
+    arguments = np.ones((181, 1), "f"), np.ones((1, 2, 2, 1, 1), "f"), plans["small"]
+    with pytest.raises(ValueError, match=r"backend='triton' cannot run: .*pip install jax-triton triton"):
+        lower_for_cuda(functools.partial(sj.conv, backend="triton"), *arguments)
+
+
+def test_the_probe_runs_on_a_gpu_that_is_here(monkeypatch):
+    """The CPU stands in for one, with the interpreter."""
+    monkeypatch.setattr(_devices, "present_gpu", lambda: jax.devices("cpu")[1])
+    with jax.transfer_guard("disallow"), jax.disable_jit():
+        assert _compilers.probe(_compilers.interpreter) is None
+    monkeypatch.setattr(probe, "copy", lambda vector, compiler: vector[::-1])
+    assert "wrong numbers" in _compilers.probe(lambda: _compilers.interpreter())
 
 
 def test_a_refusal_under_another_default_device_is_not_remembered(monkeypatch):
     monkeypatch.setattr(jax_compat, "abstract_device_kind", lambda: "a GPU of this test")
     with jax.default_device(jax.devices("cpu")[1]):
-        monkeypatch.setattr(blocks, "copy", lambda vector: 1 / 0)
-        assert "division by zero" in gpu.lowering_problem()
-    monkeypatch.setattr(blocks, "copy", lambda vector: vector)
-    assert gpu.lowering_problem() is None
+        monkeypatch.setattr(probe, "copy", lambda vector, compiler: 1 / 0)
+        assert "division by zero" in _compilers.probe(_compilers.interpreter)
+    monkeypatch.setattr(probe, "copy", lambda vector, compiler: vector)
+    assert _compilers.probe(_compilers.interpreter) is None
 
 
 BUILDERS = {

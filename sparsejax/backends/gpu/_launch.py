@@ -7,25 +7,19 @@ from typing import Any
 import jax
 from jax.custom_batching import sequential_vmap
 
+from pallas_kernels.compiler import Compiler
 from pallas_kernels.pallas.rows import Measure, Operands, Total
 from sparsejax._core.epilogue import Epilogue
 from sparsejax.backends._backend import Declined
-from sparsejax.backends.gpu._devices import compute_capability
 
 Program = Callable[..., Any]  # a function of `pallas_kernels`
 
 
-def launch(program: Program, *operands: object, **parameters: object) -> Any:
+def launch(compiler: Compiler, program: Program, *operands: object, **parameters: object) -> Any:
     """Under `vmap` only this is looped over the samples, so that the layers can still share their schedules."""
-    for array in jax.tree.leaves((operands, parameters.get("out"))):
-        # Pallas counts an array's entries with a signed 32-bit number if it has no more bytes than this.
-        if array.size > 2**31 and array.size * array.dtype.itemsize <= 2**32:
-            raise Declined
-    return sequential_vmap(functools.partial(program, **parameters))(*operands)
-
-
-def capability() -> int:
-    return compute_capability() or 80
+    if not all(map(compiler.buffer.can_index, jax.tree.leaves((operands, parameters.get("out"))))):
+        raise Declined
+    return sequential_vmap(functools.partial(program, compiler=compiler, **parameters))(*operands)
 
 
 @functools.cache  # so that it can be a static argument

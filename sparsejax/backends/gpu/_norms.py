@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.chunks import MOST_SEGMENTS
+from pallas_kernels.compiler import Compiler
 from pallas_kernels.pallas import rows as programs
 from pallas_kernels.pallas.rows import Measure, OfRows, Operands, Parts, Total
 from pallas_kernels.schedule import Segments
@@ -20,17 +21,17 @@ from sparsejax.backends.gpu._launch import plain_sums
 from sparsejax.backends.reference._norms import centred_rows, followed, standard_sums, through_activation
 
 
-def moments(interpret: bool, call: Call, features: jax.Array, fault: jax.Array, rows: SampleRows) -> Statistics:
+def moments(compiler: Compiler, call: Call, features: jax.Array, fault: jax.Array, rows: SampleRows) -> Statistics:
     """Each chunk takes its sums about its own mean, and those are then moved to the sample's."""
     measures = chunk_moments, _joined_moments
-    return Statistics(*_sample_sums(interpret, call, "moments", Operands(features), fault, rows, *measures))
+    return Statistics(*_sample_sums(compiler, call, "moments", Operands(features), fault, rows, *measures))
 
 
-def moments_of_tiles(interpret: bool, call: Call, sums: list[jax.Array], fault: jax.Array) -> Statistics:
+def moments_of_tiles(compiler: Compiler, call: Call, sums: list[jax.Array], fault: jax.Array) -> Statistics:
     """From the `chunk_moments` that another kernel took of each tile of one sample's rows."""
     tiles = len(sums[0])
     whole, parts = Segments(jnp.zeros(1, jnp.int32), jnp.full(1, tiles, jnp.int32)), Parts(1, tiles)
-    return Statistics(*_join(interpret, call, "moments", sums, fault, whole, parts, _joined_moments))
+    return Statistics(*_join(compiler, call, "moments", sums, fault, whole, parts, _joined_moments))
 
 
 def chunk_moments(total: Total, _: Operands) -> Sequence[jax.Array]:
@@ -64,7 +65,9 @@ def _joined_moments(total: Total, fixed: Operands) -> Statistics:
     return Statistics(centre, drift, _not_negative(square - drift * drift), count)
 
 
-def follow_statistics(interpret: bool, call: Call, running: Pair, statistics: Statistics, *, momentum: float) -> Pair:
+def follow_statistics(
+    compiler: Compiler, call: Call, running: Pair, statistics: Statistics, *, momentum: float
+) -> Pair:
     if len(running[0]) > programs.LONGEST_VECTOR:
         raise Declined
     return programs.map_vectors(
@@ -72,27 +75,27 @@ def follow_statistics(interpret: bool, call: Call, running: Pair, statistics: St
         function=lambda vectors: followed(vectors[0], vectors[1], momentum),
         out=call.results,
         name="follow_statistics",
-        interpret=interpret,
+        compiler=compiler,
     )
 
 
 def normalise(
-    interpret: bool, call: Call, affine: Affine, after: jax.Array | None, fault: jax.Array, rows: SampleRows
+    compiler: Compiler, call: Call, affine: Affine, after: jax.Array | None, fault: jax.Array, rows: SampleRows
 ) -> jax.Array:
     """It does not wait for `after`. XLA then sees that the backward pass repeats a launch, and runs it once."""
-    return _normalise(interpret, call, affine, fault, rows)
+    return _normalise(compiler, call, affine, fault, rows)
 
 
 @jax.jit(static_argnums=(0, 1))  # two traces of one program would differ in their source locations
-def _normalise(interpret: bool, call: Call, affine: Affine, fault: jax.Array, rows: SampleRows) -> jax.Array:
+def _normalise(compiler: Compiler, call: Call, affine: Affine, fault: jax.Array, rows: SampleRows) -> jax.Array:
     def of_block(block: Operands, mask: jax.Array) -> Sequence[jax.Array]:
         return [reference.normalise(call, _affine_in(block, affine), None, block.whole, SampleRows(mask))]
 
-    return _each_row(interpret, call, "normalise", _operands(affine, fault), rows, of_block)[0]
+    return _each_row(compiler, call, "normalise", _operands(affine, fault), rows, of_block)[0]
 
 
 def affine_slopes(
-    interpret: bool, call: Call, cotangent: jax.Array, affine: Affine, fault: jax.Array, rows: SampleRows
+    compiler: Compiler, call: Call, cotangent: jax.Array, affine: Affine, fault: jax.Array, rows: SampleRows
 ) -> Pair:
     if affine.result is not None:
         cotangent, affine = _past_the_relu(cotangent, affine, fault, rows)
@@ -107,12 +110,12 @@ def affine_slopes(
         return standard_sums(plain, weighted, dataclasses.replace(affine, statistics=fixed.by_segment["statistics"]))
 
     operands = _operands(affine, None, cotangent)
-    bias, scale = _sample_sums(interpret, call, "affine_slopes", operands, fault, rows, of_chunk, plain_sums(2))
+    bias, scale = _sample_sums(compiler, call, "affine_slopes", operands, fault, rows, of_chunk, plain_sums(2))
     return bias, scale
 
 
 def row_slopes(
-    interpret: bool,
+    compiler: Compiler,
     call: Call,
     cotangents: tuple[jax.Array, Pair],
     affine: Affine,
@@ -124,7 +127,7 @@ def row_slopes(
     if affine.result is not None:
         slopes, affine = _past_the_relu(cotangents[0], affine, fault, rows)
         alone = call._replace(results=call.results[0])
-        features, _ = row_slopes(interpret, alone, (slopes, cotangents[1]), affine, fault, rows, with_residual=False)
+        features, _ = row_slopes(compiler, alone, (slopes, cotangents[1]), affine, fault, rows, with_residual=False)
         return features, slopes if with_residual else None
 
     def of_block(block: Operands, mask: jax.Array) -> Sequence[jax.Array]:
@@ -132,9 +135,7 @@ def row_slopes(
         slopes = reference.row_slopes(call, given, own, block.whole, SampleRows(mask), with_residual=with_residual)
         return jax.tree.leaves(slopes)
 
-    features, *residual = _each_row(
-        interpret, call, "row_slopes", _operands(affine, fault, *cotangents), rows, of_block
-    )
+    features, *residual = _each_row(compiler, call, "row_slopes", _operands(affine, fault, *cotangents), rows, of_block)
     return features, residual[0] if with_residual else None
 
 
@@ -164,14 +165,14 @@ def _affine_in(block: Operands, affine: Affine) -> Affine:
 
 
 def _each_row(
-    interpret: bool, call: Call, name: str, operands: Operands, rows: SampleRows, function: OfRows
+    compiler: Compiler, call: Call, name: str, operands: Operands, rows: SampleRows, function: OfRows
 ) -> list[jax.Array]:
     samples, out = None if rows.batch is None else rows.numbers(), jax.tree.leaves(call.results)
-    return programs.map_rows(operands, rows.mask, samples, function=function, out=out, name=name, interpret=interpret)
+    return programs.map_rows(operands, rows.mask, samples, function=function, out=out, name=name, compiler=compiler)
 
 
 def _sample_sums(
-    interpret: bool,
+    compiler: Compiler,
     call: Call,
     name: str,
     operands: Operands,
@@ -190,14 +191,14 @@ def _sample_sums(
     partial = [jax.ShapeDtypeStruct((parts.chunks, each.shape[1]), each.dtype) for each in out]
     order = None if rows.batch is None else rows.order
     sums = programs.measure_chunks(
-        operands, rows.mask, order, samples, measure=of_chunk, out=partial, parts=parts, name=name, interpret=interpret
+        operands, rows.mask, order, samples, measure=of_chunk, out=partial, parts=parts, name=name, compiler=compiler
     )
-    return _join(interpret, call, name, sums, fault, samples, parts, joined)
+    return _join(compiler, call, name, sums, fault, samples, parts, joined)
 
 
 @jax.jit(static_argnums=(0, 1, 2, 6, 7))  # traced once for all the layers of a size
 def _join(
-    interpret: bool,
+    compiler: Compiler,
     call: Call,
     name: str,
     sums: list[jax.Array],
@@ -213,7 +214,7 @@ def _join(
         out=jax.tree.leaves(call.results),
         parts=parts,
         name=f"join_{name}",
-        interpret=interpret,
+        compiler=compiler,
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.compiler import Compiler
 from pallas_kernels.pallas import conv as conv_programs
 from pallas_kernels.pallas import pool as pool_programs
 from sparsejax._core.affine import Statistics
@@ -23,7 +24,7 @@ from sparsejax.backends.reference._quantised import by_way_of
 Result = TypeVar("Result")
 
 
-def table(interpret: bool) -> Table:
+def table(compiler: Compiler) -> Table:
     functions: Table = {
         reference.conv: conv,
         reference.measured_conv: measured_conv,
@@ -44,16 +45,16 @@ def table(interpret: bool) -> Table:
         reference.attend: _attention.attend,
         reference.attention_slopes: _attention.attention_slopes,
     }
-    bound = {definition: functools.partial(function, interpret) for definition, function in functions.items()}
+    bound = {definition: functools.partial(function, compiler) for definition, function in functions.items()}
     return bound | {reference.quantised_conv: functools.partial(by_way_of, bound[reference.integer_conv])}
 
 
-def conv(interpret: bool, call: Call, *operands: Any, **options: Any) -> jax.Array:
-    return _gather_matmul(interpret, call, *operands, **options)[0]
+def conv(compiler: Compiler, call: Call, *operands: Any, **options: Any) -> jax.Array:
+    return _gather_matmul(compiler, call, *operands, **options)[0]
 
 
 def measured_conv(
-    interpret: bool,
+    compiler: Compiler,
     call: Call,
     features: jax.Array,
     kernel: jax.Array,
@@ -66,18 +67,20 @@ def measured_conv(
 ) -> tuple[jax.Array, Statistics]:
     """Each tile is a chunk of the moments' first launch."""
     operands = features, kernel, weights, epilogue, edges
-    if _tiled.tiling_of(call, "forward", kernel.shape, groups, edges).splits > 1:  # no program sees a whole sum
-        plain, moments = functools.partial(conv, interpret), functools.partial(_norms.moments, interpret)
+    if (
+        _tiled.tiling_of(compiler, call, "forward", kernel.shape, groups, edges).splits > 1
+    ):  # no program sees a whole sum
+        plain, moments = functools.partial(conv, compiler), functools.partial(_norms.moments, compiler)
         return in_two_passes(plain, moments, call, *operands, mask, groups=groups)
     first, second = (call._replace(results=each) for each in call.results)
     rows, *sums = _gather_matmul(
-        interpret, first, *operands, groups=groups, measure=_norms.chunk_moments, measures=len(Statistics._fields)
+        compiler, first, *operands, groups=groups, measure=_norms.chunk_moments, measures=len(Statistics._fields)
     )
-    return rows, _norms.moments_of_tiles(interpret, second, sums, jnp.asarray(epilogue.fault))
+    return rows, _norms.moments_of_tiles(compiler, second, sums, jnp.asarray(epilogue.fault))
 
 
 def _gather_matmul(
-    interpret: bool,
+    compiler: Compiler,
     call: Call,
     features: jax.Array,
     kernel: jax.Array,
@@ -96,11 +99,9 @@ def _gather_matmul(
     def finish(sums: jax.Array, residual: jax.Array | None, vectors: Epilogue, fault: jax.Array) -> jax.Array:
         return dataclasses.replace(vectors, fault=fault, residual=residual).finish(sums)
 
-    program = functools.partial(
-        conv_programs.gather_matmul, sums_dtype=sums_dtype, finish=finish, interpret=interpret, **options
-    )
+    program = functools.partial(conv_programs.gather_matmul, sums_dtype=sums_dtype, finish=finish, **options)
     return _tiled.gather_matmul(
-        *(interpret, program, call, features, kernel, edges, groups),
+        *(compiler, program, call, features, kernel, edges, groups),
         None if weights is None else _schedule.runs(edges, weights),
         *(epilogue.residual, vectors, epilogue.fault),
         kind="feature_grad" if options.get("transposed") else "forward",
@@ -109,7 +110,7 @@ def _gather_matmul(
 
 
 def feature_grad(
-    interpret: bool,
+    compiler: Compiler,
     call: Call,
     cotangent: jax.Array,
     kernel: jax.Array,
@@ -122,7 +123,7 @@ def feature_grad(
     weights = None if weights is None else edges.in_transposed_order(weights)
     back, flipped = _schedule.backward(edges)
     return conv(
-        interpret,
+        compiler,
         call,
         cotangent,
         kernel,
@@ -136,13 +137,20 @@ def feature_grad(
 
 
 def integer_conv(
-    interpret: bool, call: Call, codes: jax.Array, kernel: jax.Array, epilogue: Epilogue, edges: Edges, *, groups: int
+    compiler: Compiler,
+    call: Call,
+    codes: jax.Array,
+    kernel: jax.Array,
+    epilogue: Epilogue,
+    edges: Edges,
+    *,
+    groups: int,
 ) -> jax.Array:
-    return conv(interpret, call, codes, kernel, None, epilogue, edges, groups=groups)
+    return conv(compiler, call, codes, kernel, None, epilogue, edges, groups=groups)
 
 
 def kernel_grad(
-    interpret: bool,
+    compiler: Compiler,
     call: Call,
     features: jax.Array,
     cotangent: jax.Array,
@@ -152,12 +160,11 @@ def kernel_grad(
     *,
     groups: int,
 ) -> jax.Array:
-    program = functools.partial(conv_programs.pair_products, interpret=interpret)
-    return _tiled.pair_products(interpret, program, call, features, cotangent, fault, edges, groups, weights)
+    return _tiled.pair_products(compiler, call, features, cotangent, fault, edges, groups, weights)
 
 
 def edge_dots(
-    interpret: bool,
+    compiler: Compiler,
     call: Call,
     features: jax.Array,
     kernel: jax.Array,
@@ -166,37 +173,38 @@ def edge_dots(
     edges: Edges,
 ) -> jax.Array:
     dots = _launch.launch(
+        compiler,
         conv_programs.pair_dots,
         *(features, kernel.reshape(-1, kernel.shape[2]), cotangent, *_schedule.pairs(edges)),
         out=jax.ShapeDtypeStruct((edges.capacity, 1), call.results.dtype),
-        tiling=_tiled.tiling_of(call, "edge_dots", kernel.shape, 1, edges),
+        tiling=_tiled.tiling_of(compiler, call, "edge_dots", kernel.shape, 1, edges),
         precision=call.precision,
-        interpret=interpret,
     )
     return Epilogue(fault).finish(jnp.where(edges.pair_taps() < edges.taps, dots[:, 0], 0))
 
 
 def max_pool(
-    interpret: bool, call: Call, features: jax.Array, fault: jax.Array, edges: Edges, *, with_winners: bool
+    compiler: Compiler, call: Call, features: jax.Array, fault: jax.Array, edges: Edges, *, with_winners: bool
 ) -> tuple[jax.Array, jax.Array | None]:
-    program = functools.partial(pool_programs.gather_max, with_winners=with_winners, interpret=interpret)
-    return _pool(interpret, program, call, fault, edges, features)
+    program = functools.partial(pool_programs.gather_max, with_winners=with_winners)
+    return _pool(compiler, program, call, fault, edges, features)
 
 
 def unpool(
-    interpret: bool, call: Call, values: jax.Array, winners: jax.Array, fault: jax.Array, edges: Edges
+    compiler: Compiler, call: Call, values: jax.Array, winners: jax.Array, fault: jax.Array, edges: Edges
 ) -> jax.Array:
-    program = functools.partial(pool_programs.gather_won, interpret=interpret)
-    return _pool(interpret, program, call, fault, edges, values, winners)
+    return _pool(compiler, pool_programs.gather_won, call, fault, edges, values, winners)
 
 
 def _pool(
-    interpret: bool, program: Callable[..., Result], call: Call, fault: jax.Array, edges: Edges, *operands: jax.Array
+    compiler: Compiler, program: Callable[..., Result], call: Call, fault: jax.Array, edges: Edges, *operands: jax.Array
 ) -> Result:
     channels = operands[0].shape[1]
     tiling, schedule = _tiled.tiled_schedule(
-        interpret, call, "pool", (edges.taps, 1, channels), channels, edges, may_split=False
+        compiler, call, "pool", (edges.taps, 1, channels), channels, edges, may_split=False
     )
     gain = Epilogue(fault).finish(jnp.ones(1, jnp.float32))
     out = jax.ShapeDtypeStruct((edges.target.capacity, channels), call.dtype)
-    return _launch.launch(program, *operands, gain, schedule, edges.target.active[None], out=out, tiling=tiling)
+    return _launch.launch(
+        compiler, program, *operands, gain, schedule, edges.target.active[None], out=out, tiling=tiling
+    )

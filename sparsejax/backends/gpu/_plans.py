@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.compiler import Compiler
 from pallas_kernels.pallas import blocks, sites
 from pallas_kernels.pallas import link as link_programs
 from pallas_kernels.pallas.keys import Box, Key
@@ -20,7 +21,7 @@ from sparsejax.backends.reference._sites import classes_at_once
 
 
 def sort_sites(
-    interpret: bool, call: Call, coords: jax.Array, batch: jax.Array, mask: jax.Array, *, batch_size: int
+    compiler: Compiler, call: Call, coords: jax.Array, batch: jax.Array, mask: jax.Array, *, batch_size: int
 ) -> tuple[Sites, jax.Array, jax.Array]:
     size, ndim = coords.shape
 
@@ -31,15 +32,15 @@ def sort_sites(
         sample = jnp.clip(blocks.load_vector(batch_ref, rows, 0), 0, batch_size - 1)
         return sites.Reach(blocks.load_vector(mask_ref, rows, False), sample, runs)
 
-    keys, box, _ = _candidate_keys(interpret, (coords, batch, mask), own_site, size, (1,) * ndim, batch_size)
+    keys, box, _ = _candidate_keys(compiler, (coords, batch, mask), own_site, size, (1,) * ndim, batch_size)
     high, low, order = site_keys.sort_with_order(*keys, by_word=True)
-    found, needed, numbers = sites.distinct(Key(high, low), capacity=size, with_numbers=True, interpret=interpret)
+    found, needed, numbers = sites.distinct(Key(high, low), capacity=size, with_numbers=True, compiler=compiler)
     assert numbers is not None
     return Sites(found, box, needed), order, numbers
 
 
 def reach_sites(
-    interpret: bool,
+    compiler: Compiler,
     call: Call,
     keys: jax.Array,
     box: jax.Array,
@@ -62,14 +63,14 @@ def reach_sites(
         valid = functools.reduce(jnp.logical_and, [run.length > 0 for run in runs], key.is_site())
         return sites.Reach(valid, sample, runs)
 
-    candidates, box, far_slot = _candidate_keys(interpret, (keys, box), reached, size, pattern, batch_size)
+    candidates, box, far_slot = _candidate_keys(compiler, (keys, box), reached, size, pattern, batch_size)
     in_order = Key(*site_keys.sort(*candidates, by_word=True))
-    found, needed, _ = sites.distinct(in_order, capacity=capacity, with_numbers=False, interpret=interpret)
+    found, needed, _ = sites.distinct(in_order, capacity=capacity, with_numbers=False, compiler=compiler)
     return Sites(found, box, needed), far_slot
 
 
 def link(
-    interpret: bool,
+    compiler: Compiler,
     call: Call,
     fine_keys: jax.Array,
     fine_box: jax.Array,
@@ -90,14 +91,14 @@ def link(
         jnp.asarray(offsets),
         strip=strip,
         first_fine=window.first_fine,
-        interpret=interpret,
+        compiler=compiler,
     )
     capacity = window.most_pairs(fine_rows, coarse_rows)
-    return link_programs.list_pairs(table, counts, capacity=capacity, interpret=interpret)
+    return link_programs.list_pairs(table, counts, capacity=capacity, compiler=compiler)
 
 
 def _candidate_keys(
-    interpret: bool, operands: object, reach_of: sites.ReachOf, rows: int, pattern: tuple[int, ...], samples: int
+    compiler: Compiler, operands: object, reach_of: sites.ReachOf, rows: int, pattern: tuple[int, ...], samples: int
 ) -> tuple[Key, jax.Array, jax.Array]:
     return sites.candidate_keys(
         operands,
@@ -106,5 +107,5 @@ def _candidate_keys(
         pattern=pattern,
         samples=samples,
         limit=COORDINATE_LIMIT,
-        interpret=interpret,
+        compiler=compiler,
     )

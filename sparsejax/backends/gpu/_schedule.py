@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_kernels.compiler import Compiler
 from pallas_kernels.pallas.schedule import in_tiles, make_schedule
 from pallas_kernels.schedule import Runs, Schedule, Segments
 from sparsejax._core.edges import Edges
@@ -28,15 +29,15 @@ def check_table_size(edges: Edges) -> None:
 
 
 @jax.jit(static_argnums=(1, 2))
-def schedule(edges: Edges, tile_rows: int, interpret: bool) -> Schedule:
+def schedule(edges: Edges, tile_rows: int, compiler: Compiler) -> Schedule:
     """The order in which the kernels go through the targets."""
     source, target = edges.source, edges.target
     if _is_identity(edges):
         table = jnp.where(jnp.arange(source.capacity, dtype=jnp.int32) < source.active, source.rows, -1)[:, None]
-        return in_tiles(table, None, target.rows, tile_rows=tile_rows, interpret=interpret)
+        return in_tiles(table, None, target.rows, tile_rows=tile_rows, compiler=compiler)
     slots, rows = (None, None) if edges.is_list else (source.slots, source.rows)
     operands = slots, target.slots, Segments(*edges.spans()), rows, target.rows
-    return make_schedule(*operands, kernel_size=edges.kernel_size, tile_rows=tile_rows, interpret=interpret)
+    return make_schedule(*operands, kernel_size=edges.kernel_size, tile_rows=tile_rows, compiler=compiler)
 
 
 @jax.jit

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as pltriton
 
 import sparsejax as sj
+from pallas_kernels.compiler import Compiler
+from pallas_kernels.pallas import blocks
+from pallas_kernels.pallas.buffers import Buffer
 from sparsejax import _kernels
 from sparsejax._core import faults
 from sparsejax._core.epilogue import Epilogue
@@ -24,68 +26,52 @@ from support.lowering import lower_for_cuda
 from support.oracle import assert_equal, column, random_sites
 
 
-class CheckedRef:
-    """Stands in for a kernel's buffer. The interpreter would clamp an index that this refuses."""
+class CheckedBuffer(Buffer):
+    """Holds a NumPy array in place of a reference. The interpreter would clamp an index that this refuses."""
 
     def __init__(self, array):
-        self.array, self.shape, self.dtype = np.array(array), array.shape, array.dtype
+        super().__init__(np.array(array))
         self.writes = np.zeros(self.shape, int)
-        self.at = type("At", (), {"__getitem__": lambda _, index: (self, index)})()
 
-    def select(self, index, mask=True):
-        parts = index if isinstance(index, tuple) else (index,)
-        parts = [int(part.start) + np.arange(part.size) if isinstance(part, pl.Slice) else part for part in parts]
-        mask, *parts = np.broadcast_arrays(mask, *parts)
+    def select(self, indices, mask):
+        mask, *parts = np.broadcast_arrays(mask, *indices)
         for part, size in zip(parts, self.shape, strict=True):
             assert ((part >= 0) & (part < size))[mask].all()
         return mask, tuple(part[mask] for part in parts)
 
-    def __getitem__(self, index):
-        return load((self, index))
+    def load(self, indices, mask, other, *, matrix):
+        mask, live = self.select(indices, mask)
+        values = np.full(mask.shape, other, self.dtype)
+        values[mask] = self.ref[live]
+        return jnp.asarray(values)
 
-
-def load(view, mask=True, other=0):
-    ref, index = view
-    mask, live = ref.select(index, mask)
-    values = np.full(mask.shape, other, ref.dtype)
-    values[mask] = ref.array[live]
-    return jnp.asarray(values)
-
-
-def store(view, values, mask):
-    ref, index = view
-    mask, live = ref.select(index, mask)
-    ref.array[live] = np.asarray(values)[mask]
-    np.add.at(ref.writes, live, 1)
-
-
-def on_checked_refs(checked, original):
-    return lambda view, *rest, **options: (checked if isinstance(view, tuple) else original)(view, *rest, **options)
+    def store(self, indices, mask, values, *, matrix):
+        mask, live = self.select(indices, mask)
+        self.ref[live] = np.asarray(values)[mask]
+        np.add.at(self.writes, live, 1)
 
 
 @pytest.fixture
 def written(monkeypatch):
     """Runs the kernels on checked buffers, and lists how often each entry of each result was written."""
-    counts, interpreted = [], pl.pallas_call
+    counts, interpreted = [], blocks.call
 
-    def pallas_call(program, out, grid, **options):
-        def call(*operands):
+    def call(program, name, out, grid, *options):
+        def launch(*operands):
             if any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(operands)):  # a jitted schedule
-                return interpreted(program, out, grid=grid, **options)(*operands)
-            refs = jax.tree.map(CheckedRef, operands)
-            results = jax.tree.map(lambda each: CheckedRef(np.zeros(each.shape, each.dtype)), out)
+                return interpreted(program, name, out, grid, *options)(*operands)
+            refs = jax.tree.map(CheckedBuffer, operands)
+            results = jax.tree.map(lambda each: CheckedBuffer(np.zeros(each.shape, each.dtype)), out)
             for ids in itertools.product(*map(range, grid)):
                 with mock.patch.object(pl, "program_id", lambda axis, ids=ids: jnp.int32(ids[axis])), jax.disable_jit():
                     program(*refs, *jax.tree.leaves(results))
             counts.extend(result.writes for result in jax.tree.leaves(results))
-            return jax.tree.map(lambda result: jnp.asarray(result.array), results)
+            return jax.tree.map(lambda result: jnp.asarray(result.ref), results)
 
-        return call
+        return launch
 
     for module, attribute, value in [
-        (pl, "pallas_call", pallas_call),
-        (pltriton, "load", on_checked_refs(load, pltriton.load)),
-        (pltriton, "store", on_checked_refs(store, pltriton.store)),
+        (blocks, "call", call),
         (_launch, "sequential_vmap", lambda function: function),
         (_norms, "_join", _norms._join.__wrapped__),  # under `jit` it would escape the checks
     ]:
@@ -193,7 +179,7 @@ def test_a_window_that_would_leave_the_schedule_mostly_empty_runs_on_xla():
 def test_the_schedule_groups_rows_by_their_taps():
     """128 couples: the first of each has taps 1 and 2, and the second taps 0 and 1."""
     plan = sj.submanifold_plan(sj.make_grid(column([4 * i + j for i in range(128) for j in (0, 1)])), 3)
-    schedule = _schedule.schedule(plan._edges, 64, True)
+    schedule = _schedule.schedule(plan._edges, 64, Compiler(90))
     assert schedule.tile_tap_counts.tolist() == [2] * 4
     assert sorted(schedule.tile_taps[:, :2].tolist()) == [[0, 1], [0, 1], [1, 2], [1, 2]]
 
@@ -201,7 +187,7 @@ def test_the_schedule_groups_rows_by_their_taps():
 @pytest.mark.parametrize("kind", ["submanifold", "large", "strided", "inverse"])
 def test_a_schedule_holds_each_pair_once(plans, kind):
     edges = jax.device_get(plans[kind]._edges)
-    schedule = jax.device_get(_schedule.schedule(edges, 16, True))
+    schedule = jax.device_get(_schedule.schedule(edges, 16, Compiler(90)))
     found = [
         (schedule.tile_taps[lane // 16, step], schedule.sources[step, lane], schedule.targets[lane])
         for step, lane in np.argwhere(schedule.sources >= 0)
@@ -215,7 +201,7 @@ def test_a_schedule_holds_each_pair_once(plans, kind):
 def test_a_schedule_has_the_padding_last_even_after_rows_with_no_pair():
     sites = sj.make_grid(column([9, 1, 5, 30, 2, 7]), mask=np.array([1, 0, 1, 1, 0, 1], bool))
     plan = sj.conv_plan(sj.make_grid(column([5, 9])), 1, out_grid=sites)
-    assert _schedule.schedule(plan._edges, 16, True).targets[:4].tolist() == [2, 0, 5, 3]
+    assert _schedule.schedule(plan._edges, 16, Compiler(90)).targets[:4].tolist() == [2, 0, 5, 3]
 
 
 def test_an_odd_window_lists_half_of_its_pairs(plans):
@@ -251,5 +237,5 @@ def test_the_schedule_keeps_a_floor_and_a_wall_apart(rng):
     cells = np.argwhere(rng.random((40, 40)) < 0.5)
     floor, wall = np.insert(cells, 2, 0, axis=1), np.insert(cells, 0, 99, axis=1)
     plan = sj.submanifold_plan(sj.make_grid(np.concatenate([floor, wall])), 3)
-    counts = np.asarray(_schedule.schedule(plan._edges, 64, True).tile_tap_counts)
+    counts = np.asarray(_schedule.schedule(plan._edges, 64, Compiler(90)).tile_tap_counts)
     assert np.median(counts) <= 9  # a plane has nine taps, and the two together fifteen

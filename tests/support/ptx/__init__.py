@@ -25,12 +25,16 @@ __all__ = ["Fault", "launch"]
 INSTRUCTIONS = arithmetic.INSTRUCTIONS | transfers.INSTRUCTIONS | tensor_cores.INSTRUCTIONS
 
 
-def launch(ptx, grid, inputs, out_shapes, *, fills_results=True):
-    """The results of a kernel whose parameters point to the `inputs` and then to arrays like the `out_shapes`."""
+def launch(ptx, grid, inputs, out_shapes, *, arguments=(), fills_results=True):
+    """The results of a kernel that takes the `inputs`, then integer `arguments`, then arrays like the `out_shapes`."""
     program, memory = parse(ptx), GlobalMemory(inputs, out_shapes)
+    addresses = list(map(memory.address_of, range(len(program.parameters))))
+    parameters = dict(
+        zip(program.parameters, [*addresses[: len(inputs)], *arguments, *addresses[len(inputs) :]], strict=False)
+    )
     with np.errstate(all="ignore"):
         for position in itertools.product(*map(range, grid)):
-            Block(program, position, memory).run(INSTRUCTIONS)
+            Block(program, position, memory, parameters).run(INSTRUCTIONS)
     if fills_results:
         memory.check_filled()
     return memory.results

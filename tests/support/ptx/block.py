@@ -14,7 +14,7 @@ _UNSIGNED = {dtype.itemsize: dtype for dtype in map(np.dtype, ("u1", "u2", "u4",
 class Block:
     """A register is 64 bits for each thread. `running` are the threads that take part in the current instruction."""
 
-    def __init__(self, program, position, memory):
+    def __init__(self, program, position, memory, parameters):
         self.program, self.memory, self.shared = program, memory, SharedMemory()
         self.threads = np.arange(program.threads)
         self.lanes, self.warps = self.threads % WARP, self.threads // WARP
@@ -26,7 +26,7 @@ class Block:
             "%laneid": self.lanes,
             "global_smem": 0,
             **{f"%ctaid.{axis}": index for axis, index in zip("xyz", position, strict=False)},
-            **{name: memory.address_of(number) for number, name in enumerate(program.parameters)},
+            **parameters,
         }
         self._registers = {name: np.full(program.threads, value, np.uint64) for name, value in fixed.items()}
 

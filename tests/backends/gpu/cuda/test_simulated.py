@@ -1,4 +1,4 @@
-"""Compiles each Pallas kernel for a GPU, and runs that PTX in the simulator."""
+"""Compiles each Pallas kernel for a GPU, with each lowering, and runs that PTX in the simulator."""
 
 import ast
 import contextlib
@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import inspect
 import re
-import tempfile
 from pathlib import Path
 
 import jax
@@ -15,57 +14,27 @@ import numpy as np
 import pytest
 
 import sparsejax as sj
-from benchmarks import offline
-from pallas_kernels.pallas import blocks
+from pallas_kernels.pallas import blocks, probe
 from sparsejax import _kernels
-from sparsejax._core import jax_compat
 from sparsejax.backends._registry import registered
 from sparsejax.backends._settings import requested_settings
-from sparsejax.backends.gpu import PALLAS_INTERPRET, _launch
-from support import ptx
+from sparsejax.backends.gpu import PALLAS_INTERPRET, _compilers, _devices
 from support.attention import check_attention
 from support.checks import check_against_oracle, check_integers, check_lists, check_pools
 from support.gpu_cases import AWKWARD_PLANS, check_plans
 from support.norms import check_measured_conv
-from support.oracle import assert_close, normal, random_sites
-
-REAL_CALL = blocks.call
-# The suite turns most optimisations off, and users do not.
-OPTIMISED = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
-PTX_OF = {}  # by the lowered kernel's text
+from support.oracle import assert_close, assert_equal, normal, random_sites
+from support.simulating import LOWERINGS, simulated_call
 
 
-def compiled_ptx(capability, kernel, operands):
-    with jax_compat.on_one_device(), jax_compat.without_pallas_deprecation():
-        lowered = offline.lower(offline.GPUS[capability], capability, lambda *each: kernel(*each), *operands)
-    text = lowered.as_text()
-    if (capability, text) not in PTX_OF:
-        with tempfile.TemporaryDirectory() as folder:
-            offline.compile_into(Path(folder), lowered, **OPTIMISED)
-            (PTX_OF[capability, text],) = (
-                each for path in Path(folder).glob("*.ptx") if ".entry sparsejax_" in (each := path.read_text())
-            )
-    return PTX_OF[capability, text], [int(re.search(rf"grid_{axis} = (\d+)", text)[1]) for axis in "xyz"]
-
-
-@pytest.fixture
-def simulate(monkeypatch):
+@pytest.fixture(params=LOWERINGS)
+def simulate(request, monkeypatch):
     """Gives a context in which the kernels run as PTX, after any `change` to its text."""
 
     @contextlib.contextmanager
     def context(capability, change=lambda name, code: code):
-        def call(program, name, out, grid, interpret, *sizes):
-            def run(*operands):
-                code, blocks = compiled_ptx(capability, REAL_CALL(program, name, out, grid, False, *sizes), operands)
-                shapes, structure = jax.tree.flatten(out)
-                launch = functools.partial(ptx.launch, change(name, code), blocks, fills_results=name != "pair_dots")
-                results = jax.pure_callback(lambda *inputs: launch(inputs, shapes), shapes, *jax.tree.leaves(operands))
-                return jax.tree.unflatten(structure, results)
-
-            return run
-
-        monkeypatch.setattr(blocks, "call", call)
-        monkeypatch.setattr(_launch, "compute_capability", lambda: capability)
+        monkeypatch.setattr(blocks, "call", functools.partial(simulated_call, request.param, change))
+        monkeypatch.setattr(_devices, "compute_capability", lambda: capability)
         jax.clear_caches()
         with registered(dataclasses.replace(PALLAS_INTERPRET, name="simulated")), sj.default_backend("simulated"):
             yield
@@ -164,6 +133,7 @@ CASES = {
     "attention with deep heads": lambda rng: check_attention(rng, 90, 40, 1, 40),
     "attention in bfloat16": lambda rng: check_attention(rng, 100, 70, 1, 32, jnp.bfloat16),
     "scrambled plan": scrambled,
+    "the probe": lambda rng: assert_equal(probe.copy(jnp.arange(40), _compilers.interpreter()), np.arange(40)),
 }
 
 
@@ -175,17 +145,25 @@ def test_the_compiled_kernels_give_the_right_numbers(simulate, rng, capability, 
 
 
 def test_the_cases_launch_every_kernel(monkeypatch, rng):
-    launched, folder = set(), Path(blocks.__file__).parent
+    launched, folder, real_call = set(), Path(blocks.__file__).parent, blocks.call
 
     def call(*arguments):
         caller = inspect.currentframe().f_back
         launched.add((Path(caller.f_code.co_filename).name, caller.f_lineno))
-        return REAL_CALL(*arguments)
+        return real_call(*arguments)
 
     monkeypatch.setattr(blocks, "call", call)
     jax.clear_caches()
     with sj.default_backend("pallas-interpret"):
-        for name in ("plans out of range", "max pool", "list", "batch norm", "running statistics", "attention"):
+        for name in (
+            "plans out of range",
+            "max pool",
+            "list",
+            "batch norm",
+            "running statistics",
+            "attention",
+            "the probe",
+        ):
             CASES[name](rng)
     nodes = [(path.name, node) for path in folder.glob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
     calls = {

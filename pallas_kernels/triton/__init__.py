@@ -1,1 +1,0 @@
-"""The two busiest kernels in Triton, which needs the extra `triton`."""
