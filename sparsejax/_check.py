@@ -41,9 +41,9 @@ def check(tree: object, *, model: "nnx.Module | None" = None) -> None:
     """
     find_layers = None
     if model is not None:
-        from flax import nnx  # only here, since Flax is an extra
-
-        from sparsejax.nn._base import marked_layers
+        # Only here, since Flax is an extra.
+        from sparsejax.nn._base import marked_layers  # isort: skip  (first, since it explains a missing Flax)
+        from flax import nnx
 
         if not isinstance(model, nnx.Module):
             raise TypeError(f"model must be an NNX module; got {type(model).__name__}")

@@ -4,11 +4,7 @@ The examples assume `import numpy as np`, `import sparsejax as sj`, `from flax i
 `from sparsejax import nn`.
 """
 
-import importlib.util
-
-if importlib.util.find_spec("flax") is None:
-    raise ModuleNotFoundError("sparsejax.nn needs Flax: install sparsejax with its extra `flax`", name="flax")
-
+from sparsejax.nn import _needs_flax  # noqa: F401  # isort: skip  (first, since it explains why Flax cannot be used)
 from sparsejax._core.publish import publish as _publish
 from sparsejax.nn._attention import Attention
 from sparsejax.nn._auto_jit import auto_jit

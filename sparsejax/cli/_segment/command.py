@@ -23,6 +23,10 @@ def segment(parser: argparse.ArgumentParser, given: argparse.Namespace) -> int:
             f"error: segment needs sparsejax's extra `lidar` ({', '.join(missing)} not found): "
             'pip install ".[lidar]" in a clone, or "sparsejax[lidar] @ git+<URL>", or "<wheel>[lidar]"'
         )
+    try:
+        importlib.import_module("sparsejax.nn")  # which says why Flax cannot be used
+    except ImportError as error:
+        sys.exit(f"error: {error}")
     from sparsejax.cli._segment.run import run
 
     if isinstance(sys.stdout, io.TextIOWrapper):
