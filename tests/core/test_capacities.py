@@ -3,10 +3,8 @@
 import jax
 import numpy as np
 import pytest
-from flax import nnx
 
 import sparsejax as sj
-from sparsejax import nn
 from support.operations import GENERATING, MASK, SITES, result_of
 from support.oracle import column
 
@@ -59,8 +57,3 @@ def test_a_share_rounds_up_but_not_by_a_rounding_error(share, rows):
 def test_bad_shares(share):
     with pytest.raises(ValueError, match="capacity"):
         sj.coarsen(sj.make_grid(SITES[:4]), 2, capacity=share)
-
-
-def test_jit_tells_rows_from_an_equal_share():
-    x, run = sj.sparse_tensor(np.ones((2, 1), "f"), [[0], [1]]), nnx.jit(lambda pool, x: pool(x))
-    assert [run(nn.MaxPool(2, capacity=capacity), x).grid.capacity for capacity in (2, 2.0)] == [2, 4]

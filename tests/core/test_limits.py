@@ -21,7 +21,6 @@ REFUSED = {
     "onto a grid": (lambda grid: sj.conv_transpose_plan(grid, 513, out_grid=grid), r"kernel_size=.*limit is 2\^27"),
     "submanifold_plan": (lambda grid: sj.submanifold_plan(grid, 2**22), r"kernel_size=.*limit is 2\^27"),
     "refine": (lambda _: sj.refine(sj.make_grid([[0] * 4]), 2**16, capacity=10), r"factor=.*limit is 2\^27"),
-    "a layer": (lambda _: sj.nn.SubMConv3d(1, 1, 2**21, rngs=None), r"kernel_size=.*limit is 2\^27"),
     "point_plan": (lambda _: sj.point_plan(TWO_SITES, TWO_SITES, 1, 2**22), r"kernel_size=.*2\^30 taps"),
     "pairs": (traced(lambda grid: sj.submanifold_plan(grid, 101), 3000), r"kernel_size=.*edges.*2\^31 - 1"),
     "pairs, before the sites": (

@@ -22,6 +22,7 @@ CALLS = [
     ("out_grid", lambda x, plan: nn.SparseConv1d(1, 1, rngs=nnx.Rngs(0))(x, plan=plan, out_grid=x.grid)),
     ("BatchNorm", lambda x, plan: nn.Sequential(nnx.BatchNorm(1, rngs=nnx.Rngs(0)))),
     ("BatchNorm", lambda x, plan: nn.Sequential(nnx.Sequential(nnx.BatchNorm(1, rngs=nnx.Rngs(0))))),
+    ("num_heads=3 must divide features=8", lambda x, plan: nn.Attention(8, 3, rngs=nnx.Rngs(0))),
     ("headroom", lambda x, plan: nn.fit_capacities(nn.Sequential(), [x], headroom=0.5)),
     ("samples", lambda x, plan: nn.fit_capacities(nn.Sequential(), x)),
     ("samples", lambda x, plan: nn.fit_capacities(nn.Sequential(), [])),
@@ -35,3 +36,8 @@ def test_the_error_names_the_argument(name, call):
     x = sj.sparse_tensor(FEATURES, column([0, 1]))
     with pytest.raises((TypeError, ValueError), match=name):
         call(x, sj.submanifold_plan(x.grid, 3))
+
+
+def test_a_window_past_the_limit_is_refused_before_its_weights_are_made():
+    with pytest.raises(ValueError, match=r"kernel_size=.*limit is 2\^27"):
+        nn.SubMConv3d(1, 1, 2**21, rngs=None)

@@ -11,6 +11,7 @@ from flax import linen, nnx
 import sparsejax as sj
 from sparsejax import nn
 from support import oracle
+from support.compiling import compilations
 from support.oracle import assert_close, assert_equal, channel, column, normal, random_sites
 
 
@@ -240,3 +241,39 @@ def test_norms_take_dtypes_and_initialisers(norm):
     assert (layer.scale.dtype, layer.bias.dtype, layer(x).dtype) == (jnp.float16, jnp.float16, jnp.bfloat16)
     assert layer(x).features.tolist() == [[-2], [4]]  # bfloat16 cannot tell 1001 from 1002
     assert norm(1, dtype=jnp.float32, rngs=rngs)(x.astype(jnp.float16)).dtype == jnp.float32
+
+
+def test_a_tensor_with_plans_is_a_scan_carry():
+    layer = nn.SubMConv1d(1, 1, use_bias=False, indice_key="a", kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    x = sj.sparse_tensor(channel([1, 2]), column([0, 1]))
+    x = x.with_plans({"a": sj.submanifold_plan(x.grid, 3)})
+    out, _ = jax.lax.scan(lambda x, _: (x + layer(x), None), x, length=2)
+    assert_equal(out.features, channel([13, 14]))
+    assert out.grid.ok
+
+
+def test_int_keys_stand_beside_strings():
+    x = sj.sparse_tensor(np.float32([[1, 4], [9, 16]]), column([3, 3]), [1, 0], batch_size=2, capacity=3)
+    rngs = nnx.Rngs(0)
+    model = nn.Sequential(
+        nn.SubMConv1d(2, 2, indice_key="0", rngs=rngs),
+        nn.MaxPool(2, indice_key=0),
+        nn.SparseInverseConv1d(2, 2, 2, indice_key=np.int64(0), rngs=rngs),
+    )
+    out = nnx.jit(lambda model, x: model(x) + 1)(model, x)
+    assert {key: plan.submanifold for key, plan in out.plans.items()} == {"0": True, 0: False}
+    assert_equal(out.coords, x.coords)
+
+
+def test_an_eager_loop_over_buckets_stops_compiling():
+    rngs = nnx.Rngs(0)
+    model = nn.Sequential(nn.SparseConv1d(1, 2, 3, stride=2, rngs=rngs), nn.BatchNorm(2, rngs=rngs), nnx.relu)
+
+    def run(rows):
+        return int(model(sj.sparse_tensor(np.ones((rows, 1), "f"), column(range(rows)))).grid.count)
+
+    with sj.bucketed():
+        run(100), run(101)
+        with compilations() as later:
+            assert [run(rows) for rows in (104, 110, 120)] == [53, 56, 61]
+    assert not later

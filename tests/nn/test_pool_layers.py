@@ -1,13 +1,18 @@
 """The layers that pool and upsample."""
 
+import itertools
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 
 import sparsejax as sj
-from sparsejax import nn
-from support.oracle import assert_equal, channel, column
+from sparsejax import linen, nn
+from support.operations import MASK, OPERATIONS, SITES, passes
+from support.oracle import assert_equal, channel, column, normal, random_sites
+from support.tensors import contents, line
 
 
 def test_half_precision_pools_sum_in_float32():
@@ -56,3 +61,55 @@ def test_global_pool(reduce, expected):
 def test_bad_arguments_are_named(name, call):
     with pytest.raises((TypeError, ValueError), match=name):
         call(sj.sparse_tensor(channel([1]), [[0]]))
+
+
+def test_jit_tells_rows_from_an_equal_share():
+    x, run = sj.sparse_tensor(np.ones((2, 1), "f"), [[0], [1]]), nnx.jit(lambda pool, x: pool(x))
+    assert [run(nn.MaxPool(2, capacity=capacity), x).grid.capacity for capacity in (2, 2.0)] == [2, 4]
+
+
+def test_upsampling_by_uneven_factors_with_a_mask_for_each_child(rng):
+    coords, batch = random_sites(rng, 9, (3, 4), 2)
+    x, mask = sj.sparse_tensor(normal(rng, 9, 12), coords - 2, batch, batch_size=2), rng.random((9, 6)) < 0.5
+    copies = jax.jit(lambda x, mask: nn.UpsamplingNearest((2, 3), capacity=40)(x, mask=mask))(x, mask)
+    assert contents(copies) == {
+        (batch[row], 2 * (coords[row, 0] - 2) + i, 3 * (coords[row, 1] - 2) + j): x.features[row].tolist()
+        for row, i, j in itertools.product(range(9), range(2), range(3))
+        if mask[row, i + 2 * j]
+    }
+
+
+def test_upsampling_onto_given_sites_with_a_mask_for_each_child():
+    x, target = line([0, -1], [1, 2]), sj.make_grid(column([1, 7, -2, 0, -1]))
+    run = jax.jit(lambda x, target, mask: linen.UpsamplingNearest(2).apply({}, x, mask=mask, out_grid=target).features)
+    assert_equal(run(x, target, np.array([[False, True], [True, False]])), channel([1, 0, 2, 0, 0]))
+    faulty = jax.jit(sj.make_grid)(column([0, 0]))
+    assert np.isnan(run(sj.SparseTensor(x.features, faulty), target, np.zeros((2, 2), bool))).all()
+
+
+LAYERS = {
+    "max_pool": lambda x: nn.MaxPool(3, stride=2, capacity=16)(x),
+    "avg_pool": lambda x: nn.AvgPool(3, stride=2, capacity=16)(x),
+    "sum_pool refine": lambda x: nn.UpsamplingNearest(2, capacity=16)(x, mask=np.arange(x.grid.capacity) != 1),
+    "coarsen": lambda x: nn.AvgPool(2)(x, out_grid=sj.coarsen(x.grid, 2, capacity=16)),
+    "global_pool:mean": nn.GlobalPool("mean"),
+    "global_pool:max": nn.GlobalPool("max"),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_keeps_the_contract_of_its_functions(rng, name):
+    """With NaN in the padding, with no active row, with a fault, and with no rows at all."""
+
+    def results(operation, *inputs):
+        out, grid, gradient = passes(operation, *inputs)
+        return out, gradient, None if grid is None else (grid.coords, grid.mask, grid.ok)
+
+    features = np.where(MASK[:, None], normal(rng, 8, 2), np.nan)
+    for inputs in [
+        (features, SITES, MASK),
+        (features, SITES, np.zeros(8, bool)),
+        (features, np.minimum(SITES, 4), MASK),
+        (features[:0], SITES[:0], MASK[:0]),
+    ]:
+        jax.tree.map(assert_equal, results(LAYERS[name], *inputs), results(OPERATIONS[name], *inputs))

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from flax import nnx
 
+import sparsejax as sj
 from sparsejax import nn
-from support.oracle import assert_equal, channel
+from support.oracle import assert_equal, channel, column
 from support.tensors import contents, line
 
 
@@ -81,3 +82,13 @@ def test_every_layer_has_a_named_scope():
     for layer, arguments in calls:
         traced = jax.make_jaxpr(layer)(*arguments)
         assert {str(step.source_info.name_stack) for step in traced.eqns} == {type(layer).__name__}
+
+
+class BestTwo(nn.Prune):
+    def __call__(self, x):
+        return super().__call__(x, x.grid.mask, x.features[:, 0], top=2)
+
+
+def test_top_bounds_a_fitted_capacity():
+    x = sj.sparse_tensor(channel([1, 5, 3, 4, 2]), column([0, 1, 2, 0, 1]), [0, 0, 0, 1, 1], batch_size=2)
+    assert nn.fit_capacities(nn.Sequential(BestTwo()), [x], headroom=1).layers[0].capacity == 4

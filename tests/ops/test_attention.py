@@ -8,12 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import sparsejax as sj
-from sparsejax import nn
 from support import attention as oracle
-from support.oracle import assert_close, assert_equal, column, normal, random_sites, site_rows
+from support.oracle import assert_close, assert_equal, column, random_sites, site_rows
 
 ORDERS = ("z", "z-trans", "hilbert", "hilbert-trans")
 RECORDED = dict(np.load(Path(__file__).parents[1] / "support/peers/models/serialize.npz"))
@@ -178,39 +176,8 @@ HEADS = np.ones((2, 1, 4), "f")
         ("key", lambda grid: sj.attention(HEADS, HEADS[:1], HEADS, sj.sample_groups(grid))),
         ("value", lambda grid: sj.attention(HEADS, HEADS, HEADS.astype(int), sj.sample_groups(grid))),
         ("scale", lambda grid: sj.attention(HEADS, HEADS, HEADS, sj.sample_groups(grid), scale=np.nan)),
-        ("num_heads=3 must divide features=8", lambda grid: nn.Attention(8, 3, rngs=nnx.Rngs(0))),
     ],
 )
 def test_bad_arguments(message, call):
     with pytest.raises((TypeError, ValueError), match=message):
         call(sj.make_grid([[0], [1]]))
-
-
-@pytest.mark.parametrize("rotary", [False, True])
-def test_the_layer(rng, rotary):
-    coords, batch = random_sites(rng, 30, (6, 6), 2)
-    x = sj.sparse_tensor(normal(rng, 30, 20), coords + 2**24, batch, batch_size=2, capacity=32)
-    layer = nn.Attention(20, 2, rotary=rotary, rotary_base=100, rngs=nnx.Rngs(0))
-    layer.qkv.bias[...], layer.proj.bias[...] = normal(rng, 60), normal(rng, 20)
-    out = nnx.jit(nn.Attention.__call__)(layer, x)
-
-    def linear(layer, rows):
-        return np.float64(rows) @ np.asarray(layer.kernel[...]) + np.asarray(layer.bias[...])
-
-    query, key, value = linear(layer.qkv, x.features[:30]).reshape(30, 3, 2, 10).transpose(1, 0, 2, 3).copy()
-    for heads in (query, key) if rotary else ():  # two pairs for each axis, and two channels that stay
-        heads.view(np.complex128)[..., :4] *= np.exp(1j * np.kron(coords, [1, 0.1]))[:, None]
-    seen = {row: np.flatnonzero(batch == batch[row]) for row in range(30)}
-    mixed = oracle.attention(query, key, value, value, seen, 10**-0.5)[0]
-    assert_close(out.features, np.pad(linear(layer.proj, mixed.reshape(30, 20)), ((0, 2), (0, 0))))
-
-
-def test_the_layer_refuses_groups_of_other_sites_and_heads_too_small_to_turn():
-    x, other = sj.sparse_tensor(np.ones((2, 2), "f"), [[0], [1]]), sj.sample_groups(sj.make_grid([[0], [2]]))
-    layer = nn.Attention(2, 1, rngs=nnx.Rngs(0))
-    with pytest.raises(sj.GridError, match="x and groups"):
-        layer(x, other)
-    out = nnx.jit(nn.Attention.__call__)(layer, x, other)
-    assert np.isnan(out.features).all() and not out.grid.ok
-    with pytest.raises(ValueError, match="rotary needs two channels"):
-        nn.Attention(2, 2, rotary=True, rngs=nnx.Rngs(0))(x)

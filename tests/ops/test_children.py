@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import sparsejax as sj
-from sparsejax import linen, nn
 from support.oracle import assert_equal, channel, column, normal, random_sites, site_rows
 from support.tensors import contents, line
 
@@ -68,18 +67,17 @@ def test_uneven_factors_and_negative_sites(rng):
             return y.features, y
 
         _, pullback, y = jax.vjp(split, x.features, has_aux=True)
-        copies = nn.UpsamplingNearest((2, 3), capacity=40)(x, mask=mask)
-        return y, pullback(cotangent)[0], sj.space_to_channel(y, (2, 3)), copies
+        return y, pullback(cotangent)[0], sj.space_to_channel(y, (2, 3))
 
-    y, gradient, back, copies = run(x, mask)
+    y, gradient, back = run(x, mask)
     features, rows = np.asarray(x.features), site_rows(y.grid)
-    expected, d_expected, parents = {}, np.zeros((9, 6, 2)), {}
+    expected, d_expected = {}, np.zeros((9, 6, 2))
     for row, i, j in itertools.product(range(9), range(2), range(3)):
         if mask[row, child := i + 2 * j]:
             site = (batch[row], 2 * (coords[row, 0] - 2) + i, 3 * (coords[row, 1] - 2) + j)
-            expected[site], parents[site] = features[row, 2 * child : 2 * child + 2].tolist(), features[row].tolist()
+            expected[site] = features[row, 2 * child : 2 * child + 2].tolist()
             d_expected[row, child] = cotangent[rows[site]]
-    assert list(contents(y).items()) == sorted(expected.items()) and contents(copies) == parents
+    assert list(contents(y).items()) == sorted(expected.items())
     assert_equal(gradient, d_expected.reshape(9, 12))
     some = mask.any(1)
     assert contents(back) == by_site((features * mask.repeat(2, 1))[some], coords[some] - 2, batch[some])
@@ -102,13 +100,12 @@ def test_masks_on_given_sites():
     def run(x, target, mask):
         pairs = sj.concat([x, 10 * x])
         return (
-            linen.UpsamplingNearest(2).apply({}, x, mask=mask, out_grid=target).features,
             sj.channel_to_space(pairs, 2, mask=mask, out_grid=target).features,
             sj.channel_to_space(pairs, 2, mask=mask[:, 0], out_grid=target).features,
         )
 
     results = run(x, target, np.array([[False, True], [True, False]]))
-    assert_equal(results, [channel([1, 0, 2, 0, 0]), channel([10, 0, 2, 0, 0]), channel([0, 0, 2, 0, 20])])
+    assert_equal(results, [channel([10, 0, 2, 0, 0]), channel([0, 0, 2, 0, 20])])
     faulty = jax.jit(sj.make_grid)(column([0, 0]))
     assert np.isnan(run(sj.SparseTensor(x.features, faulty), target, np.zeros((2, 2), bool))).all()
 

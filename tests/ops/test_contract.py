@@ -12,7 +12,7 @@ import pytest
 import sparsejax as sj
 from sparsejax import quant
 from support.lowering import lower_for_cuda
-from support.operations import GENERATING, MASK, OPERATIONS, SITES, apply, result_of
+from support.operations import GENERATING, MASK, OPERATIONS, SITES, apply, passes, result_of
 from support.oracle import assert_close, assert_equal, normal
 
 every_operation = pytest.mark.parametrize("name", OPERATIONS)
@@ -28,24 +28,17 @@ NO_OPERATIONS = {
     *("bucketed", "default_backend", "forward_mode", "gpu_tiles"),  # contexts
     *("auto_jit", "check", "uncollate"),  # they run on the host, and raise a fault
     *("__init__", "__repr__", "__setattr__", "__delattr__"),  # every class has them
-    *("quantize", "restore", "float_layers"),  # they take models
 }
+ON_MODELS = {"FoldedNorm", "Int8", "float_layers", "quantize", "restore"}  # to look one up imports Flax
 
 
 def test_no_public_function_is_missing():
-    functions = {name for module in (sj, quant) for name in module.__all__ if inspect.isfunction(getattr(module, name))}
+    names = [(module, name) for module in (sj, quant) for name in module.__all__ if name not in ON_MODELS]
+    functions = {name for module, name in names if inspect.isfunction(getattr(module, name))}
     for kind in (sj.Grid, sj.Plan, sj.NeighborPlan, sj.SparseTensor):
         methods = (name for name, member in vars(kind).items() if inspect.isfunction(member))
         functions |= {name for name in methods if hasattr(float, name) or not name.startswith("_")}
     assert functions - NO_OPERATIONS == {function for name in OPERATIONS for function in name.split(":")[0].split()}
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def passes(operation, features, sites=SITES, mask=MASK):
-    """The output, its grid, and the gradient for a cotangent with NaN in its padding."""
-    out, pullback, grid = jax.vjp(lambda x: apply(operation, x, sites, mask), features, has_aux=True)
-    cotangent = jnp.cos(jnp.arange(out.size, dtype=out.dtype)).reshape(out.shape)
-    return out, grid, pullback(cotangent if grid is None else jnp.where(grid.mask[:, None], cotangent, jnp.nan))[0]
 
 
 @pytest.mark.parametrize(

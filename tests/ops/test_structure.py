@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import sparsejax as sj
-from sparsejax import nn
 from support.oracle import assert_close, assert_equal, channel, column, normal, random_sites
 from support.tensors import contents, line
 
@@ -46,7 +45,6 @@ def test_top_bounds_the_capacity_and_is_never_cut_by_it():
         return sj.prune(x, x.grid.mask, score=x.features[:, 0], top=top, **options)
 
     assert_equal(jax.jit(best)(x).features, channel([5, 3, 4, 2]))
-    assert nn.fit_capacities(nn.Sequential(BestTwo()), [x], headroom=1).layers[0].capacity == 4
     with pytest.raises(sj.CapacityError, match="4 rows are needed"):
         best(x, capacity=3)
     with pytest.raises(sj.GridError, match="top is negative for sample 1"):
@@ -55,11 +53,6 @@ def test_top_bounds_the_capacity_and_is_never_cut_by_it():
     assert np.isnan(out.features.sum())
     with pytest.raises(sj.GridError, match="top is negative for sample 1"):
         sj.check(out)
-
-
-class BestTwo(nn.Prune):
-    def __call__(self, x):
-        return super().__call__(x, x.grid.mask, x.features[:, 0], top=2)
 
 
 def test_union_add(rng):

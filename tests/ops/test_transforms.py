@@ -4,10 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import sparsejax as sj
-from sparsejax import nn
 from support import oracle
 from support.batches import ROWS, batch_with_gradients, loss, mapped
 from support.oracle import assert_close, assert_equal, channel, column, normal, random_sites
@@ -135,12 +133,3 @@ def test_everything_can_be_donated():
         after = jax.tree.leaves(jax.jit(lambda value: value, donate_argnums=0)(value))
         for old, new in zip(before, after, strict=True):
             assert_equal(new, old)
-
-
-def test_a_tensor_with_plans_is_a_scan_carry():
-    layer = nn.SubMConv1d(1, 1, use_bias=False, indice_key="a", kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
-    x = sj.sparse_tensor(channel([1, 2]), column([0, 1]))
-    x = x.with_plans({"a": sj.submanifold_plan(x.grid, 3)})
-    out, _ = jax.lax.scan(lambda x, _: (x + layer(x), None), x, length=2)
-    assert_equal(out.features, channel([13, 14]))
-    assert out.grid.ok

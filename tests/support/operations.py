@@ -5,11 +5,12 @@ A key names the public functions that its line stands for, and may end in a vari
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 import sparsejax as sj
-from sparsejax import nn, quant
+from sparsejax import quant
 from support.oracle import column
 
 SITES, BATCH = column([4, 0, 1, 5, 2, 9, 3, 0]), np.array([0, 0, 0, 0, 2, 0, 0, 2])
@@ -27,6 +28,17 @@ def kernel_for(x):
 
 def convolved(x, plan):
     return on_plan(lambda plan: sj.conv(x.features, kernel_for(x), plan, bias=kernel_for(x)[0, 0]), plan)
+
+
+def pooled(pool, x, size, **output):
+    return on_plan(functools.partial(pool, x.features), sj.conv_plan(x.grid, size, stride=2, **output))
+
+
+def upsampled(x, rows):
+    mask = np.arange(x.grid.capacity) != 1
+    features = jnp.where(mask[:, None], x.features, 0)
+    plan = sj.conv_transpose_plan(x.grid, 2, stride=2, out_grid=sj.refine(x.grid, 2, mask=mask, capacity=rows))
+    return on_plan(functools.partial(sj.sum_pool, features), plan)
 
 
 def same(x):
@@ -107,12 +119,12 @@ def divided(x):
 GENERATING = {
     "conv conv_plan": lambda x, rows: convolved(x, sj.conv_plan(x.grid, 3, stride=2, padding=1, capacity=rows)),
     "conv_transpose_plan": lambda x, rows: convolved(x, sj.conv_transpose_plan(x.grid, 3, capacity=rows)),
-    "max_pool": lambda x, rows: nn.MaxPool(3, stride=2, capacity=rows)(x),
-    "avg_pool": lambda x, rows: nn.AvgPool(3, stride=2, capacity=rows)(x),
-    "sum_pool refine": lambda x, rows: nn.UpsamplingNearest(2, capacity=rows)(x, mask=np.arange(x.grid.capacity) != 1),
-    "coarsen": lambda x, rows: nn.AvgPool(2)(x, out_grid=sj.coarsen(x.grid, 2, capacity=rows)),
+    "max_pool": lambda x, rows: pooled(sj.max_pool, x, 3, capacity=rows),
+    "avg_pool": lambda x, rows: pooled(sj.avg_pool, x, 3, capacity=rows),
+    "sum_pool refine": upsampled,
+    "coarsen": lambda x, rows: pooled(sj.avg_pool, x, 2, out_grid=sj.coarsen(x.grid, 2, capacity=rows)),
     "prune": lambda x, rows: sj.prune(x, np.arange(x.grid.capacity) != 1, capacity=rows),
-    "union_add": lambda x, rows: sj.union_add(x, nn.MaxPool(2, capacity=8)(x), capacity=rows),
+    "union_add": lambda x, rows: sj.union_add(x, pooled(sj.max_pool, x, 2, capacity=8), capacity=rows),
     "voxelize:mean": functools.partial(voxelized, reduce="mean"),
     "voxelize:max": functools.partial(voxelized, reduce="max"),
     "reindex collapse": collapsed,
@@ -150,8 +162,8 @@ OPERATIONS = {name: functools.partial(operation, rows=16) for name, operation in
     "group_norm": lambda x: sj.group_norm(x, 1, scale=jnp.array([2.0, 3.0]), bias=jnp.ones(2)),
     "batch_norm:ended": lambda x: sj.batch_norm(x, residual=x, activation="h_swish")[0],
     "interpolate": lambda x: sj.interpolate(x, column([0.7, 5.9, 9.5, 1.2], "f"), 1, batch=[0, 0, 0, 2]),
-    "global_pool:mean": nn.GlobalPool("mean"),
-    "global_pool:max": nn.GlobalPool("max"),
+    "global_pool:mean": lambda x: sj.global_pool(x, "mean"),
+    "global_pool:max": lambda x: sj.global_pool(x, "max"),
     "conv_bias_activation": lambda x: in_int8(x, quant.conv_bias_activation, KERNEL),
     "batch_conv_bias_activation": lambda x: in_int8(
         x, quant.batch_conv_bias_activation, np.stack([KERNEL, 0 * KERNEL, -KERNEL])
@@ -167,3 +179,11 @@ def result_of(operation, features, sites, mask):
 def apply(operation, features, sites, mask):
     out = result_of(operation, features, sites, mask)
     return (out.features, out.grid) if isinstance(out, sj.SparseTensor) else (out, None)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def passes(operation, features, sites=SITES, mask=MASK):
+    """The output, its grid, and the gradient for a cotangent with NaN in its padding."""
+    out, pullback, grid = jax.vjp(lambda x: apply(operation, x, sites, mask), features, has_aux=True)
+    cotangent = jnp.cos(jnp.arange(out.size, dtype=out.dtype)).reshape(out.shape)
+    return out, grid, pullback(cotangent if grid is None else jnp.where(grid.mask[:, None], cotangent, jnp.nan))[0]

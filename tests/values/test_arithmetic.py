@@ -6,10 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import sparsejax as sj
-from sparsejax import nn
 from support.oracle import assert_close, assert_equal, column
 
 ROWS = np.float32([[1, 4], [9, 16], [np.nan, 0]])
@@ -89,18 +87,6 @@ def test_a_fault_stays_with_its_tensor_of_a_stack():
     assert [bool(each.grid.ok) for each in sj.unstack(both)] == [True, False]
     with pytest.raises(sj.GridError, match=r"mapped index \[1\]"):
         sj.uncollate(both)
-
-
-def test_int_keys_stand_beside_strings(x):
-    rngs = nnx.Rngs(0)
-    model = nn.Sequential(
-        nn.SubMConv1d(2, 2, indice_key="0", rngs=rngs),
-        nn.MaxPool(2, indice_key=0),
-        nn.SparseInverseConv1d(2, 2, 2, indice_key=np.int64(0), rngs=rngs),
-    )
-    out = nnx.jit(lambda model, x: model(x) + 1)(model, x)
-    assert {key: plan.submanifold for key, plan in out.plans.items()} == {"0": True, 0: False}
-    assert_equal(out.coords, x.coords)
 
 
 def test_a_tensor_prints_its_active_rows_and_capacity(x):

@@ -5,10 +5,8 @@ import contextlib
 import jax
 import numpy as np
 import pytest
-from flax import nnx
 
 import sparsejax as sj
-from sparsejax import nn
 from support.compiling import compilations
 from support.oracle import assert_equal, column, normal
 
@@ -54,17 +52,3 @@ def test_a_short_batch_keeps_its_batch_size():
     assert sj.global_pool(sj.collate([sample], batch_size=3), "sum").tolist() == [[2], [0], [0]]
     with pytest.raises(ValueError, match="2 samples, but batch_size is 1"):
         sj.collate([sample, sample], batch_size=1)
-
-
-def test_an_eager_loop_over_buckets_stops_compiling():
-    rngs = nnx.Rngs(0)
-    model = nn.Sequential(nn.SparseConv1d(1, 2, 3, stride=2, rngs=rngs), nn.BatchNorm(2, rngs=rngs), nnx.relu)
-
-    def run(rows):
-        return int(model(sj.sparse_tensor(np.ones((rows, 1), "f"), column(range(rows)))).grid.count)
-
-    with sj.bucketed():
-        run(100), run(101)
-        with compilations() as later:
-            assert [run(rows) for rows in (104, 110, 120)] == [53, 56, 61]
-    assert not later
