@@ -1,4 +1,4 @@
-"""The U-Net's saved layout, and that it learns."""
+"""The U-Net's saved layout, that it learns, and that it lowers for a TPU."""
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from flax import nnx
 
 import sparsejax as sj
 from sparsejax import models
+from support.lowering import assert_lowers_for_tpu
 from support.oracle import assert_equal, random_sites
 
 
@@ -58,3 +59,25 @@ def test_unet_learns_from_neighbours_in_one_jitted_step(rng):
     assert_equal(out.features[:150].argmax(1), labels)
     assert_equal(out.grid.coords[:150], coords)
     assert not out.features[150:].any() and not out.plans
+
+
+def test_a_training_step_lowers_for_a_tpu():
+    def build():
+        model = models.UNet(4, 3, widths=(8, 16), blocks=1, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+        return model, nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param)
+
+    graph, state = nnx.split(nnx.eval_shape(build))
+
+    def step(state, points, features, labels):
+        def loss(model):
+            x, rows = sj.voxelize(points, features, 0.1)
+            logits = model(x).gather(rows).astype(jnp.float32)
+            return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+        model, optimizer = nnx.merge(graph, state, copy=True)
+        value, gradients = nnx.value_and_grad(loss)(model)
+        with jax.numpy_dtype_promotion("standard"):  # for Optax
+            optimizer.update(model, gradients)
+        return nnx.state((model, optimizer)), value
+
+    assert_lowers_for_tpu(step, state, np.ones((500, 3), "f"), np.ones((500, 4), "f"), np.zeros(500, np.int32))
