@@ -4,7 +4,6 @@ import argparse
 import functools
 import itertools
 import json
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ import sparsejax as sj
 from benchmarks.clouds import load_clouds
 from benchmarks.workloads import build_plan, gradients, layer, normal, pair_count, verify
 from sparsejax import models, nn
+from sparsejax._core.timing import Chain, seconds_each
 
 Case = tuple[str, Callable[[], float]]  # its name, and what measures it in seconds
 PEERS = ("spconv", "spconv_triton")
@@ -25,37 +25,6 @@ SWEEP = [
     {"rows": rows, "inputs": inputs, "warps": warps, "stages": stages}
     for stages, inputs, (rows, warps) in itertools.product((5, 3, 7), (64, 32), [(64, 4), (128, 4), (128, 8), (256, 8)])
 ]
-_SHORT_CHAIN, _LONG_CHAIN = 2, 10
-
-
-def seconds_each(call: Callable[[], Any], wait: Callable[[Any], Any] = jax.block_until_ready) -> float:
-    """The least time of a call. Many are queued for each wait, which can take longer than a kernel."""
-
-    def queued(calls: int) -> float:
-        start = time.perf_counter()
-        for _ in range(calls):
-            result = call()
-        wait(result)
-        return (time.perf_counter() - start) / calls
-
-    queued(2)  # compiles and tunes
-    calls = min(int(0.1 / queued(1)) + 1, 100)
-    return min(queued(calls) for _ in range(3))
-
-
-def seconds_a_link(link: Callable[..., tuple[jax.Array, Any]], x: jax.Array, *fixed: Any) -> float:
-    """What one more `link(x, *fixed)` adds to a jitted chain, which leaves out Python and the plan's schedule."""
-
-    @jax.jit(static_argnums=0)
-    def chain(length: int, x: jax.Array, *fixed: Any) -> Any:
-        others = []
-        for _ in range(length):
-            x, other = link(x, *fixed)
-            others.append(other)
-        return x, others
-
-    short, long = (seconds_each(functools.partial(chain, each, x, *fixed)) for each in (_SHORT_CHAIN, _LONG_CHAIN))
-    return (long - short) / (_LONG_CHAIN - _SHORT_CHAIN)
 
 
 class Ours:
@@ -75,13 +44,15 @@ class Ours:
             return seconds_each(run)
 
     def forward(self, width: int) -> float:
-        return seconds_a_link(lambda *arguments: (sj.conv(*arguments, backend=self.backend), None), *self._layer(width))
+        chain = Chain(lambda *arguments: (sj.conv(*arguments, backend=self.backend), None), *self._layer(width))
+        return chain.seconds_a_link()
 
     def backward(self, width: int) -> float:
         x, kernel, plan = self._layer(width)
         cotangent = normal(*x.shape, dtype=self.dtype)  # with `x` itself, the centre tap would dwarf the others
         verify(*(gradients(x, kernel, cotangent, plan, backend) for backend in (self.backend, "xla")))
-        return seconds_a_link(lambda x, kernel, plan: gradients(x, kernel, x, plan, self.backend), x, kernel, plan)
+        chain = Chain(lambda x, kernel, plan: gradients(x, kernel, x, plan, self.backend), x, kernel, plan)
+        return chain.seconds_a_link()
 
     def plan(self) -> float:
         x, kernel, _ = self._layer(16)
@@ -92,7 +63,7 @@ class Ours:
     def dense(self, width: int) -> float:
         """A product with as many multiply-adds as the layer has useful ones."""
         rows, square = (normal(each, width, dtype=self.dtype) for each in (pair_count(self._plan), width))
-        return seconds_a_link(lambda rows, square: (rows @ square, None), rows, square / width**0.5)
+        return Chain(lambda rows, square: (rows @ square, None), rows, square / width**0.5).seconds_a_link()
 
     @functools.cached_property
     def _plan(self) -> sj.Plan:
