@@ -49,7 +49,7 @@ def jobs(args: argparse.Namespace, backends: list[str]) -> list[Job]:
         chosen = "interpret and second_derivatives" if args.toy else f"not ({' or '.join(sorted(others))})"
         options = ["-v", "--tb=line", "-n", "0" if args.toy else str(min(os.cpu_count() or 1, 8)), "-k", chosen]
         found.append(Job("the suite", "tests", 4, ["-m", "pytest", *options, *(f"tests/{name}" for name in SUITE)]))
-    return found + [timing(backends[0], "sweep", 2)] * args.sweep
+    return found
 
 
 def missing_for_the_suite() -> list[str]:
@@ -142,7 +142,6 @@ def gpu_backends(toy: bool) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scans", type=Path, help="a folder of .laz tiles and a labelled .bin; else a simulated scene")
-    parser.add_argument("--sweep", action="store_true", help="also try other tile sizes, in the time that is left")
     parser.add_argument("--minutes", type=float, default=8.75, help="end within this time (8.75)")
     parser.add_argument("--toy", action="store_true", help="run a tiny case in the interpreter, to test this script")
     args = parser.parse_args()
@@ -159,7 +158,7 @@ def main() -> int:
     while waiting:
         seconds = (deadline - time.monotonic()) * waiting[0].share / sum(each.share for each in waiting)
         job = waiting.pop(0)
-        problems = notes if job.side in PEERS or job.part == "sweep" else failures
+        problems = notes if job.side in PEERS else failures
         print(f"\n{job.side}, {job.part}, for at most {seconds:.0f} s", flush=True)
         lines = lines_of(job, seconds, problems, notes)
         if job.part == "tests":

@@ -21,10 +21,6 @@ from sparsejax._core.timing import Chain, seconds_each
 
 Case = tuple[str, Callable[[], float]]  # its name, and what measures it in seconds
 PEERS = ("spconv", "spconv_triton")
-SWEEP = [
-    {"rows": rows, "inputs": inputs, "warps": warps, "stages": stages}
-    for stages, inputs, (rows, warps) in itertools.product((5, 3, 7), (64, 32), [(64, 4), (128, 4), (128, 8), (256, 8)])
-]
 
 
 class Ours:
@@ -124,23 +120,17 @@ def cases(side: str, part: str, coords: np.ndarray, dtype: str, toy: bool) -> It
         yield from ((f"forward, {width} channels", functools.partial(ours.dense, width)) for width in widths)
     elif part == "step":
         yield "U-Net step", functools.partial(runner.step, (16,) if toy else (32, 64, 96, 128))
-    elif part == "layers":
+    else:
         for width in widths:
             yield f"forward, {width} channels", functools.partial(runner.forward, width)
             yield f"both gradients, {width} channels", functools.partial(runner.backward, width)
         yield "plan and forward, 16 channels", runner.plan
-    else:
-        for tiles in SWEEP[:1] if toy else SWEEP:
-            sizes = ", ".join(f"{name} {size}" for name, size in tiles.items())
-            for name, measure in [("forward", ours.forward), ("both gradients", ours.backward)]:
-                tiled = sj.gpu_tiles(**tiles)(measure)
-                yield f"{name}, {widths[0]} channels; {sizes}", functools.partial(tiled, widths[0])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("side", help="a backend, a peer's package, or 'dense product'")
-    parser.add_argument("part", choices=["step", "layers", "sweep"])
+    parser.add_argument("part", choices=["step", "layers"])
     parser.add_argument("--scans", type=Path)
     parser.add_argument("--toy", action="store_true")
     args = parser.parse_args()
@@ -148,11 +138,11 @@ def main() -> None:
         name: each for name, each in load_clouds(args.scans, 3 if args.toy else 70).items() if "shuffled" not in name
     }
     groups = list(itertools.product(["bfloat16", "float32"], clouds))
-    for dtype, cloud in groups[:1] if args.toy or args.part == "sweep" else groups:
+    for dtype, cloud in groups[:1] if args.toy else groups:
         for case, measure in cases(args.side, args.part, clouds[cloud], dtype, args.toy):
             try:
                 outcome: dict[str, object] = {"seconds": measure()}
-            except (Exception, SystemExit) as error:  # a peer may lack a case, and swept tiles may not fit the chip
+            except (Exception, SystemExit) as error:  # a peer may lack a case
                 outcome = {"error": " ".join(str(error).split())[:200] or repr(error)}
             print(json.dumps({"case": f"{cloud}, {dtype}: {case}", **outcome}), flush=True)
 

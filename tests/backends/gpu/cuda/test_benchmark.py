@@ -47,6 +47,6 @@ def test_a_hang_of_ours_and_a_failed_test_of_a_suite_that_is_cut_short_each_fail
 
 def test_our_step_comes_first_and_the_suite_names_files_that_exist(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: True)
-    jobs = gpu.jobs(argparse.Namespace(toy=False, scans=None, sweep=True), ["pallas", "triton"])
+    jobs = gpu.jobs(argparse.Namespace(toy=False, scans=None), ["pallas", "triton"])
     assert jobs[0][:2] == ("pallas", "step") and {job.side for job in jobs} > set(gpu.PEERS)
     assert all((gpu.ROOT / "tests" / name).exists() for name in gpu.SUITE)
