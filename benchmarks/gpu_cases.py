@@ -23,6 +23,19 @@ Case = tuple[str, Callable[[], float]]  # its name, and what measures it in seco
 PEERS = ("spconv", "spconv_triton")
 
 
+def seconds_a_link(link: Callable[..., tuple[jax.Array, Any]], x: jax.Array, *fixed: Any) -> float:
+    """What one more `link(x, *fixed)` adds to a jitted chain, which leaves out Python and the plan's schedule."""
+
+    def links(length: int, x: jax.Array, *fixed: Any) -> Any:
+        others = []
+        for _ in range(length):
+            x, other = link(x, *fixed)
+            others.append(other)
+        return x, others
+
+    return Chain(links, x, *fixed).seconds_a_link()
+
+
 class Ours:
     def __init__(self, backend: str, coords: np.ndarray, dtype: str) -> None:
         self.backend, self.coords, self.dtype = backend, coords, jnp.dtype(dtype)
@@ -40,15 +53,13 @@ class Ours:
             return seconds_each(run)
 
     def forward(self, width: int) -> float:
-        chain = Chain(lambda *arguments: (sj.conv(*arguments, backend=self.backend), None), *self._layer(width))
-        return chain.seconds_a_link()
+        return seconds_a_link(lambda *arguments: (sj.conv(*arguments, backend=self.backend), None), *self._layer(width))
 
     def backward(self, width: int) -> float:
         x, kernel, plan = self._layer(width)
         cotangent = normal(*x.shape, dtype=self.dtype)  # with `x` itself, the centre tap would dwarf the others
         verify(*(gradients(x, kernel, cotangent, plan, backend) for backend in (self.backend, "xla")))
-        chain = Chain(lambda x, kernel, plan: gradients(x, kernel, x, plan, self.backend), x, kernel, plan)
-        return chain.seconds_a_link()
+        return seconds_a_link(lambda x, kernel, plan: gradients(x, kernel, x, plan, self.backend), x, kernel, plan)
 
     def plan(self) -> float:
         x, kernel, _ = self._layer(16)
@@ -59,7 +70,7 @@ class Ours:
     def dense(self, width: int) -> float:
         """A product with as many multiply-adds as the layer has useful ones."""
         rows, square = (normal(each, width, dtype=self.dtype) for each in (pair_count(self._plan), width))
-        return Chain(lambda rows, square: (rows @ square, None), rows, square / width**0.5).seconds_a_link()
+        return seconds_a_link(lambda rows, square: (rows @ square, None), rows, square / width**0.5)
 
     @functools.cached_property
     def _plan(self) -> sj.Plan:

@@ -7,9 +7,8 @@ from typing import Generic, TypeVar
 
 import jax
 
-Carry = TypeVar("Carry")
 Result = TypeVar("Result")
-SHORT_CHAIN, LONG_CHAIN = 2, 10
+LENGTHS = 2, 10  # of the short chain and the long one
 
 
 def seconds_each(call: Callable[[], object], wait: Callable[[object], object] = jax.block_until_ready) -> float:
@@ -27,29 +26,21 @@ def seconds_each(call: Callable[[], object], wait: Callable[[object], object] = 
     return min(queued(calls) for _ in range(3))
 
 
-class Chain(Generic[Carry, Result]):
-    """Compiles a short and a long run of `x, result = link(x, *fixed)`, and runs neither yet.
+class Chain(Generic[Result]):
+    """Compiles `links(length, *arguments)` at two lengths, and runs neither yet.
 
     The difference between their times leaves out Python, and whatever the links share, such as a plan's schedule.
     """
 
-    def __init__(self, link: Callable[..., tuple[Carry, Result]], x: Carry, *fixed: object) -> None:
-        def chain(length: int, x: Carry, *fixed: object) -> tuple[Carry, list[Result]]:
-            results = []
-            for _ in range(length):
-                x, result = link(x, *fixed)
-                results.append(result)
-            return x, results
+    def __init__(self, links: Callable[..., Result], *arguments: object, lengths: tuple[int, int] = LENGTHS) -> None:
+        programs = (jax.jit(functools.partial(links, length)).lower(*arguments).compile() for length in lengths)
+        self._short, self._long = (functools.partial(program, *arguments) for program in programs)
+        self._extra_links = lengths[1] - lengths[0]
 
-        self._short, self._long = (
-            functools.partial(jax.jit(functools.partial(chain, length)).lower(x, *fixed).compile(), x, *fixed)
-            for length in (SHORT_CHAIN, LONG_CHAIN)
-        )
-
-    def results(self) -> list[Result]:
-        """That of each link of the long chain."""
-        return self._long()[1]
+    def result(self) -> Result:
+        """That of the long chain."""
+        return self._long()
 
     def seconds_a_link(self) -> float:
         """What one more link adds. Noise can make it negative."""
-        return (seconds_each(self._long) - seconds_each(self._short)) / (LONG_CHAIN - SHORT_CHAIN)
+        return (seconds_each(self._long) - seconds_each(self._short)) / self._extra_links
