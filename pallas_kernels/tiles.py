@@ -126,7 +126,7 @@ def _tiling(dtype: Any, kernel_shape: tuple[int, ...], groups: int, capability: 
         *(groups, group_inputs, outputs // groups, depthwise, given["rows"]),
         inputs=max(inputs, _SMALLEST_INT8_DEPTH) if dtype == np.int8 else inputs,
         outputs=first_product,
-        more_outputs=width - first_product,
+        more_outputs=0 if depthwise else width - first_product,
         warps=given.get("warps", 4),
         stages=given.get("stages", widest.stages),
     )
