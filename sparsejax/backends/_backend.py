@@ -1,13 +1,13 @@
 """What a backend is: a table from kernels to the functions that run them."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax import lax
 
-Tiles = tuple[tuple[str, int], ...]  # the sizes given to `gpu_tiles`
+Tiles = tuple[tuple[str, Hashable], ...]  # the arguments of `gpu_tiles` by name: sizes, and a table once it is read
 Precision = tuple[lax.Precision, lax.Precision] | lax.DotAlgorithm | lax.DotAlgorithmPreset | None
 
 # `function(call, *operands, **parameters)`. A kernel's function in `backends.reference` defines it, and is its key
