@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from sparsejax.cli._doctor import doctor
 from sparsejax.cli._segment import options
 from sparsejax.cli._segment.command import segment
+from sparsejax.cli._tune import options as tune_options
+from sparsejax.cli._tune.command import tune
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -25,5 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     segmenting = commands.add_parser("segment", help=options.SUMMARY, description=options.SUMMARY)
     options.add_options(segmenting)
     segmenting.set_defaults(run=functools.partial(segment, segmenting))
+    tuning = commands.add_parser("tune", help=tune_options.SUMMARY, description=tune_options.SUMMARY)
+    tune_options.add_options(tuning)
+    tuning.set_defaults(run=functools.partial(tune, tuning))
     given = parser.parse_args(arguments)
     return given.run(given)
