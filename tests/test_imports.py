@@ -18,6 +18,7 @@ LAYERS = [
     ("_values",),
     ("_kernels",),
     ("backends",),
+    ("_store",),
     ("_core",),
 ]
 DEPTHS = {package: depth for depth, packages in enumerate(LAYERS) for package in packages}

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
+from sparsejax._store.drafts import whole_file
 from sparsejax.lidar._checks import LAS_SUFFIXES, PathLike, as_path, require_las_packages
-from sparsejax.lidar._drafts import whole_file
 from sparsejax.lidar._errors import ScanWarning
 
 LARGEST_LAS_CODE = 255

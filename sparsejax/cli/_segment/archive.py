@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from sparsejax.lidar._drafts import whole_file
+from sparsejax._store.drafts import whole_file
 
 Arrays = dict[str, np.ndarray]
 Settings = dict[str, Any]

@@ -9,7 +9,7 @@ from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from sparsejax.lidar._drafts import whole_file
+from sparsejax._store.drafts import whole_file
 from sparsejax.lidar._scan import NO_CODE, Scan
 
 _MOST_POINTS = 2_000_000  # in a view

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from sparsejax._store.drafts import whole_file
 from sparsejax.cli._segment.classes import Merger
 from sparsejax.cli._segment.inputs import Input
 from sparsejax.cli._segment.outputs import Outputs
@@ -13,7 +14,6 @@ from sparsejax.cli._segment.picture import draw
 from sparsejax.cli._segment.prediction import Classifier
 from sparsejax.cli._segment.scores import Scores
 from sparsejax.lidar import write_classified
-from sparsejax.lidar._drafts import whole_file
 from sparsejax.lidar._scan import NO_CODE
 
 

@@ -14,7 +14,6 @@ from sparsejax.cli._segment.archive import Arrays, arrays_of, fill, read_archive
 from sparsejax.cli._segment.errors import Refusal
 from sparsejax.cli._segment.network import Design, Segmenter
 from sparsejax.cli._segment.prediction import BlockClassifier, Classifier, capacity_for
-from sparsejax.lidar._drafts import draft_of
 
 MODEL_FILE = "segmenter.npz"
 _VERSION = 2
@@ -57,8 +56,7 @@ def check_replaceable(folder: Path, inputs: Sequence[Path]) -> None:
 
 def save_model(folder: Path, model: Segmenter) -> None:
     settings = {"version": _VERSION, "design": dataclasses.asdict(model.design), "capacities": nn.get_capacities(model)}
-    with contextlib.nullcontext(folder) if folder.exists() else draft_of(folder) as place:
-        write_archive(place / MODEL_FILE, settings, arrays_of(model, "model"))
+    write_archive(folder / MODEL_FILE, settings, arrays_of(model, "model"))
     earlier.remove_from(folder)
 
 
