@@ -51,14 +51,15 @@ def test_every_package_has_a_layer():
 def test_imports_point_down(package):
     for path in (ROOT / "sparsejax" / package).rglob("*.py"):
         for top, *inner in (name.split(".") for name in imports_of(path)):
-            if top == "sparsejax" and inner != ["__version__"]:
+            if top == "sparsejax" and inner[:1] not in (["__version__"], ["_migrate"]):  # its doors are listed below
                 assert inner and DEPTHS.get(inner[0], -1) >= DEPTHS[package], f"{path} imports {'.'.join(inner)}"
 
 
-def test_old_formats_have_two_doors():
+def test_old_formats_have_few_doors():
     assert importers("sparsejax", ("sparsejax._migrate",)) - importers("sparsejax/_migrate", ("",)) == {
         "sparsejax/__init__.py",
         "sparsejax/cli/_segment/saving.py",
+        "sparsejax/models/_saving.py",
     }
     assert not importers("sparsejax/_migrate", ("sparsejax.cli",))
 

@@ -1,30 +1,27 @@
-"""A saved model's folder: `model.json`, and the Orbax checkpoint that it names."""
+"""Saves a model to a folder, and builds it again."""
 
-import importlib
-import json
 import os
-import re
-import shutil
-import uuid
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from sparsejax import nn
-from sparsejax.models._description import Arrays, Description, described, rebuilt
+from sparsejax._migrate import saved_models as earlier
+from sparsejax._store.archives import Damaged, Format, LaterVersion, as_damage
+from sparsejax._store.folders import ModelFolders
+from sparsejax.models._description import Description, described, rebuilt
 from sparsejax.models._recording import KINDS
 
-_FORMAT, _VERSION = "sparsejax.models", 1
-_MANIFEST = "model.json"
-_STATE = re.compile(r"state-[0-9a-f]{32}")
+# A plainer name, such as model.npz, could be a file of the user's own beside an earlier model.
+_FOLDERS = ModelFolders("sparsejax-model.npz", Format[Description]("sparsejax.models", 2), earlier)
 
 
 def save(model: nn.SparseModule, path: str | os.PathLike[str]) -> None:
-    """Writes a model to a folder, with Orbax: its arguments, state, capacities and training or evaluation mode.
+    """Writes a model to a folder: its arguments, state, capacities and training or evaluation mode, with a checksum.
 
-    The model appears there whole or not at all. An earlier one is replaced only once the new one is complete, and no
-    other file is deleted.
+    The model appears there whole or not at all. An earlier one is replaced only once the new one has been read back,
+    and no file of yours is deleted. Other threads and processes may save to the folder and load from it meanwhile.
 
     Args:
         model: any network of `sparsejax.models`, also after `quant.quantize` or `nn.convert_sync_batchnorm`.
@@ -32,27 +29,20 @@ def save(model: nn.SparseModule, path: str | os.PathLike[str]) -> None:
 
     Raises:
         TypeError: the model is of another class, or of a subclass.
-        ValueError: the model has been changed in a way that `load` could not repeat, such as a head of another size.
+        ValueError: the model has been changed in a way that `load` could not repeat, such as a head of another size, or
+            a later version of sparsejax wrote the one at `path`.
         FileExistsError: something else is at `path`.
+        OSError: the model could not be written, as on a full disk.
     """
-    checkpointer, folder = _checkpointer(), _folder(path)
+    folder = _folder(path)
     if jax.process_count() > 1:
         raise NotImplementedError("save runs in one process; with several, give Orbax nnx.state(model)")
     description, arrays = described(model)
-    with checkpointer:
-        if folder.exists():
-            earlier = _replaceable_state(folder)
-            _write(folder, description, arrays, checkpointer)
-            if earlier:
-                shutil.rmtree(folder / earlier, ignore_errors=True)
-            return
-        draft = folder.with_name(f".saving-{uuid.uuid4().hex}")
-        draft.mkdir(parents=True)
-        try:
-            _write(draft, description, arrays, checkpointer)
-            draft.rename(folder)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+    try:
+        _FOLDERS.check_replaceable(folder)
+    except LaterVersion as error:
+        raise ValueError(f"cannot replace the model at {folder}: {error}, or choose another path") from None
+    _FOLDERS.write(folder, description, arrays)
 
 
 def load(path: str | os.PathLike[str]) -> Any:
@@ -65,85 +55,29 @@ def load(path: str | os.PathLike[str]) -> Any:
         FileNotFoundError: nothing is at `path`.
         ValueError: it is not a saved model, is damaged, or was written by a later version of sparsejax.
     """
-    checkpointer, folder = _checkpointer(), _folder(path)
+    folder = _folder(path)
     if not folder.exists():
         raise FileNotFoundError(f"there is no saved model at {folder}")
-    if (manifest := _manifest(folder)) is None:
-        raise ValueError(f"{folder} is not a saved model: it has no {_MANIFEST} from models.save")
-    if (name := str(manifest.get("model"))) not in KINDS:
+    if not _FOLDERS.holds_model(folder):
+        raise ValueError(f"{folder} is not a saved model: it has no {_FOLDERS.file} from models.save")
+    try:
+        description, arrays = _FOLDERS.read(folder, _FOLDERS.format.read, earlier.read)
+    except Damaged as error:
+        raise ValueError(f"the model at {folder} is damaged: {error}") from error
+    except LaterVersion as error:
+        raise ValueError(f"cannot load the model at {folder}: {error}") from None
+    if (name := str(description.get("model"))) not in KINDS:
         raise ValueError(f"{folder} holds a model of the unknown class {name}; it may need a later sparsejax")
     try:
-        with checkpointer:
-            return rebuilt(manifest, checkpointer.restore(folder / _state_of(manifest)))
-    except Exception as error:  # Orbax passes on whatever its storage layers raise
-        raise ValueError(f"cannot load the model at {folder}: {type(error).__name__}: {str(error)[:500]}") from error
-
-
-def _checkpointer() -> Any:
-    try:
-        orbax = importlib.import_module("orbax.checkpoint")
-    except ImportError as error:
-        raise ModuleNotFoundError(
-            "models.save and models.load need Orbax: pip install orbax-checkpoint, or sparsejax's extra `orbax`",
-            name="orbax",
-        ) from error
-    return orbax.Checkpointer(orbax.PyTreeCheckpointHandler())
+        with as_damage():
+            return rebuilt(description, arrays)
+    except Damaged as error:  # or sound but unusable here, as float64 is without jax_enable_x64
+        raise ValueError(f"cannot load the model at {folder}: {error}") from error
 
 
 def _folder(path: str | os.PathLike[str]) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a str or a Path; got {type(path).__name__}")
-    if not os.fspath(path) or "://" in os.fspath(path):
+    if not (name := os.fsdecode(path)) or "://" in name or "\0" in name:
         raise ValueError(f"path must name a local folder; got {path!r}")
-    return Path(path).resolve()  # Orbax takes no relative path
-
-
-def _manifest(folder: Path) -> Description | None:
-    """`None` unless `save` wrote it."""
-    try:
-        manifest = json.loads((folder / _MANIFEST).read_bytes())
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
-        return None
-    if not isinstance(manifest, dict) or manifest.get("format") != _FORMAT:
-        return None
-    if manifest.get("version") != _VERSION:
-        raise ValueError(
-            f"{folder} has format version {manifest.get('version')!r}, but this sparsejax reads version {_VERSION}; "
-            "upgrade sparsejax"
-        )
-    return manifest
-
-
-def _state_of(manifest: Description) -> str:
-    """Only a name that `save` gives, since that folder may be deleted."""
-    if not _STATE.fullmatch(name := str(manifest.get("state"))):
-        raise ValueError(f"{_MANIFEST} is damaged: its state is {name!r}")
-    return name
-
-
-def _replaceable_state(folder: Path) -> str | None:
-    """The checkpoint of the model that is there, or `None` if the folder has at most what a killed save left."""
-    if manifest := _manifest(folder):
-        return _state_of(manifest)
-    if not folder.is_dir() or not all(_STATE.match(each.name) for each in folder.iterdir()):
-        raise FileExistsError(f"{folder} exists and is not a saved model; choose another path")
-    return None
-
-
-def _write(folder: Path, description: Description, arrays: Arrays, checkpointer: Any) -> None:
-    """Nothing that is there changes until the last step, which renames the manifest and so is atomic."""
-    state = f"state-{uuid.uuid4().hex}"
-    draft = folder / f"{state}.json"
-    try:
-        checkpointer.save(folder / state, dict(arrays))
-        with draft.open("w", encoding="utf-8") as file:
-            json.dump({"format": _FORMAT, "version": _VERSION, "state": state, **description}, file, indent=1)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(folder / _MANIFEST)
-    except BaseException:
-        if (_manifest(folder) or {}).get("state") != state:  # an interrupt may come just after the rename
-            draft.unlink(missing_ok=True)
-            for unfinished in folder.glob(f"{state}*"):
-                shutil.rmtree(unfinished, ignore_errors=True)
-        raise
+    return Path(os.path.realpath(name))  # once, since a link such as `latest` may be moved meanwhile

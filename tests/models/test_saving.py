@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import pickle
 import shutil
 import sys
@@ -11,9 +12,9 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
+from release import released_2
 from release.released import RECORDED
 
 import sparsejax as sj
@@ -23,6 +24,7 @@ from support import upstream
 from support.oracle import assert_close, assert_equal
 
 VERSION_1 = Path(__file__).parent / "saved_version_1"
+FILE = "sparsejax-model.npz"
 GELU = functools.partial(jax.nn.gelu, approximate=False)
 
 
@@ -185,20 +187,21 @@ def test_what_is_no_model_is_refused(tmp_path):
 
 def test_a_new_save_replaces_the_model_and_nothing_else(saved):
     (saved / "notes.txt").write_text("mine")
+    (saved / "model.npz").write_text("mine too")
+    (saved / f"state-{32 * 'a'}.orbax-checkpoint-tmp").mkdir()  # from a killed save of version 1
     round_trip(unet(widths=(2,)), saved)
-    assert sorted(path.name[:5] for path in saved.iterdir()) == ["model", "notes", "state"]
+    assert sorted(os.listdir(saved)) == ["model.npz", "notes.txt", FILE]
 
 
 @pytest.mark.parametrize("failure", [OSError("the disk is full"), KeyboardInterrupt()], ids=["error", "interrupt"])
 @pytest.mark.parametrize("name", ["model", "new"])
 def test_a_save_that_fails_changes_nothing(saved, name, failure, monkeypatch):
-    def half_written(self, path, tree):
-        path.with_suffix(".orbax-checkpoint-tmp").mkdir()
-        path.mkdir()
+    def half_written(file, array, allow_pickle):
+        file.write(b"half")
         raise failure
 
     before = contents(saved.parent)
-    monkeypatch.setattr(ocp.Checkpointer, "save", half_written)
+    monkeypatch.setattr(np.lib.format, "write_array", half_written)
     with pytest.raises(type(failure)):
         models.save(unet(widths=(2,)), saved.parent / name)
     assert contents(saved.parent) == before
@@ -215,11 +218,11 @@ def test_other_files_and_folders_are_left_alone(tmp_path):
     assert contents(tmp_path) == before
 
 
-def test_a_later_version_is_neither_read_nor_replaced(saved):
-    edit(saved, version=2)
+def test_a_later_version_is_neither_read_nor_replaced(tmp_path):
+    np.savez(tmp_path / FILE, settings=json.dumps({"version": 3}))
     for call in (models.load, functools.partial(models.save, unet(widths=(2,)))):
-        with pytest.raises(ValueError, match="has format version 2, but this sparsejax reads version 1"):
-            call(saved)
+        with pytest.raises(ValueError, match="has format version 3, but this sparsejax reads up to version 2"):
+            call(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -227,7 +230,7 @@ def test_a_later_version_is_neither_read_nor_replaced(saved):
     [
         ({"model": "Other"}, "unknown class Other"),
         ({"state": ".."}, "damaged: its state is '..'"),
-        ({"state": "state-" + 32 * "0"}, "cannot load the model at"),
+        ({"state": "state-" + 32 * "0"}, "damaged: state-0+ has no arrays"),
         ({"arguments": {"in_features": 2, "num_classes": 1, "widths": [1], "blocks": 1, "ndim": 1}}, "has shape"),
         ({"settings": {"head": {"kernel": 1}}}, "fit no layer at head"),
     ],
@@ -243,11 +246,70 @@ def test_bad_paths(tmp_path):
         models.load(tmp_path / "absent")
     with pytest.raises(TypeError, match="path must be a str or a Path; got NoneType"):
         models.load(None)
-    with pytest.raises(ValueError, match="path must name a local folder"):
-        models.load("")
+    for path in ("", "a\0b"):
+        with pytest.raises(ValueError, match="path must name a local folder"):
+            models.load(path)
 
 
-def test_a_missing_orbax_says_what_to_install(tmp_path, monkeypatch):
+def test_saving_needs_no_orbax(saved, monkeypatch):
     monkeypatch.setitem(sys.modules, "orbax.checkpoint", None)
-    with pytest.raises(ModuleNotFoundError, match="pip install orbax-checkpoint"):
+    round_trip(models.load(saved), saved)
+
+
+NAMES = ["widths=[16,32]", "a*b?", " é 模型 ", os.fsdecode(b"\xff"), "a\\b\n%20", "x.__lock", "x" * 255]
+
+
+@pytest.mark.parametrize("name", NAMES, ids=range(len(NAMES)))
+def test_any_folder_name_serves_for_either_version(name, tmp_path):
+    model = models.load(shutil.copytree(VERSION_1, tmp_path / name / "old"))
+    assert_equal(model.head.bias[...], [0.5])
+    round_trip(model, f"{tmp_path / name / name}/")
+    assert sorted(os.listdir(tmp_path / name)) == sorted(["old", name])
+
+
+def test_what_version_1_wrote_under_brackets_loads(saved):
+    """Orbax found no arrays to list in its index there, and wrote none."""
+    (state,) = saved.glob("state-*")
+    shutil.rmtree(state / "d")
+    (state / "manifest.ocdbt").unlink()
+    assert_same(models.load(saved), models.load(VERSION_1))
+
+
+def test_a_link_is_followed_and_kept(tmp_path):
+    (link := tmp_path / "latest").symlink_to("runs/1")
+    for seed in (0, 1):
+        round_trip(unet(seed, widths=(2,)), link)
+    assert link.is_symlink() and os.listdir(tmp_path / "runs/1") == [FILE]
+
+
+def test_a_sharded_model(tmp_path):
+    model = unet(widths=(2,))
+    halves = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "x"), jax.P("x"))
+    model.head.bias.set_value(jax.device_put(np.float32([1, 2]), halves))
+    assert len(round_trip(model, tmp_path).head.bias.get_value().devices()) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("UNet", {"blocks": 120}),
+        ("SpUNet", {"layers": [10**9, 1]}),
+        ("PointTransformerV3", {"dec_depths": [120]}),
+    ],
+)
+def test_an_edited_version_1_is_refused_before_anything_is_built(name, changes, tmp_path, monkeypatch):
+    folder = shutil.copytree(released_2.RECORDED / name, tmp_path / name)
+    edit(folder, arguments=json.loads((folder / "model.json").read_text())["arguments"] | changes)
+    monkeypatch.setattr(nnx, "eval_shape", lambda _: pytest.fail("it is being built"))
+    with pytest.raises(ValueError, match=r"damaged: the arguments in model.json give \d+ blocks, and the arrays \d$"):
+        models.load(folder)
+
+
+def test_an_edited_archive_is_refused_and_can_be_replaced(tmp_path):
+    models.save(model := unet(widths=(2,)), tmp_path)
+    entries = dict(np.load(tmp_path / FILE))
+    entries["settings"] = str(entries["settings"]).replace('"blocks": 1', '"blocks": 120')
+    np.savez(tmp_path / FILE, **entries)
+    with pytest.raises(ValueError, match="damaged: its checksum does not match"):
         models.load(tmp_path)
+    round_trip(model, tmp_path)
