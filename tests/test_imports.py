@@ -58,6 +58,7 @@ def test_imports_point_down(package):
 def test_old_formats_have_few_doors():
     assert importers("sparsejax", ("sparsejax._migrate",)) - importers("sparsejax/_migrate", ("",)) == {
         "sparsejax/__init__.py",
+        "sparsejax/cli/_segment/checkpoints.py",
         "sparsejax/cli/_segment/saving.py",
         "sparsejax/models/_saving.py",
     }

@@ -1,4 +1,5 @@
 """Opens what earlier releases stored. No other folder knows an old format.
 
-`pickles` is installed when `sparsejax` is imported, and `segmenter` is used by `cli/_segment/saving.py` alone.
+`pickles` is installed when `sparsejax` is imported. `models/_saving.py` uses `saved_models`, and the command
+uses the modules on the segmenter.
 """

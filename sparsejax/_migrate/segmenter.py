@@ -1,13 +1,16 @@
 """A `model/` folder of format version 1: an Orbax checkpoint, whose voxel size is in each scan's own unit."""
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 from flax import nnx
 
 from sparsejax import nn
+from sparsejax._migrate.orbax_arrays import read_arrays
 from sparsejax._migrate.segmenter_windows import Classifier, Network
 
 # Version 2 has this many features for a voxel and for a point.
@@ -17,23 +20,34 @@ _NEW_PLACES = [0, 10, 3, 5, 6, 7]
 
 
 def is_saved_in(folder: Path) -> bool:
-    return (folder / "settings" / "metadata").is_file()
+    """Any other program's Orbax checkpoint may have the same files, and must not be replaced."""
+    if (path := folder / "settings" / "metadata").is_file():
+        with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError):
+            saved = json.loads(path.read_bytes())
+            return saved["version"] == 1 and set(saved["model"]) >= {"classes", "voxel_size", "widths", "voxels"}
+    return False
+
+
+def is_leftover(name: str) -> bool:
+    """None is known by its name alone, since Orbax's names are any program's."""
+    return False
 
 
 def remove_from(folder: Path) -> None:
-    """Deletes an old model if one is there, and no other file."""
+    """Deletes an old model if one is there, and no other file. After a kill, its settings still show the rest."""
     if is_saved_in(folder):
-        for name in ("state", "settings"):
-            shutil.rmtree(folder / name, ignore_errors=True)
-        for name in ("_CHECKPOINT_METADATA", "commit_success.txt"):
+        shutil.rmtree(folder / "state", ignore_errors=True)
+        for name in ("_CHECKPOINT_METADATA", "commit_success.txt", "settings/commit_success.txt", "settings/metadata"):
             (folder / name).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            (folder / "settings").rmdir()
 
 
 class OldSegmenter:
     """All that the command needs of an old model.
 
     Attributes:
-        design: as version 2 stores it.
+        design: as later versions store it.
         arrays: those of a version 2 network that computes nearly the same, from which fine-tuning starts.
         classifier: predicts as the model did when it was saved. The arrays alone score up to 0.02 lower in mean IoU.
     """
@@ -42,8 +56,8 @@ class OldSegmenter:
         saved = json.loads((folder / "settings" / "metadata").read_bytes())
         if saved.get("capacities") is None:
             raise ValueError("its settings have no capacities")
-        network = nn.set_capacities(Network(**saved["model"]), saved["capacities"])
-        _restore(network, folder)
+        network = nn.set_capacities(nnx.eval_shape(lambda: Network(**saved["model"])), saved["capacities"])
+        _fill(network, read_arrays(folder / "state"))
         network.eval()
         self.design = {name: saved["model"][name] for name in ("classes", "voxel_size", "widths")}
         self.design["merged"] = []
@@ -55,13 +69,13 @@ class OldSegmenter:
         return self.design["voxel_size"] * metres_in_unit
 
 
-def _restore(network: Network, folder: Path) -> None:
-    import orbax.checkpoint as ocp  # slow, and only needed here
-
+def _fill(network: Network, arrays: dict[str, np.ndarray]) -> None:
     state = nnx.state(network)
-    with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
-        wanted = ocp.args.Composite(state=ocp.args.StandardRestore(nnx.to_pure_dict(state)))
-        nnx.replace_by_pure_dict(state, checkpointer.restore(folder.resolve(), wanted).state)
+    variables = {".".join(map(str, path)): variable for path, variable in nnx.to_flat_state(state)}
+    if {name: each.shape for name, each in variables.items()} != {name: each.shape for name, each in arrays.items()}:
+        raise ValueError("its arrays do not fit its settings")
+    for name, variable in variables.items():
+        variable.set_value(jax.device_put(arrays[name]))
     nnx.update(network, state)
 
 

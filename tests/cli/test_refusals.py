@@ -7,8 +7,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from release import released_2
 from release.released import RECORDED
 
+from sparsejax.cli._segment.errors import Refusal
+from sparsejax.cli._segment.saving import load_model, save_model
 from sparsejax.cli._segment.training import Training
 from support.surveys import LABELS, POINTS, refusal, segment, write_bin, write_las
 
@@ -64,6 +67,7 @@ def test_remarks_on_files_name_the_options_and_come_once(tmp_path, capsys):
 
 def test_models_that_cannot_be_used(tmp_path):
     (tmp_path / "model").mkdir()
+    (tmp_path / "model/notes.txt").touch()
     assert "not a saved model" in refusal("--train", "a.laz", "--out", ".")
     assert "not a saved model" in refusal("--load", "model", "--test", "a.laz")
     assert "--voxel-size" in refusal("--load", RECORDED / "model", "--test", "a.laz", "--voxel-size", 2)
@@ -73,6 +77,26 @@ def test_models_that_cannot_be_used(tmp_path):
     assert "no capacities" in refusal("--load", "old", "--test", "a.laz")
     (tmp_path / "model/segmenter.npz").write_bytes(b"PK")
     assert "model: the saved model is damaged" in refusal("--load", "model", "--test", "a.laz")
+
+
+def test_what_saving_must_not_replace(tmp_path):
+    (tmp_path / "theirs/model/settings").mkdir(parents=True)
+    (tmp_path / "theirs/model/settings/metadata").write_text('{"version": 1, "model": {"layers": 12}}')
+    assert "it is not a saved model" in refusal("--train", "a.laz", "--out", "theirs")
+
+    (tmp_path / "later/model").mkdir(parents=True)
+    np.savez("later/model/segmenter.npz", settings='{"version": 4}')
+    for words in (("--train", "a.laz", "--out", "later"), ("--load", "later/model", "--test", "a.laz")):
+        assert "has format version 4, but this sparsejax reads up to version 3" in refusal(*words)
+
+
+def test_weights_that_would_not_load_replace_no_model(tmp_path):
+    folder = shutil.copytree(released_2.RECORDED / "model", tmp_path / "model")
+    model = load_model(folder).exportable
+    model.head.logits.bias.set_value(np.float32([0, np.nan, 0]))
+    with pytest.raises(Refusal, match="not finite, so the model is not saved"):
+        save_model(folder, model)
+    assert np.isfinite(load_model(folder).arrays["model.head.logits.bias"]).all()
 
 
 @pytest.mark.parametrize(

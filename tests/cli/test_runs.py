@@ -12,10 +12,10 @@ import pytest
 from release.released import RECORDED
 
 from sparsejax.cli._segment import prediction
-from sparsejax.cli._segment.archive import read_archive
 from sparsejax.cli._segment.crops import Crops
 from sparsejax.cli._segment.scores import Scores
 from sparsejax.lidar import _las_writing, simulate_scene
+from support.stored import read_archive
 from support.surveys import LABELS, POINTS, refusal, segment, write_bin, write_las
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("standard_promotion")]

@@ -14,8 +14,8 @@ from release.released_2 import RECORDED, table, tensor
 
 import sparsejax as sj
 from sparsejax import models, nn
-from sparsejax.cli._segment.archive import read_archive
 from support.oracle import assert_close, assert_equal
+from support.stored import read_archive
 from support.surveys import segment
 
 OUTPUTS = np.load(RECORDED / "outputs.npz")

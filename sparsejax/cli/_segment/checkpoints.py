@@ -10,11 +10,13 @@ from pathlib import Path
 import numpy as np
 from flax import nnx
 
-from sparsejax.cli._segment.archive import Arrays, Settings, arrays_of, fill, read_archive, write_archive
+from sparsejax._migrate import segmenter_archives
+from sparsejax._store.archives import Arrays, Damaged, Format, LaterVersion, as_damage
 from sparsejax.cli._segment.errors import Refusal, warn
 from sparsejax.cli._segment.inputs import Input
+from sparsejax.cli._segment.state import Settings, arrays_of, fill
 
-_VERSION = 1
+_FORMAT = Format[Settings]("sparsejax.segmenter.checkpoint", 2)
 
 
 @dataclasses.dataclass
@@ -44,7 +46,7 @@ class Checkpoints:
 
     def start(self) -> Progress:
         with contextlib.suppress(Exception):  # a missing or damaged one is no loss
-            saved = read_archive(self.path)[0]
+            saved = self._read()[0]
             if (step := saved["progress"]["step"]) < saved["recipe"]["--steps"]:
                 warn(self.path, f"this run will replace it; --resume would go on from its step {step}")
         return Progress()
@@ -54,28 +56,33 @@ class Checkpoints:
             print(f"There is no {self.path} yet, so training starts from the beginning.")
             return Progress()
         try:
-            progress = self._restore(*read_archive(self.path))
-        except Refusal:
-            raise
-        except Exception as error:  # from zipfile, NumPy or json
-            raise Refusal(
-                self.path, f"the checkpoint is damaged ({error}); leave out --resume to start again"
-            ) from None
+            with as_damage():
+                settings, arrays = self._read()
+                changed = self._changed_option(settings["recipe"])
+                progress = None if changed else self._restore(settings, arrays)
+        except Damaged as error:
+            cause = f"the checkpoint is damaged ({error}); leave out --resume to start again"
+            raise Refusal(self.path, cause) from None
+        except LaterVersion as error:
+            raise Refusal(self.path, error) from None
+        if progress is None:
+            raise Refusal(self.path, f"its run differs in {changed}; give the same options, or leave out --resume")
         print(f"Resuming after step {progress.step}.")
         return progress
 
     def save(self, progress: Progress) -> None:
         counters = {name: value for name, value in vars(progress).items() if name != "best"}
-        settings = {"version": _VERSION, "recipe": self.recipe, "progress": counters}
+        settings = {"recipe": self.recipe, "progress": counters}
         arrays = arrays_of(self.model, "model") | arrays_of(self.optimizer, "optimizer") | progress.best
-        write_archive(self.path, settings, arrays)
+        _FORMAT.write(self.path, settings, arrays)
+
+    def _read(self) -> tuple[Settings, Arrays]:
+        return segmenter_archives.read_checkpoint(self.path) or _FORMAT.read(self.path)
+
+    def _changed_option(self, saved: Settings) -> str | None:
+        return next((name for name, value in json.loads(json.dumps(self.recipe)).items() if saved[name] != value), None)
 
     def _restore(self, settings: Settings, arrays: Arrays) -> Progress:
-        if settings["version"] != _VERSION:
-            raise Refusal(self.path, f"its format is version {settings['version']}, which needs a later sparsejax")
-        for name, value in json.loads(json.dumps(self.recipe)).items():
-            if settings["recipe"][name] != value:
-                raise Refusal(self.path, f"its run differs in {name}; give the same options, or leave out --resume")
         fill(self.model, "model", arrays)
         fill(self.optimizer, "optimizer", arrays)
         best = {name: array for name, array in arrays.items() if name.startswith("best.")}

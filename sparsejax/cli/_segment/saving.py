@@ -1,8 +1,7 @@
 """The folder `model/`. One file holds all of a model, so that one rename replaces it."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +9,16 @@ from flax import nnx
 
 from sparsejax import nn
 from sparsejax._migrate import segmenter as earlier
-from sparsejax.cli._segment.archive import Arrays, arrays_of, fill, read_archive, write_archive
+from sparsejax._migrate import segmenter_archives
+from sparsejax._store.archives import Arrays, Damaged, Format, LaterVersion
+from sparsejax._store.folders import ModelFolders
 from sparsejax.cli._segment.errors import Refusal
 from sparsejax.cli._segment.network import Design, Segmenter
 from sparsejax.cli._segment.prediction import BlockClassifier, Classifier, capacity_for
+from sparsejax.cli._segment.state import Settings, arrays_of, fill
 
 MODEL_FILE = "segmenter.npz"
-_VERSION = 2
+_FOLDERS = ModelFolders(MODEL_FILE, Format[Settings]("sparsejax.segmenter", 3), earlier)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,39 +48,47 @@ class Trained:
 
 
 def check_replaceable(folder: Path, inputs: Sequence[Path]) -> None:
-    """It must be new, or hold an earlier model and no input."""
-    if (folder.exists() or folder.is_symlink()) and not _holds_model(folder):
-        raise Refusal(folder, "it is not a saved model, and saving would replace it; choose another --out")
+    """It must be new or empty, or hold an earlier model and no input."""
+    try:
+        _FOLDERS.check_replaceable(folder)
+    except FileExistsError:
+        raise Refusal(folder, "it is not a saved model, and saving would replace it; choose another --out") from None
+    except LaterVersion as error:
+        raise Refusal(folder, f"{error}, or choose another --out") from None
     for file in inputs:
         if file.resolve().is_relative_to(folder.resolve()):
             raise Refusal(file, "saving the model could delete it; choose another --out")
 
 
 def save_model(folder: Path, model: Segmenter) -> None:
-    settings = {"version": _VERSION, "design": dataclasses.asdict(model.design), "capacities": nn.get_capacities(model)}
-    write_archive(folder / MODEL_FILE, settings, arrays_of(model, "model"))
-    earlier.remove_from(folder)
+    settings = {"design": dataclasses.asdict(model.design), "capacities": nn.get_capacities(model)}
+    if not _is_finite(arrays := arrays_of(model, "model")):  # it would not load, and the earlier one would be gone
+        raise Refusal("--train", "the trained weights are not finite, so the model is not saved")
+    _FOLDERS.write(folder, settings, arrays)
 
 
 def load_model(folder: Path) -> Trained:
-    if not _holds_model(folder):
-        inner = f"; did you mean {folder / 'model'}?" if _holds_model(folder / "model") else ""
+    if not _FOLDERS.holds_model(folder):
+        inner = f"; did you mean {folder / 'model'}?" if _FOLDERS.holds_model(folder / "model") else ""
         raise Refusal(folder, f"not a saved model{inner}" if folder.exists() else "no such model")
-    with _as_damage(folder):
-        trained = _read(folder) if (folder / MODEL_FILE).exists() else _read_earlier(folder)
-        if not all(np.isfinite(array).all() for array in trained.arrays.values()):
-            raise ValueError("its weights are not finite")
+    try:
+        trained = _FOLDERS.read(folder, _read, _read_earlier)
+    except Damaged as error:
+        raise Refusal(folder, f"the saved model is damaged ({error})") from None
+    except LaterVersion as error:
+        raise Refusal(folder, error) from None
+    if not _is_finite(trained.arrays):
+        raise Refusal(folder, "the saved model is damaged (its weights are not finite)")
     return trained
 
 
-def _holds_model(folder: Path) -> bool:
-    return (folder / MODEL_FILE).is_file() or earlier.is_saved_in(folder)
+def _is_finite(arrays: Arrays) -> bool:
+    return all(np.isfinite(array).all() for array in arrays.values())
 
 
-def _read(folder: Path) -> Trained:
-    settings, arrays = read_archive(folder / MODEL_FILE)
-    if settings["version"] != _VERSION:
-        raise Refusal(folder, f"its format is version {settings['version']}, which needs a later sparsejax")
+def _read(file: Path) -> Trained:
+    contents: tuple[Settings, Arrays] = segmenter_archives.read_model(file) or _FOLDERS.format.read(file)
+    settings, arrays = contents
     design = Design.from_json(settings["design"])
     model = nnx.eval_shape(lambda: Segmenter(design, nnx.Rngs(0)))
     fill(model, "model", arrays)
@@ -90,14 +100,3 @@ def _read(folder: Path) -> Trained:
 def _read_earlier(folder: Path) -> Trained:
     old = earlier.OldSegmenter(folder)
     return Trained(Design.from_json(old.design), old.arrays, old.voxel_size, lambda _: old.classifier, None)
-
-
-@contextlib.contextmanager
-def _as_damage(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except Refusal:
-        raise
-    except Exception as error:  # zipfile, NumPy and Orbax's storage layers have no common exception
-        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)[:200]
-        raise Refusal(folder, f"the saved model is damaged ({cause})") from None

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 from flax import nnx
 
-from sparsejax.cli._segment.archive import fill
 from sparsejax.cli._segment.classes import Merger, Rules
 from sparsejax.cli._segment.errors import Refusal
 from sparsejax.cli._segment.inputs import Input
 from sparsejax.cli._segment.network import Design, Segmenter
 from sparsejax.cli._segment.options import Options
 from sparsejax.cli._segment.saving import Trained
+from sparsejax.cli._segment.state import fill
 from sparsejax.lidar._scan import METRE, NO_CODE
 
 _VOXEL_SIZE = 0.5

@@ -13,7 +13,6 @@ from tqdm import tqdm
 
 from sparsejax import nn
 from sparsejax.cli._segment.ahead import one_ahead
-from sparsejax.cli._segment.archive import arrays_of, fill
 from sparsejax.cli._segment.checkpoints import Checkpoints, Progress, digest
 from sparsejax.cli._segment.classes import Merger, translate
 from sparsejax.cli._segment.crops import WINDOWS, Crops
@@ -22,6 +21,7 @@ from sparsejax.cli._segment.inputs import Input
 from sparsejax.cli._segment.network import Batch, Segmenter, as_tensor
 from sparsejax.cli._segment.prediction import capacity_for, predict
 from sparsejax.cli._segment.scores import Scores
+from sparsejax.cli._segment.state import arrays_of, fill
 from sparsejax.cli._segment.voxels import Cloud
 from sparsejax.lidar._scan import NO_CODE
 

@@ -1,8 +1,6 @@
-"""NNX state and its settings in one file: an `.npz` with no pickle in it."""
+"""NNX state as the named arrays of an archive, and back."""
 
-import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,21 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from sparsejax._store.drafts import whole_file
+from sparsejax._store.archives import Arrays
 
-Arrays = dict[str, np.ndarray]
 Settings = dict[str, Any]
-
-
-def write_archive(path: Path, settings: Settings, arrays: Arrays) -> None:
-    with whole_file(path) as file:
-        np.savez(file, allow_pickle=False, settings=json.dumps(settings), **arrays)
-
-
-def read_archive(path: Path) -> tuple[Settings, Arrays]:
-    with np.load(path) as file:
-        arrays = dict(file)
-    return json.loads(str(arrays.pop("settings"))), arrays
 
 
 def arrays_of(node: object, prefix: str) -> Arrays:
