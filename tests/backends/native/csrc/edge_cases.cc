@@ -275,6 +275,7 @@ int main() {
   }
   for (const Kernels* kernels : builds) run_norm_cases(*kernels);
   for (const Kernels* kernels : builds) run_attention_cases(*kernels);
+  run_page_cases();
   run_plan_cases();
   replay_fuzz_inputs();
   std::printf("%d cases are right on %zu builds, up to %s\n", cases, builds.size(), runnable_builds().back().name);

@@ -13,15 +13,21 @@ namespace sparsejax {
 
 constexpr uintptr_t kHugePage = uintptr_t{2} << 20;
 
-inline uintptr_t huge_page_of(uintptr_t address) { return address & ~(kHugePage - 1); }
+// The huge pages that lie wholly inside a buffer. Those at its ends may also hold memory that is not ours.
+struct HugePages {
+  HugePages(const void* data, size_t bytes)
+      : begin((reinterpret_cast<uintptr_t>(data) + kHugePage - 1) & ~(kHugePage - 1)),
+        end((reinterpret_cast<uintptr_t>(data) + bytes) & ~(kHugePage - 1)) {}
+  bool empty() const { return begin >= end; }
 
-// Faulting a buffer in 4 KiB at a time can cost more than the arithmetic. The hint covers the pages at both ends too,
-// which the buffer shares with its neighbours.
+  uintptr_t begin, end;
+};
+
+// Faulting a buffer in 4 KiB at a time can cost more than the arithmetic.
 inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
-  const uintptr_t address = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t begin = huge_page_of(address), end = huge_page_of(address + bytes + kHugePage - 1);
-  if (bytes >= kHugePage) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  const HugePages pages(data, bytes);
+  if (!pages.empty()) madvise(reinterpret_cast<void*>(pages.begin), pages.end - pages.begin, MADV_HUGEPAGE);
 #endif
 }
 
@@ -57,10 +63,10 @@ inline bool release_pages(uintptr_t, uintptr_t) { return false; }
 // Zeroes padding. Its whole huge pages are never written, so it costs next to no time or memory.
 inline void clear_memory(void* data, size_t bytes) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t begin = huge_page_of(address + kHugePage - 1), end = huge_page_of(address + bytes);
-  if (begin >= end || !release_pages(begin, end)) return void(std::memset(data, 0, bytes));
-  std::memset(data, 0, begin - address);
-  std::memset(reinterpret_cast<void*>(end), 0, address + bytes - end);
+  const HugePages pages(data, bytes);
+  if (pages.empty() || !release_pages(pages.begin, pages.end)) return void(std::memset(data, 0, bytes));
+  std::memset(data, 0, pages.begin - address);
+  std::memset(reinterpret_cast<void*>(pages.end), 0, address + bytes - pages.end);
 }
 
 }  // namespace sparsejax
