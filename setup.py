@@ -4,6 +4,8 @@ import functools
 import importlib.metadata
 import importlib.util
 import os
+import sys
+import sysconfig
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,6 +19,10 @@ FFI_HEADERS = Path(importlib.util.find_spec("jaxlib").submodule_search_locations
 LONGEST = ("avx512.cc", "avx2.cc", "portable.cc")
 COMPILER_BYTES = 1 << 30  # about twice what GCC needs for one of those
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+# The library uses nothing of Python, so one wheel serves every version. Free-threaded ones accept no such wheel.
+STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
+# Python passes on its own target, often 10.9. Aligned `new`, and `std::get` in jaxlib's headers, need a later one.
+TARGET = ["-mmacosx-version-min=10.14"] if sys.platform == "darwin" else []
 
 
 def job_count() -> int:
@@ -59,12 +65,14 @@ setup(
             extra_compile_args=[
                 *("-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden", "-Wno-psabi"),
                 f"-isystem{FFI_HEADERS}",  # one word, so that a compiler cache can be told to ignore it
+                *TARGET,
             ],
+            extra_link_args=TARGET,
             language="c++",
             optional=True,
-            py_limited_api=True,
+            py_limited_api=STABLE_ABI,
         )
     ],
     include_package_data=False,  # the C++ sources belong in the source archive only
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}} if STABLE_ABI else {},
 )
