@@ -12,6 +12,7 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import LinkError
 
 SOURCES = Path("sparsejax/backends/native/csrc")
 FFI_HEADERS = Path(importlib.util.find_spec("jaxlib").submodule_search_locations[0]) / "include"
@@ -23,6 +24,12 @@ CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
 # Python passes on its own target, often 10.9. Aligned `new`, and `std::get` in jaxlib's headers, need a later one.
 TARGET = ["-mmacosx-version-min=10.14"] if sys.platform == "darwin" else []
+OWN_CXX_LIBRARY = [
+    *("-static-libstdc++", "-pthread"),
+    *("-Wl,--exclude-libs,ALL", "-Wl,-Bsymbolic"),  # so that no other copy is mixed with it
+    "-Wl,--gc-sections",  # its unused parts need a newer glibc
+    "-Wl,-z,defs",  # one that is not whole fails now, and not when it is loaded
+]
 
 
 def job_count() -> int:
@@ -44,16 +51,29 @@ def compile_in_parallel(compile_files: Callable[..., list[str]], sources: list[s
     return [objects[source] for source in sources]
 
 
-class ParallelBuild(build_ext):
-    """Setuptools can build several extensions at once, but compiles the files of each in turn."""
+def link_with_own_cxx_library(
+    link: Callable[..., None], objects: list[str], output: str, *, extra_postargs: list[str], **options: object
+) -> None:
+    """Where the toolchain can. The libstdc++ that a program loads, as from conda, may be older than the compiler's."""
+    try:
+        link(objects, output, extra_postargs=[*extra_postargs, *OWN_CXX_LIBRARY], **options)
+    except LinkError:
+        print("sparsejax: linking again, with the system's shared C++ library")
+        link(objects, output, extra_postargs=extra_postargs, **options)
+
+
+class Build(build_ext):
+    """Setuptools compiles the files of an extension in turn, and tries only one way to link them."""
 
     def build_extensions(self) -> None:
-        self.compiler.compile = functools.partial(compile_in_parallel, self.compiler.compile)
+        compiler = self.compiler
+        compiler.compile = functools.partial(compile_in_parallel, compiler.compile)
+        compiler.link_shared_object = functools.partial(link_with_own_cxx_library, compiler.link_shared_object)
         super().build_extensions()
 
 
 setup(
-    cmdclass={"build_ext": ParallelBuild},
+    cmdclass={"build_ext": Build},
     ext_modules=[
         Extension(
             "sparsejax.backends.native._compiled",

@@ -28,7 +28,7 @@ def _load() -> ctypes.CDLL | str:
         handlers = {f"sparsejax_{name}": getattr(library, f"sparsejax_{name}") for name in _HANDLERS}
         library.sparsejax_instruction_set.restype = library.sparsejax_jaxlib_version.restype = ctypes.c_char_p
     except (OSError, AttributeError) as error:
-        return f"its C++ library does not load ({error}); reinstall sparsejax"
+        return f"its C++ library does not load ({error}); {_remedy(str(error))}"
     built_for = library.sparsejax_jaxlib_version().decode()
     # Registering a handler built on newer headers stops JAX's CPU backend from starting.
     if _release(built_for) > _release(jax.lib.__version__):
@@ -36,6 +36,19 @@ def _load() -> ctypes.CDLL | str:
     for name, handler in handlers.items():
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
     return library
+
+
+def _remedy(error: str) -> str:
+    """The loader says only in words which version of a system library it misses."""
+    if re.search(r"(GLIBCXX|CXXABI)_[\d.]+' not found", error):
+        return (
+            "the libstdc++ that this program uses is older than that of the compiler that built sparsejax. Update it "
+            "(in conda, `conda install -c conda-forge libstdcxx-ng`), or install the compiler's static libstdc++ (on "
+            "Fedora, libstdc++-static) and reinstall sparsejax with `--no-cache-dir`, which then holds its own copy"
+        )
+    if re.search(r"GLIBC_[\d.]+' not found", error):
+        return "it was built on a newer Linux; install sparsejax here from its source, with `--no-cache-dir`"
+    return "reinstall sparsejax"
 
 
 def _release(version: str) -> list[int]:
