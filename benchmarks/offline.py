@@ -44,12 +44,15 @@ _SIZES = {
 }
 
 
-def lower(gpu: Gpu, capability: int, function: Callable[..., Any], *arguments: Any, radix_sorts: bool = False) -> Any:
-    """The arguments may be shapes. With `radix_sorts`, XLA chooses CUB's sorts as it does on the GPU itself."""
+def devices(gpu: Gpu, capability: int, count: int = 1, radix_sorts: bool = False) -> list[jax.Device]:
     jax.devices()  # discovers the plugin
     config = _target_config(gpu, capability, radix_sorts)
-    (device,) = topologies.get_topology_desc("", "cuda", target_config=config, topology="1x1x1").devices
-    there = SingleDeviceSharding(device)
+    return topologies.get_topology_desc("", "cuda", target_config=config, topology=f"1x1x{count}").devices
+
+
+def lower(gpu: Gpu, capability: int, function: Callable[..., Any], *arguments: Any, radix_sorts: bool = False) -> Any:
+    """The arguments may be shapes. With `radix_sorts`, XLA chooses CUB's sorts as it does on the GPU itself."""
+    there = SingleDeviceSharding(*devices(gpu, capability, radix_sorts=radix_sorts))
     shapes = jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=there), arguments)
     with use_abstract_mesh(AbstractMesh((), (), abstract_device=AbstractDevice(gpu.name, _CORES, "gpu"))):
         return jax.jit(function).lower(*shapes)

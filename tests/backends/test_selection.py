@@ -1,7 +1,6 @@
 """Which backend runs, and what the others say for themselves."""
 
 import functools
-import importlib.util
 import re
 import subprocess
 import sys
@@ -17,7 +16,7 @@ from sparsejax._core import jax_compat
 from sparsejax.backends import _registry
 from sparsejax.backends._backend import Call
 from sparsejax.backends.gpu import _compilers, _devices
-from support.lowering import lower_for_cuda
+from support.lowering import lower_for_gpu
 
 
 def lowered(function, *args, platform="cpu"):
@@ -27,12 +26,7 @@ def lowered(function, *args, platform="cpu"):
 def machine(monkeypatch, **lowerings):
     """Makes each GPU lowering one that "works", is "missing", or "fails" its probe."""
     modules = {"jax.experimental.pallas.triton": "pallas", "jax_triton": "triton", "triton": "triton"}
-    find_spec = importlib.util.find_spec
-
-    def found(name, *package):
-        return (lowerings[modules[name]] != "missing" or None) if name in modules else find_spec(name, *package)
-
-    monkeypatch.setattr(importlib.util, "find_spec", found)
+    monkeypatch.setattr(_compilers, "_is_installed", lambda module: lowerings[modules[module]] != "missing")
     monkeypatch.setattr(_compilers, "probe", lambda compiler: "no" if lowerings[compiler.__name__] == "fails" else None)
     _registry._warn_once.cache_clear()
 
@@ -133,9 +127,7 @@ def test_a_gpu_with_no_lowering_gets_xla_and_one_warning(monkeypatch, capability
     monkeypatch.setattr(_devices, "compute_capability", lambda: capability)
     machine(monkeypatch, pallas=pallas, triton="missing")
     with warnings.catch_warnings(record=True, action="always") as caught:
-        text = lower_for_cuda(
-            gradient, np.ones((2, 1), np.int32), np.ones((2, 2), "f"), gpu=f"a GPU of sm_{capability}"
-        )
+        text = lower_for_gpu(gradient, np.ones((2, 1), np.int32), np.ones((2, 2), "f"), gpu=f"a GPU of sm_{capability}")
     (warning,) = caught
     assert re.search(f"uses the slower backend 'xla', since .*{reason}", str(warning.message))
     assert "dot_general" in text and "custom_call" not in text
@@ -145,7 +137,7 @@ def test_naming_triton_where_it_is_missing_gives_the_command(monkeypatch, plans)
     machine(monkeypatch, pallas="works", triton="missing")
     arguments = np.ones((181, 1), "f"), np.ones((1, 2, 2, 1, 1), "f"), plans["small"]
     with pytest.raises(ValueError, match=r"backend='triton' cannot run: .*pip install jax-triton triton"):
-        lower_for_cuda(functools.partial(sj.conv, backend="triton"), *arguments)
+        lower_for_gpu(functools.partial(sj.conv, backend="triton"), *arguments)
 
 
 def test_the_probe_runs_on_a_gpu_that_is_here(monkeypatch):

@@ -9,7 +9,7 @@ from flax import nnx
 
 import sparsejax as sj
 from sparsejax import models
-from support.lowering import assert_lowers_for_tpu
+from support.lowering import assert_lowers_for_tpu, lower_for_cuda
 from support.oracle import assert_equal, random_sites
 
 
@@ -81,3 +81,15 @@ def test_a_training_step_lowers_for_a_tpu():
         return nnx.state((model, optimizer)), value
 
     assert_lowers_for_tpu(step, state, np.ones((500, 3), "f"), np.ones((500, 4), "f"), np.zeros(500, np.int32))
+
+
+@pytest.mark.slow
+def test_a_step_lowers_for_a_gpu():
+    model = nnx.eval_shape(lambda: models.UNet(4, 3, widths=(16, 48), blocks=1, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
+    graph, state = nnx.split(model)
+
+    def loss(state, points, features):
+        return nnx.merge(graph, state, copy=True)(sj.voxelize(points, features, 0.1)[0]).features.sum()
+
+    text = lower_for_cuda(jax.grad(loss), state, np.ones((500, 3), "f"), np.ones((500, 4), "f"))
+    assert "sparsejax_pair_products" in text and "custom_call @sparsejax" not in text

@@ -14,7 +14,6 @@ from sparsejax.backends.gpu import _compilers
 from support import ptx
 from support.launches import triton_launches
 
-LOWERINGS = ["pallas", "triton"]
 REAL_CALL = blocks.call
 # The suite turns most optimisations off, and users do not.
 OPTIMISED = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}

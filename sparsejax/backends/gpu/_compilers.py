@@ -38,13 +38,13 @@ def triton() -> "Compiler":
 
 
 def pallas_problem() -> str | None:
-    if importlib.util.find_spec("jax.experimental.pallas.triton") is None:
+    if not _is_installed("jax.experimental.pallas.triton"):
         return f"JAX {jax.__version__} no longer has the lowering that it uses"
     return probe(pallas)
 
 
 def triton_problem() -> str | None:
-    if not all(map(importlib.util.find_spec, ("jax_triton", "triton"))):
+    if not (_is_installed("jax_triton") and _is_installed("triton")):
         return "it is not installed (run `pip install jax-triton triton`)"
     return probe(triton)
 
@@ -52,6 +52,10 @@ def triton_problem() -> str | None:
 def probe(compiler: Callable[[], "Compiler"]) -> str | None:
     """What goes wrong with a small kernel, if anything. It is lowered for the GPU, and run if that is here."""
     return _probe(compiler, _devices.gpu_name(), _devices.present_gpu(), jax_compat.default_device())
+
+
+def _is_installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
 
 
 def _capability() -> int:

@@ -9,12 +9,13 @@ from pallas_kernels.compiler import Compiler
 from pallas_kernels.pallas import conv as programs
 from pallas_kernels.pallas.rows import Operands, Parts, join_chunks
 from pallas_kernels.schedule import Schedule
-from pallas_kernels.tiles import Tiling, conv_tiling, pair_tiling
+from pallas_kernels.tiles import Tiling
 from sparsejax._core.dtypes import accumulator_dtype
 from sparsejax._core.edges import Edges
 from sparsejax.backends._backend import Call, Declined
 from sparsejax.backends.gpu import _schedule
 from sparsejax.backends.gpu._launch import Program, launch, plain_sums
+from sparsejax.backends.gpu._tile_choice import tiling_for
 from sparsejax.backends.gpu._tiles import Pass, Work, given_sizes
 
 
@@ -22,10 +23,7 @@ def tiling_of(
     compiler: Compiler, call: Call, kind: Pass, kernel_shape: tuple[int, ...], groups: int, edges: Edges
 ) -> Tiling:
     work = Work(kind, call.dtype, kernel_shape, groups, edges.target.capacity, compiler.capability)
-    given = given_sizes(call.tiles, work)
-    if kind in ("kernel_grad", "edge_dots"):
-        return pair_tiling(call.dtype, kernel_shape, groups, edges.capacity // edges.taps, work.capability, given)
-    return conv_tiling(call.dtype, kernel_shape, groups, work.rows, work.capability, given)
+    return tiling_for(work, edges.capacity // edges.taps, given_sizes(call.tiles, work))
 
 
 def tiled_schedule(

@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import sparsejax as sj
-from sparsejax import models
-from support.lowering import lower_for_cuda
+from sparsejax import quant
+from support.lowering import LOWERINGS, lower_for_cuda, lower_for_gpu, stand_in_for_triton
+from support.operations import OPERATIONS, apply
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
@@ -34,13 +34,53 @@ def test_with_x64_only_float64_falls_back_to_xla():
         assert "triton" in lower_for_cuda(gradient, np.ones((1, 2), "f"), np.ones((3, 2, 2), "f"), plan)
 
 
+def every_kernel(rows):
+    """A function that launches them all, and its arguments."""
+
+    def loss(x, kernel, weights, coords):
+        grid = sj.make_grid(coords)
+        down = sj.conv_plan(grid, 2, stride=2)
+        y = sj.max_pool(sj.conv(x, kernel, sj.submanifold_plan(grid, 3)), down)
+        y = sj.batch_norm(sj.SparseTensor(y, down.out_grid))[0].features[:, None]
+        y = sj.attention(y, y, y, sj.patch_groups(down.out_grid, 64))[:, 0]
+        lists = coords[:, 0], coords[:, 0], jnp.arange(rows + 1, dtype=jnp.int32)
+        plan = sj.neighbor_plan(*lists, num_inputs=rows, kernel_volume=3)
+        return sj.neighbor_conv(y, kernel, plan, edge_importance=weights).sum()
+
+    shapes = [((rows, 32), "f"), ((3, 32, 32), "f"), ((rows,), "f"), ((rows, 1), "i")]
+    return jax.grad(loss, (0, 1, 2)), *(jax.ShapeDtypeStruct(*each) for each in shapes)
+
+
 @pytest.mark.slow
-def test_a_unet_step_lowers():
-    model = nnx.eval_shape(lambda: models.UNet(4, 3, widths=(16, 48), blocks=1, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
-    graph, state = nnx.split(model)
+def test_kernels_that_differ_only_in_their_row_counts_are_one():
+    """The counts are large enough for the same tiles, and share no factor."""
+    found = []
+    for rows in (300_000, 333_331):
+        with stand_in_for_triton() as kernels, sj.default_backend("triton"):
+            found.append((lower_for_gpu(*every_kernel(rows)), set(kernels)))
+    (text, kernels), (other_text, other_kernels) = found
+    assert kernels == other_kernels and text != other_text
+    assert len({kernel.name for kernel in kernels}) == 21
 
-    def loss(state, points, features):
-        return nnx.merge(graph, state, copy=True)(sj.voxelize(points, features, 0.1)[0]).features.sum()
 
-    text = lower_for_cuda(jax.grad(loss), state, np.ones((500, 3), "f"), np.ones((500, 4), "f"))
-    assert "sparsejax_pair_products" in text and "custom_call @sparsejax" not in text
+@pytest.mark.slow
+@pytest.mark.parametrize("part", range(2))
+def test_our_lowering_takes_every_operation_with_x64_too(part):
+    def loss(features, sites, mask):
+        return sum(apply(each, features, sites, mask)[0].sum() for each in list(OPERATIONS.values())[part::2])
+
+    with jax.enable_x64(), sj.default_backend("triton"):
+        text = lower_for_cuda(jax.grad(loss), np.ones((8, 2), "f"), np.ones((8, 1), np.int32), np.ones(8, bool))
+    assert "@triton_sparsejax" in text and "xla.gpu.triton" not in text and "uncompiled" not in text
+
+
+@pytest.mark.parametrize("lowering", LOWERINGS)
+def test_only_jaxs_own_lowering_declines_an_array_of_over_2_to_the_31_codes(lowering):
+    def run(coords, codes, kernel):
+        plan = sj.submanifold_plan(sj.make_grid(coords, backend="xla"), 1, backend="xla")
+        return quant.conv_bias_activation(codes, kernel, None, plan, in_scale=1, kernel_scale=1, out_scale=9)
+
+    shapes = [((2**23 + 1, 1), np.int32), ((2**23 + 1, 256), np.int8), ((1, 256, 16), np.int8)]
+    with sj.default_backend(lowering):
+        text = lower_for_cuda(run, *(jax.ShapeDtypeStruct(*each) for each in shapes))
+    assert ("gather_matmul" in text) == (lowering == "triton")

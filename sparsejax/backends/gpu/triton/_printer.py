@@ -241,8 +241,10 @@ def _dot(printer: _Printer, equation: Equation, left: str, right: str) -> str:
         raise printer.refusal("the primitive dot_general for no product of two matrices of one dtype")
     if (sums := _result(equation).dtype) != (np.int32 if first.dtype == np.int8 else np.float32):
         raise printer.refusal(f"the primitive dot_general with sums in {sums}")
+    if isinstance(precisions := equation.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        raise printer.refusal("the primitive dot_general with an algorithm")
     left, right = left if left_axes[0] else f"tl.trans({left})", f"tl.trans({right})" if right_axes[0] else right
-    precision = "ieee" if lax.Precision.HIGHEST in (equation.params["precision"] or ()) else "tf32"
+    precision = "ieee" if lax.Precision.HIGHEST in (precisions or ()) else "tf32"
     return f"tl.dot({left}, {right}, input_precision={precision!r}, out_dtype={type_of(sums)})"
 
 

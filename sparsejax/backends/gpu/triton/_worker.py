@@ -22,6 +22,17 @@ _PTX_VERSIONS = {80: 87, 86: 87, 87: 87, 89: 87, 90: 87, 100: 87, 103: 88, 120: 
 
 
 def compile_kernel(kernel: Kernel) -> Compiled:
+    module = lowered_launch(kernel).compiler_ir()
+    assert isinstance(module, ir.Module)
+    (main,) = module.body.operations
+    (call,) = (each.attributes for each in main.body.blocks[0] if each.operation.name == "stablehlo.custom_call")
+    typed = "mhlo.backend_config" in call
+    configuration = ir.DictAttr(call["mhlo.backend_config"])["opaque"] if typed else call["backend_config"]
+    return Compiled(call["call_target_name"].value, typed, zlib.decompress(ir.StringAttr(configuration).value_bytes))
+
+
+def lowered_launch(kernel: Kernel) -> jax.stages.Lowered:
+    """A program of one launch. jax-triton compiles the kernel as it lowers that."""
     import jax_triton
 
     numbers = marks(kernel.arguments)
@@ -48,12 +59,7 @@ def compile_kernel(kernel: Kernel) -> Compiled:
     primitive = jax_compat.opaque_primitive("launch")
     mlir.register_lowering(primitive, mlir.lower_fun(lambda *arrays, results: launch(*arrays), multiple_results=True))
     program = jax.jit(lambda *arrays: primitive.bind(*arrays, results=tuple(results)))
-    lowered = program.trace(*operands).lower(lowering_platforms=("cuda",))
-    (main,) = lowered.compiler_ir().body.operations
-    (call,) = (each.attributes for each in main.body.blocks[0] if each.operation.name == "stablehlo.custom_call")
-    typed = "mhlo.backend_config" in call
-    configuration = ir.DictAttr(call["mhlo.backend_config"])["opaque"] if typed else call["backend_config"]
-    return Compiled(call["call_target_name"].value, typed, zlib.decompress(ir.StringAttr(configuration).value_bytes))
+    return program.trace(*operands).lower(lowering_platforms=("cuda",))
 
 
 def _arrays(dtypes: str) -> list[jax.ShapeDtypeStruct]:

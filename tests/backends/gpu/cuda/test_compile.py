@@ -1,55 +1,67 @@
 """Compiles for GPUs that are not here, and inspects the machine code."""
 
+import functools
 import importlib.metadata
 import re
 import subprocess
+import tempfile
 import warnings
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from jax_triton import triton_lib
 
 import sparsejax as sj
 from benchmarks import launches, offline
 from benchmarks.offline import GPUS
 from sparsejax import models, nn, quant
 from sparsejax._ops.conv import product_settings, run_measured_conv
+from sparsejax.backends.gpu import _devices
 from support.attention import both_passes
+from support.launches import triton_launches
+from support.lowering import LOWERINGS
 from support.operations import OPERATIONS, apply
 
 PTXAS = next(file.locate() for file in importlib.metadata.files("nvidia-cuda-nvcc") if file.name == "ptxas")
 KERNELS = ("sparsejax_gather_matmul", "sparsejax_pair_products")
+CAPABILITIES = 80, 86, 90, 100, 120
+on_both_lowerings = pytest.mark.parametrize("lowering", LOWERINGS)
 
 
 @pytest.fixture
-def compile_for(tmp_path, monkeypatch):
-    """Gives the optimised program and every PTX module, once all have passed the checks."""
-    monkeypatch.setattr(triton_lib, "_JAX_TRITON_DUMP_DIR", str(tmp_path / "triton"))
-    monkeypatch.setattr(triton_lib, "_COMPILED_KERNEL_CACHE", {})
+def lowering():
+    """For a test of XLA's own code, which is the same with either."""
+    return LOWERINGS[0]
+
+
+@pytest.fixture
+def compile_for(tmp_path, lowering):
+    """Gives the optimised program and every PTX module, once all have passed the checks.
+
+    Our lowering has its PTX before XLA compiles anything, so there XLA runs only if the `program` is asked for.
+    """
     jax.clear_caches()
 
-    def run(capability, function, *arguments):
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", DeprecationWarning)
+    def run(capability, function, *arguments, program=False):
+        with warnings.catch_warnings(action="error", category=DeprecationWarning), sj.default_backend(lowering):
             lowered = offline.lower(GPUS[capability], capability, function, *arguments)
-        # XLA itself refuses a Pallas kernel that needs too much shared memory.
-        program = offline.compile_into(tmp_path / "xla", lowered).as_text()
-        for info in tmp_path.glob("triton/*/*.compile_info"):
-            assert int(info.read_text().split()[-1]) <= GPUS[capability].shared_memory
-        modules = {path: path.read_text() for path in tmp_path.rglob("*.ptx")}
-        for path, ptx in modules.items():
+        text, modules = lowered.as_text(), {}
+        if lowering == "triton":
+            assert "xla.gpu.triton" not in text
+            modules = {launch.ptx: launch.shared_bytes for launch in triton_launches(text)}
+            assert max(modules.values(), default=0) <= GPUS[capability].shared_memory  # XLA checks its own
+        if lowering == "pallas" or program:
+            text = offline.compile_into(tmp_path, lowered).as_text()
+        modules = [*modules, *(path.read_text() for path in tmp_path.glob("*.ptx"))]
+        for ptx in modules:
             # XLA emulates the float atomics that a GPU lacks with compare-and-swap.
-            assert not re.search(r"\b(atom|red)\.\S*(\.b?f(16|32|64)|\.cas)", ptx), f"a float atomic in {path.name}"
+            assert not re.search(r"\b(atom|red)\.\S*(\.b?f(16|32|64)|\.cas)", ptx), "a float atomic"
             if ".entry sparsejax_" in ptx:
-                arch = re.search(r"\.target (\w+)", ptx)[1]
-                assert arch.rstrip("a") == f"sm_{capability}"
-                command = [PTXAS, "-v", f"-arch={arch}", path, "-o", path.with_suffix(".cubin")]
-                report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-                assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
-        return program, list(modules.values())
+                check_machine_code(ptx, capability)
+        return text, modules
 
     # Compile as users do, not as the rest of the suite does.
     jax.config.update("jax_disable_most_optimizations", False)
@@ -57,18 +69,28 @@ def compile_for(tmp_path, monkeypatch):
         yield run
 
 
+@functools.cache
+def check_machine_code(ptx, capability):
+    arch = re.search(r"\.target (\w+)", ptx)[1]
+    assert arch.rstrip("a") == f"sm_{capability}"
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        command = [PTXAS, "-v", f"-arch={arch}", "kernel.ptx"]
+        report = subprocess.run(command, capture_output=True, text=True, check=True, cwd=folder).stderr
+    assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
+
+
 def entries(modules, kernel):
     return [body for ptx in modules for body in ptx.split(".entry ")[1:] if body.startswith(kernel)]
 
 
-def compile_layer(compile_for, backend, capability, dtype, inputs, outputs, groups=1, size=3):
+def compile_layer(compile_for, capability, dtype, inputs, outputs, groups=1, size=3):
     rows = 100_000
     plan = jax.eval_shape(lambda c: sj.submanifold_plan(sj.make_grid(c), size), np.zeros((rows, 3), np.int32))
     shapes = [(rows, inputs), (size, size, size, inputs // groups, outputs), (rows, outputs)]
 
     def passes(plan, x, kernel, cotangent):
-        options = {"groups": groups, "backend": backend}
-        return sj.conv(x, kernel, plan, **options), sj.conv_kernel_grad(x, cotangent, plan, **options)
+        return sj.conv(x, kernel, plan, groups=groups), sj.conv_kernel_grad(x, cotangent, plan, groups=groups)
 
     _, modules = compile_for(capability, passes, plan, *(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes))
     bodies = [entries(modules, kernel) for kernel in KERNELS]
@@ -77,17 +99,18 @@ def compile_layer(compile_for, backend, capability, dtype, inputs, outputs, grou
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-@pytest.mark.parametrize("capability", GPUS)
-@pytest.mark.parametrize("backend", ["pallas", "triton"])
-def test_the_widest_tiles(compile_for, backend, capability, dtype):
-    for body in compile_layer(compile_for, backend, capability, dtype, 128, 256):
+@pytest.mark.parametrize("capability", CAPABILITIES)
+@on_both_lowerings
+def test_the_widest_tiles(compile_for, capability, dtype):
+    for body in compile_layer(compile_for, capability, dtype, 128, 256):
         assert ("wgmma.mma_async" if capability == 90 and dtype != "float32" else "mma") in body
         # While one step multiplies, the copies for the next are still in flight.
         assert re.search(r"cp\.async\.wait_group\s+[1-9]", body)
 
 
 @pytest.mark.parametrize(("dtype", "groups"), [("bfloat16", 1), ("float32", 1), ("float16", 256)])
-@pytest.mark.parametrize("capability", GPUS)
+@pytest.mark.parametrize("capability", CAPABILITIES)
+@on_both_lowerings
 def test_the_widest_tiles_with_their_moments(compile_for, capability, dtype, groups):
     plan = jax.eval_shape(lambda c: sj.submanifold_plan(sj.make_grid(c), 3), np.zeros((100_000, 3), np.int32))
     arrays = (jax.ShapeDtypeStruct(shape, dtype) for shape in [(100_000, 256), (3, 3, 3, 256 // groups, 256), (256,)])
@@ -98,9 +121,9 @@ def test_the_widest_tiles_with_their_moments(compile_for, capability, dtype, gro
 
 
 @pytest.mark.parametrize(("inputs", "outputs", "groups", "size"), [(3, 48, 1, 5), (48, 96, 2, 3), (96, 96, 96, 3)])
-@pytest.mark.parametrize("backend", ["pallas", "triton"])
-def test_odd_layers(compile_for, backend, inputs, outputs, groups, size):
-    for body in compile_layer(compile_for, backend, 90, "bfloat16", inputs, outputs, groups, size):
+@on_both_lowerings
+def test_odd_layers(compile_for, inputs, outputs, groups, size):
+    for body in compile_layer(compile_for, 90, "bfloat16", inputs, outputs, groups, size):
         assert ("mma" in body) == (groups < inputs)
 
 
@@ -116,6 +139,7 @@ def test_odd_layers(compile_for, backend, inputs, outputs, groups, size):
         (90, 48, 48, 48, "relu"),
     ],
 )
+@on_both_lowerings
 def test_int8(compile_for, capability, inputs, outputs, groups, activation):
     plan = jax.eval_shape(lambda c: sj.submanifold_plan(sj.make_grid(c), 3), np.zeros((100_000, 3), np.int32))
     shapes = [(100_000, inputs), (3, 3, 3, inputs // groups, outputs)]
@@ -129,6 +153,7 @@ def test_int8(compile_for, capability, inputs, outputs, groups, activation):
     assert bool(re.search(r"mma\S*(\.s32\.s8\.s8|kind::i8)", body)) == (groups < inputs)
 
 
+@on_both_lowerings
 def test_int8_with_a_kernel_for_each_sample(compile_for):
     def run(coords, codes, kernel):
         plan = sj.conv_transpose_plan(sj.make_grid(coords, coords[:, 0], batch_size=3), 2, capacity=64)
@@ -139,6 +164,7 @@ def test_int8_with_a_kernel_for_each_sample(compile_for):
 
 
 @pytest.mark.parametrize("part", range(4))
+@on_both_lowerings
 def test_pools_norms_and_structure_with_their_gradients(compile_for, part):
     """Many in one program, so that the kernels of their grid compile once."""
 
@@ -150,6 +176,7 @@ def test_pools_norms_and_structure_with_their_gradients(compile_for, part):
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [(80, "bfloat16"), (90, "float32")])
+@on_both_lowerings
 def test_a_wide_max_pool(compile_for, capability, dtype):
     plan = jax.eval_shape(lambda c: sj.conv_plan(sj.make_grid(c), 2, stride=2), np.zeros((100_000, 3), np.int32))
     gradient = jax.grad(lambda x, plan: jnp.sin(sj.max_pool(x, plan)).sum())
@@ -167,6 +194,7 @@ def test_a_wide_max_pool(compile_for, capability, dtype):
         (90, "float32", "xla"),
     ],
 )
+@on_both_lowerings
 def test_neighbour_lists_with_every_gradient(compile_for, capability, dtype, backend):
     lists = (np.zeros(size, np.int32) for size in (200, 200, 101))
     plan = jax.eval_shape(lambda *lists: sj.neighbor_plan(*lists, num_inputs=900, kernel_volume=27), *lists)
@@ -195,6 +223,7 @@ def test_neighbour_lists_with_every_gradient(compile_for, capability, dtype, bac
         (120, "float32", 64),
     ],
 )
+@on_both_lowerings
 def test_attention(compile_for, capability, dtype, depth):
     groups = jax.eval_shape(lambda c: sj.patch_groups(sj.make_grid(c), 1024), np.zeros((100_000, 3), np.int32))
     rows = jax.ShapeDtypeStruct((100_000, 4, depth), dtype)
@@ -214,10 +243,12 @@ def test_the_checks_see_a_float_atomic(compile_for):
         compile_for(90, lambda x, rows: x.at[rows].add(x), np.ones(999, "f"), np.ones(999, np.int32))
 
 
-@pytest.mark.parametrize("capability", GPUS)
-def test_a_unet_training_step(compile_for, capability):
-    model = nnx.eval_shape(lambda: models.UNet(4, 20, widths=(96, 96), blocks=1, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
-    graph, params, rest = nnx.split(model, nnx.Param, ...)
+def training_step(build):
+    """One of gradient descent, and its arguments.
+
+    It has rows enough for the largest blocks of each kernel, and no more, since XLA takes long to compile a large sort.
+    """
+    graph, params, rest = nnx.split(nnx.eval_shape(build), nnx.Param, ...)
 
     def step(params, rest, coords, features):
         def loss(params):
@@ -225,22 +256,48 @@ def test_a_unet_training_step(compile_for, capability):
             logits = model(sj.sparse_tensor(features, coords)).features
             return jnp.square(logits.astype(jnp.float32)).mean(), nnx.state(model, nnx.BatchStat)
 
-        slopes, statistics = jax.grad(loss, has_aux=True)(params)
+        with sj.gpu_tiles(rows=128):
+            slopes, statistics = jax.grad(loss, has_aux=True)(params)
         return jax.tree.map(lambda value, slope: value - slope, params, slopes), statistics
 
-    # Rows enough for the largest blocks of each kernel, and no more, since XLA takes long to compile a large sort.
-    with sj.gpu_tiles(rows=128):
-        program, modules = compile_for(
-            capability, step, params, rest, np.ones((1024, 3), "i4"), np.ones((1024, 4), "f")
-        )
-    assert all(entries(modules, kernel) for kernel in KERNELS)
-    assert not re.search(r" (while|conditional)\(|callback", program)  # nothing for the host to wait on
-    # Two odd windows have a schedule each, and the strided one has two. The layers of one tap search for nothing.
-    kinds = [each.kind for each in launches.launches(program)]
-    assert (kinds.count("schedule_table"), kinds.count("search")) == (4, 3)
+    return step, params, rest, np.ones((1024, 3), "i4"), np.ones((1024, 4), "f")
 
 
-@pytest.mark.parametrize("capability", GPUS)
+def unet():
+    return models.UNet(4, 20, widths=(96, 96), blocks=1, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+
+
+def transformer():
+    sizes = {"depths": 1, "channels": 64, "num_head": 4, "patch_size": 256}
+    stages = {
+        f"{way}_{name}": (size,) * count for way, count in [("enc", 2), ("dec", 1)] for name, size in sizes.items()
+    }
+    return models.PointTransformerV3(4, stride=(2,), **stages, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+
+
+@pytest.mark.parametrize("capability", [80, 89, 90, 100, 120])
+@on_both_lowerings
+def test_a_unet_training_step(compile_for, capability):
+    program, modules = compile_for(capability, *training_step(unet), program=capability == 90)
+    assert all("mma" in body for kernel in KERNELS for body in entries(modules, kernel) or [""])
+    if capability == 90:
+        assert not re.search(r" (while|conditional)\(|callback", program)  # nothing for the host to wait on
+        # Two odd windows have a schedule each, and the strided one has two. The layers of one tap search for nothing.
+        kinds = [each.kind for each in launches.launches(program)]
+        assert (kinds.count("schedule_table"), kinds.count("search")) == (4, 3)
+
+
+@pytest.mark.parametrize("capability", [80, 89, 90, 100, 120])
+@pytest.mark.parametrize("lowering", ["triton"])
+def test_a_transformer_training_step(compile_for, capability):
+    _, modules = compile_for(capability, *training_step(transformer))
+    assert all(
+        "mma" in body for kernel in (*KERNELS, "sparsejax_fold_band") for body in entries(modules, kernel) or [""]
+    )
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+@on_both_lowerings
 def test_the_plans_of_a_large_grid(compile_for, capability):
     """Their searches are longer than in the step above, and ptxas then shares out the registers differently."""
 
@@ -296,9 +353,13 @@ def test_a_large_plan_has_only_radix_sorts():
     assert (kinds.count("radix sort"), kinds.count("bitonic sort")) == (5, 0)
 
 
-def test_a_gpu_that_this_jax_does_not_know_gets_xla(tmp_path):
+@pytest.mark.filterwarnings("error")
+def test_a_gpu_that_this_jax_does_not_know_gets_our_lowering(monkeypatch):
+    monkeypatch.setattr(_devices, "compute_capability", lambda: 87)
     plan = jax.eval_shape(lambda c: sj.submanifold_plan(sj.make_grid(c), 3), np.zeros((64, 1), np.int32))
-    arguments = np.ones((64, 16), "f"), np.ones((3, 16, 16), "f"), plan
-    with pytest.warns(RuntimeWarning, match="uses the slower backend 'xla'.* cannot lower for Orin") as caught:
-        lowered = offline.lower(offline.Gpu("Orin", 166_912), 87, sj.conv, *arguments)
-    assert len(caught) == 1 and "xla.gpu.triton" not in lowered.as_text()
+    lowered = offline.lower(
+        offline.Gpu("Orin", 166_912), 87, sj.conv, np.ones((64, 16), "f"), np.ones((3, 16, 16), "f"), plan
+    )
+    *_, launch = triton_launches(lowered.as_text())
+    assert launch.name == "sparsejax_gather_matmul" and "xla.gpu.triton" not in lowered.as_text()
+    check_machine_code(launch.ptx, 87)

@@ -22,9 +22,10 @@ from sparsejax.backends.gpu import PALLAS_INTERPRET, _compilers, _devices
 from support.attention import check_attention
 from support.checks import check_against_oracle, check_integers, check_lists, check_pools
 from support.gpu_cases import AWKWARD_PLANS, check_plans
+from support.lowering import LOWERINGS
 from support.norms import check_measured_conv
 from support.oracle import assert_close, assert_equal, normal, random_sites
-from support.simulating import LOWERINGS, simulated_call
+from support.simulating import simulated_call
 
 
 @pytest.fixture(params=LOWERINGS)
