@@ -10,7 +10,7 @@ import pytest
 from release import released_2
 from release.released import RECORDED
 
-from sparsejax.cli._segment.errors import Refusal
+from sparsejax.cli._errors import Refusal
 from sparsejax.cli._segment.saving import load_model, save_model
 from sparsejax.cli._segment.training import Training
 from support.surveys import LABELS, POINTS, refusal, segment, write_bin, write_las

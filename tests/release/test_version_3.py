@@ -9,7 +9,7 @@ from release import released_2
 from release.record_3 import RECORDED, SAVED, checkpoints_at
 
 from sparsejax import models, nn
-from sparsejax.cli._segment.errors import Refusal
+from sparsejax.cli._errors import Refusal
 from sparsejax.cli._segment.saving import load_model
 from sparsejax.cli._segment.state import arrays_of
 from support.stored import flips, read_archive

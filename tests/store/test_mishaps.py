@@ -14,8 +14,8 @@ from release import released, released_2
 
 from sparsejax import models
 from sparsejax._migrate import saved_models
+from sparsejax.cli._errors import Refusal
 from sparsejax.cli._segment import saving
-from sparsejax.cli._segment.errors import Refusal
 from sparsejax.cli._segment.network import Design, Segmenter
 from sparsejax.cli._segment.state import arrays_of
 from support.stored import flips, killed_at_each_step

@@ -12,7 +12,7 @@ from flax import nnx
 
 from sparsejax._migrate import segmenter_archives
 from sparsejax._store.archives import Arrays, Damaged, Format, LaterVersion, as_damage
-from sparsejax.cli._segment.errors import Refusal, warn
+from sparsejax.cli._errors import Refusal, warn
 from sparsejax.cli._segment.inputs import Input
 from sparsejax.cli._segment.state import Settings, arrays_of, fill
 

@@ -1,15 +1,11 @@
 """The command's start and end: what must be installed, and how a run stops."""
 
 import argparse
-import contextlib
 import importlib.util
 import io
-import signal
 import sys
-import threading
-from collections.abc import Iterator
 
-from sparsejax.cli._segment.errors import Refusal, reporting_on_files
+from sparsejax.cli._errors import Refusal, interruptible, reporting_on_files
 from sparsejax.cli._segment.options import checked_options
 
 _EXTRA = ("flax", "laspy", "lazrs", "matplotlib", "optax", "orbax", "pyproj", "scipy", "tqdm")
@@ -32,7 +28,7 @@ def segment(parser: argparse.ArgumentParser, given: argparse.Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name must not stop a run
     try:
-        with _interruptible(), reporting_on_files():
+        with interruptible(), reporting_on_files():
             run(options)
     except Refusal as error:
         sys.exit(f"error: {error}")
@@ -41,16 +37,3 @@ def segment(parser: argparse.ArgumentParser, given: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         sys.exit("stopped" + ("; the same command with --resume goes on" if options.trains else ""))
     return 0
-
-
-@contextlib.contextmanager
-def _interruptible() -> Iterator[None]:
-    """A scheduler's SIGTERM acts as Ctrl-C does, so that drafts are cleared away."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)

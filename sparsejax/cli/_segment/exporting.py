@@ -10,8 +10,8 @@ import numpy as np
 import sparsejax as sj
 from sparsejax import interop
 from sparsejax._store.drafts import whole_file
+from sparsejax.cli._errors import Refusal
 from sparsejax.cli._segment.classes import Merger
-from sparsejax.cli._segment.errors import Refusal
 from sparsejax.cli._segment.network import Segmenter, with_room
 from sparsejax.cli._segment.voxels import INTENSITY_LIMIT, point_features
 from sparsejax.lidar._scan import NO_CODE

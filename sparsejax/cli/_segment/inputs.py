@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sparsejax.cli._errors import Refusal
 from sparsejax.cli._segment.classes import Roles, Rules
-from sparsejax.cli._segment.errors import Refusal
 from sparsejax.cli._segment.options import Options
 from sparsejax.lidar import Unit, read_scan, simulate_scene
 from sparsejax.lidar._scan import METRE, NO_CODE, Scan, make_scan

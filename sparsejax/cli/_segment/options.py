@@ -2,11 +2,10 @@
 
 import argparse
 import dataclasses
-import math
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from sparsejax.cli._numbers import at_least, length
 from sparsejax.lidar._scan import UNITS
 
 SUMMARY = "train a network on labelled point clouds, and classify others; with no files, on a simulated scene"
@@ -67,18 +66,18 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--only-unclassified", action="store_true", help="change only the unlabelled points")
 
     add = parser.add_argument_group("training").add_argument
-    add("--voxel-size", type=_length, metavar="METRES", help="a voxel's side (0.5)")
-    add("--window", type=_length, metavar="METRES", help="the widest crop that is trained on (32, or 64 voxels)")
-    add("--steps", type=_at_least(1), help="(800, or 100 on the simulated scene)")
-    add("--seed", type=_at_least(0), default=0, help="of the first weights and the crops (0)")
-    add("--checkpoint-every", type=_at_least(1), default=100, metavar="STEPS", help="also validates (100)")
+    add("--voxel-size", type=length, metavar="METRES", help="a voxel's side (0.5)")
+    add("--window", type=length, metavar="METRES", help="the widest crop that is trained on (32, or 64 voxels)")
+    add("--steps", type=at_least(1), help="(800, or 100 on the simulated scene)")
+    add("--seed", type=at_least(0), default=0, help="of the first weights and the crops (0)")
+    add("--checkpoint-every", type=at_least(1), default=100, metavar="STEPS", help="also validates (100)")
     add("--resume", action="store_true", help="go on from the checkpoint in --out")
 
     add = parser.add_argument_group("results").add_argument
     add("--confidence", action="store_true", help="also write the probability of each point's class")
     add("--int8", action="store_true", help="also score the model quantised to int8")
     exporting = f"also write model.onnx, for clouds of up to so many points ({_ONNX_POINTS})"
-    add("--onnx", nargs="?", const=_ONNX_POINTS, type=_at_least(1), metavar="POINTS", help=exporting)
+    add("--onnx", nargs="?", const=_ONNX_POINTS, type=at_least(1), metavar="POINTS", help=exporting)
 
 
 def checked_options(parser: argparse.ArgumentParser, given: argparse.Namespace) -> Options:
@@ -119,21 +118,3 @@ def _merger(text: str) -> tuple[list[int], int]:
     if not sources or [len(codes) for codes in targets] != [1]:
         raise argparse.ArgumentTypeError(f"expected codes and then their one class, such as 3,4:5; got {text!r}")
     return sources, targets[0][0]
-
-
-def _length(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"expected a positive number; got {text!r}")
-
-
-def _at_least(least: int) -> Callable[[str], int]:
-    def whole_number(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"expected a whole number of at least {least}; got {text!r}")
-        return int(text)
-
-    return whole_number

@@ -13,9 +13,9 @@ from tqdm import tqdm
 
 import sparsejax as sj
 from sparsejax import data, nn, quant
+from sparsejax.cli._errors import Refusal
 from sparsejax.cli._segment.ahead import one_ahead
 from sparsejax.cli._segment.crops import WINDOWS, Crops
-from sparsejax.cli._segment.errors import Refusal
 from sparsejax.cli._segment.network import Batch, Head, Segmenter, as_tensor, with_room
 from sparsejax.cli._segment.tiling import MARGIN, Tile, tiles
 from sparsejax.cli._segment.voxels import POINT_FEATURES, Cloud, Voxels, joined, point_features, voxelise

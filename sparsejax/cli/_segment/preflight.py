@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from sparsejax.cli._errors import Refusal, warn
 from sparsejax.cli._segment.classes import Merger
-from sparsejax.cli._segment.errors import Refusal, warn
 from sparsejax.cli._segment.exporting import check_exporter
 from sparsejax.cli._segment.inputs import Input, Inputs
 from sparsejax.cli._segment.options import Options

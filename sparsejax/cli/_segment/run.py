@@ -3,8 +3,8 @@
 from pathlib import Path
 
 import sparsejax as sj
+from sparsejax.cli._errors import Refusal, warn
 from sparsejax.cli._segment.classes import Merger, Rules
-from sparsejax.cli._segment.errors import Refusal, warn
 from sparsejax.cli._segment.exporting import save_onnx
 from sparsejax.cli._segment.inputs import Input, Inputs
 from sparsejax.cli._segment.network import Design, Segmenter

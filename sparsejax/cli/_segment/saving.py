@@ -12,7 +12,7 @@ from sparsejax._migrate import segmenter as earlier
 from sparsejax._migrate import segmenter_archives
 from sparsejax._store.archives import Arrays, Damaged, Format, LaterVersion
 from sparsejax._store.folders import ModelFolders
-from sparsejax.cli._segment.errors import Refusal
+from sparsejax.cli._errors import Refusal
 from sparsejax.cli._segment.network import Design, Segmenter
 from sparsejax.cli._segment.prediction import BlockClassifier, Classifier, capacity_for
 from sparsejax.cli._segment.state import Settings, arrays_of, fill

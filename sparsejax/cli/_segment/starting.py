@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from flax import nnx
 
+from sparsejax.cli._errors import Refusal
 from sparsejax.cli._segment.classes import Merger, Rules
-from sparsejax.cli._segment.errors import Refusal
 from sparsejax.cli._segment.inputs import Input
 from sparsejax.cli._segment.network import Design, Segmenter
 from sparsejax.cli._segment.options import Options

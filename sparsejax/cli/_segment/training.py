@@ -12,11 +12,11 @@ from flax import nnx
 from tqdm import tqdm
 
 from sparsejax import nn
+from sparsejax.cli._errors import Refusal
 from sparsejax.cli._segment.ahead import one_ahead
 from sparsejax.cli._segment.checkpoints import Checkpoints, Progress, digest
 from sparsejax.cli._segment.classes import Merger, translate
 from sparsejax.cli._segment.crops import WINDOWS, Crops
-from sparsejax.cli._segment.errors import Refusal
 from sparsejax.cli._segment.inputs import Input
 from sparsejax.cli._segment.network import Batch, Segmenter, as_tensor
 from sparsejax.cli._segment.prediction import capacity_for, predict

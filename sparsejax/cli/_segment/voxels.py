@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparsejax import data
-from sparsejax.cli._segment.errors import Refusal
+from sparsejax.cli._errors import Refusal
 from sparsejax.lidar._scan import Rows, Scan
 
 POINT_FEATURES = 7

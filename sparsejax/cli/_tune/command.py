@@ -3,8 +3,7 @@
 import argparse
 import sys
 
-from sparsejax.cli._segment.command import _interruptible
-from sparsejax.cli._segment.errors import Refusal, reporting_on_files
+from sparsejax.cli._errors import Refusal, interruptible, reporting_on_files
 from sparsejax.cli._tune.options import checked_options
 
 
@@ -14,7 +13,7 @@ def tune(parser: argparse.ArgumentParser, given: argparse.Namespace) -> int:
     from sparsejax.cli._tune.run import INTERRUPTED, run  # which imports the GPU kernels' package
 
     try:
-        with _interruptible(), reporting_on_files():
+        with interruptible(), reporting_on_files():
             return run(options)
     except (Refusal, ModuleNotFoundError) as error:  # the library's message names the extra to install
         sys.exit(f"error: {error}")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from sparsejax.backends.gpu._tile_table import TUNED_DTYPES, TUNED_PASSES, Pass
-from sparsejax.cli._segment.options import _at_least, _length
+from sparsejax.cli._numbers import at_least, length
 from sparsejax.lidar._scan import UNITS
 
 SUMMARY = "time tile sizes on this machine's GPU, and write a table for sparsejax.gpu_tiles"
@@ -63,14 +63,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("sites (by default, a simulated scene)").add_argument
     add("--scan", type=Path, metavar="FILE", help="a .las, .laz, .bin or .npz file; it needs --voxel-size")
-    add("--voxel-size", type=_length, metavar="METRES", help="a voxel's side")
+    add("--voxel-size", type=length, metavar="METRES", help="a voxel's side")
     add("--unit", choices=UNITS, help="of the scan's coordinates (the file's own, or else m)")
     add("--columns", type=int, choices=(4, 5), help="values for each point of a .bin file (detected)")
-    add("--rows", type=_at_least(1), help=f"the voxels in a batch (the scan's, or else {SIMULATED_ROWS})")
+    add("--rows", type=at_least(1), help=f"the voxels in a batch (the scan's, or else {SIMULATED_ROWS})")
 
     add = parser.add_argument_group("the run").add_argument
     add("--out", type=Path, default=Path("tiles.json"), metavar="FILE", help="for the table (tiles.json)")
-    add("--minutes", type=_length, default=30.0, help="stop after this time, with what has been found (30)")
+    add("--minutes", type=length, default=30.0, help="stop after this time, with what has been found (30)")
     backends = f"(the first of {' and '.join(GPU_BACKENDS)} that can run); {INTERPRETER} tries the command with no GPU"
     add("--backend", choices=(*GPU_BACKENDS, INTERPRETER), help=backends)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sparsejax.backends.gpu._tile_file import read_table, table_text
 from sparsejax.backends.gpu._tile_table import TileTable
-from sparsejax.cli._segment.errors import Refusal
+from sparsejax.cli._errors import Refusal
 from sparsejax.lidar._drafts import whole_file
 
 

@@ -11,7 +11,7 @@ import jax
 import sparsejax as sj
 from sparsejax.backends.gpu._devices import compute_capability
 from sparsejax.backends.gpu._tile_table import Entry, TileTable
-from sparsejax.cli._segment.errors import Refusal
+from sparsejax.cli._errors import Refusal
 from sparsejax.cli._tune.bench import Bench
 from sparsejax.cli._tune.launches import Launch, launches_of
 from sparsejax.cli._tune.layers import Layer, described_layers, unet_specs

@@ -11,7 +11,7 @@ from flax import nnx
 
 import sparsejax as sj
 from sparsejax.backends.gpu._tile_table import TUNED_DTYPES
-from sparsejax.cli._segment.errors import Refusal
+from sparsejax.cli._errors import Refusal
 from sparsejax.cli._tune.layers import Layer
 from sparsejax.cli._tune.sites import with_axes
 from sparsejax.models._recording import recorded_arguments

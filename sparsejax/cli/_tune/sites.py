@@ -6,7 +6,7 @@ import numpy as np
 
 from sparsejax import lidar
 from sparsejax._core.site_keys import COORDINATE_LIMIT
-from sparsejax.cli._segment.errors import Refusal
+from sparsejax.cli._errors import Refusal
 from sparsejax.cli._tune.options import MOST_ROWS, SIMULATED_ROWS, Options
 
 _SCENE_VOXEL, _SCENE_DENSITY = 0.25, 20  # metres, and points in a square metre

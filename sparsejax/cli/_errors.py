@@ -2,7 +2,9 @@
 
 import contextlib
 import re
+import signal
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
 from typing import TextIO
@@ -46,6 +48,19 @@ def reporting_on_files() -> Iterator[None]:
             yield
         except ScanError as error:
             raise Refusal(error.path, _naming_options(error.cause)) from None
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """A scheduler's SIGTERM acts as Ctrl-C does, so that drafts are cleared away."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _naming_options(cause: str) -> str:
