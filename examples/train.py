@@ -75,7 +75,10 @@ def train(folder: Path, steps: int) -> None:
     model = unet(WIDTHS, nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param)
     capacities = None
-    with ocp.CheckpointManager(folder.resolve(), options=ocp.CheckpointManagerOptions(max_to_keep=1)) as checkpoints:
+    # Orbax's default storage takes the path for a pattern, and loses a save in a folder with brackets in its name.
+    handlers: Any = {"state": ocp.StandardCheckpointHandler(use_ocdbt=False), "capacities": ocp.JsonCheckpointHandler()}
+    options = ocp.CheckpointManagerOptions(max_to_keep=1)
+    with ocp.CheckpointManager(folder.resolve(), options=options, item_handlers=handlers) as checkpoints:
         done = checkpoints.latest_step() or 0
         if done:
             wanted: Any = {
