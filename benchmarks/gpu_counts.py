@@ -65,9 +65,12 @@ def count_in(checkout: Path) -> dict[str, float]:
     # That folder comes first on the path, so its own benchmarks would hide these.
     program = "import runpy, sys, benchmarks; sys.path.insert(0, sys.argv.pop()); "
     program += "runpy.run_module('benchmarks.launches', run_name='__main__')"
-    text = subprocess.check_output([sys.executable, "-c", program, checkout.resolve()], cwd=ROOT, text=True)
-    results = json.loads(text.splitlines()[-1])
-    plan, step = ([Launch(*each) for each in results[name][0]] for name in ("plan", "step"))
+
+    def launches_of(name: str) -> list[Launch]:
+        text = subprocess.check_output([sys.executable, "-c", program, name, checkout.resolve()], cwd=ROOT, text=True)
+        return [Launch(*each) for each in json.loads(text.splitlines()[-1])[0]]
+
+    plan, step = launches_of("plan"), launches_of("step")
     plan = [each for each in plan if each.kind != "gather_matmul"]
     print_parts(f"step in {checkout.resolve().name}", step)
     return {
@@ -76,7 +79,6 @@ def count_in(checkout: Path) -> dict[str, float]:
         "bitonic sorts in a step": sum(each.kind == "bitonic sort" for each in step),
         "a submanifold plan from coordinates, with its schedule: operations": len(plan),
         "the same: MB": sum(each.moved for each in plan) / 1e6,
-        "CPU seconds to trace and compile the step": results["step"][1],
     }
 
 

@@ -67,18 +67,24 @@ def plan() -> tuple[Any, ...]:
     return run, *(ShapeDtypeStruct(*each) for each in inputs)
 
 
-def compiled_launches(function: Callable[..., Any], *arguments: Any) -> tuple[list[Launch], float]:
-    """And the seconds, of all cores, to trace and compile."""
+class Compilation(NamedTuple):
+    launches: list[Launch]
+    lowering_seconds: float  # with tracing
+    compiling_seconds: float
+
+
+def compilation(function: Callable[..., Any], *arguments: Any) -> Compilation:
     jax.clear_caches()
     # Earlier releases ask for the default backend, to learn whether a plan needs a schedule.
     with tempfile.TemporaryDirectory() as folder, mock.patch("jax.default_backend", lambda: "gpu"):
-        start = time.process_time()
+        start = time.perf_counter()
+        lowered = offline.lower(offline.GPUS[90], 90, function, *arguments, radix_sorts=True)
+        middle = time.perf_counter()
         with offline.ignoring_the_missing_gpu():
-            offline.compile_into(
-                Path(folder), offline.lower(offline.GPUS[90], 90, function, *arguments, radix_sorts=True)
-            )
-        seconds = time.process_time() - start
-        return launches(next(Path(folder).glob("*after_optimizations.txt")).read_text()), seconds
+            offline.compile_into(Path(folder), lowered)
+        end = time.perf_counter()
+        program = next(Path(folder).glob("*after_optimizations.txt")).read_text()
+    return Compilation(launches(program), middle - start, end - middle)
 
 
 def launches(program: str) -> list[Launch]:
@@ -115,5 +121,9 @@ def _kind(code: str, attributes: str) -> str:
 
 
 if __name__ == "__main__":
-    argparse.ArgumentParser(description=__doc__ + " Prints JSON for `benchmarks.gpu_counts`.").parse_args()
-    print(json.dumps({"plan": compiled_launches(*plan()), "step": compiled_launches(*step())}))
+    parser = argparse.ArgumentParser(description=f"{__doc__} Prints JSON for the other benchmarks.")
+    parser.add_argument("program", choices=["plan", "step"])
+    parser.add_argument("--backend")
+    args = parser.parse_args()
+    with sj.default_backend(args.backend):
+        print(json.dumps(compilation(*{"plan": plan, "step": step}[args.program]())))

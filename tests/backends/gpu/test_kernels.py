@@ -22,7 +22,7 @@ from sparsejax.backends._backend import Call
 from sparsejax.backends.gpu import PALLAS_INTERPRET, _launch, _norms, _schedule
 from support.checks import UNIT, check_against_oracle, random_lists
 from support.gpu_cases import AWKWARD_LAYERS, AWKWARD_PLANS
-from support.lowering import lower_for_cuda
+from support.lowering import LOWERINGS, lower_for_cuda
 from support.oracle import assert_equal, column, random_sites
 
 
@@ -220,7 +220,8 @@ def test_a_layer_of_one_tap_searches_for_no_pairs():
         assert ("sparsejax_search" in program.as_text()) == (size > 1)
 
 
-def test_an_array_that_pallas_would_index_past_32_bits_runs_on_xla():
+@pytest.mark.parametrize("lowering", LOWERINGS)
+def test_only_jaxs_own_lowering_leaves_an_array_past_32_bits_to_xla(lowering):
     def lowered(rows):
         def run(coords, codes):
             plan = sj.conv_plan(sj.make_grid(coords), 1, capacity=8)
@@ -230,7 +231,9 @@ def test_an_array_that_pallas_would_index_past_32_bits_runs_on_xla():
             run, jax.ShapeDtypeStruct((rows, 1), np.int32), jax.ShapeDtypeStruct((rows, 128), np.int8)
         )
 
-    assert "gather_matmul" in lowered(2**24) and "gather_matmul" not in lowered(2**24 + 8)
+    with sj.default_backend(lowering):
+        assert "gather_matmul" in lowered(2**24)
+        assert ("gather_matmul" in lowered(2**24 + 8)) == (lowering == "triton")
 
 
 def test_the_schedule_keeps_a_floor_and_a_wall_apart(rng):

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import sparsejax as sj
-from sparsejax import quant
-from support.lowering import LOWERINGS, lower_for_cuda, lower_for_gpu, stand_in_for_triton
+from support.lowering import lower_for_cuda, lower_for_gpu, stand_in_for_triton
 from support.operations import OPERATIONS, apply
 
 
@@ -72,15 +71,3 @@ def test_our_lowering_takes_every_operation_with_x64_too(part):
     with jax.enable_x64(), sj.default_backend("triton"):
         text = lower_for_cuda(jax.grad(loss), np.ones((8, 2), "f"), np.ones((8, 1), np.int32), np.ones(8, bool))
     assert "@triton_sparsejax" in text and "xla.gpu.triton" not in text and "uncompiled" not in text
-
-
-@pytest.mark.parametrize("lowering", LOWERINGS)
-def test_only_jaxs_own_lowering_declines_an_array_of_over_2_to_the_31_codes(lowering):
-    def run(coords, codes, kernel):
-        plan = sj.submanifold_plan(sj.make_grid(coords, backend="xla"), 1, backend="xla")
-        return quant.conv_bias_activation(codes, kernel, None, plan, in_scale=1, kernel_scale=1, out_scale=9)
-
-    shapes = [((2**23 + 1, 1), np.int32), ((2**23 + 1, 256), np.int8), ((1, 256, 16), np.int8)]
-    with sj.default_backend(lowering):
-        text = lower_for_cuda(run, *(jax.ShapeDtypeStruct(*each) for each in shapes))
-    assert ("gather_matmul" in text) == (lowering == "triton")

@@ -348,7 +348,7 @@ def test_a_large_plan_has_only_radix_sorts():
         return sj.max_pool(x, down), down
 
     shapes = jax.ShapeDtypeStruct((30_000, 3), np.int32), jax.ShapeDtypeStruct((30_000, 1), np.float32)
-    kinds = [each.kind for each in launches.compiled_launches(plans, *shapes)[0]]
+    kinds = [each.kind for each in launches.compilation(plans, *shapes).launches]
     # Each grid's two words, and the schedule.
     assert (kinds.count("radix sort"), kinds.count("bitonic sort")) == (5, 0)
 
