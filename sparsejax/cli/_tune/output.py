@@ -3,10 +3,10 @@
 import tempfile
 from pathlib import Path
 
+from sparsejax._store.drafts import whole_file
 from sparsejax.backends.gpu._tile_file import read_table, table_text
 from sparsejax.backends.gpu._tile_table import TileTable
 from sparsejax.cli._errors import Refusal
-from sparsejax.lidar._drafts import whole_file
 
 
 def check_writable(path: Path) -> None:
