@@ -132,7 +132,9 @@ class _Printer:
         if not _counts_up(equation):
             raise self.refusal("a while loop that is no fori_loop")
         first, end, *start = map(self.name, values[fixed:])
-        carried, counter = list(map(self.new_variable, start)), f"step{next(self._numbers)}"
+        # Triton tells what a loop carries by the identity of values, so those that start alike need a copy each.
+        carried = [self.new_variable(f"tl.where(True, {each}, {each})") for each in start]
+        counter = f"step{next(self._numbers)}"
         self.line(f"for {counter} in range({first}, {end}):")
         self._variables = self._variables.new_child()
         _, _, *results = self.run(body, [*values[:fixed], counter, end, *carried])

@@ -194,14 +194,16 @@ def test_products(rng, dtype, capability):
 
 @pytest.mark.parametrize(("first", "end"), [(0, 5), (-2, 1), (3, 3), (4, -1)])
 def test_loops(first, end):
-    """They nest, may take no step, and may exchange what they carry."""
+    """They nest, may take no step, and may pass one value that they carry on to another."""
 
     def loops(x, y):
         def step(outer, state):
             old, new = state
             return lax.fori_loop(np.int32(0), outer, lambda inner, total: total + inner * x, new), old + outer
 
-        return lax.fori_loop(x.min() + first, x.min() + end, step, (x, jax.nn.relu(y)))
+        bounds = x.min() + first, x.min() + end
+        lagging = lax.fori_loop(*bounds, lambda _, state: (state[0] + 1, state[0]), (x, x))
+        return *lax.fori_loop(*bounds, step, (x, jax.nn.relu(y))), *lagging
 
     operands = np.stack(np.meshgrid(*np.int32([range(SIDE), range(-9, SIDE - 9)])))
     jax.tree.map(assert_equal, *both_ways(loops, operands))
