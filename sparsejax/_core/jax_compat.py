@@ -43,8 +43,14 @@ def outside_any_trace() -> Iterator[None]:
 def on_one_device() -> Iterator[None]:
     """Leaves every trace and mesh, and keeps the absent device that a program may be being compiled for."""
     mesh = jax.sharding.AbstractMesh((), (), abstract_device=jax.sharding.get_abstract_mesh().abstract_device)
-    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(mesh):
+    with jax.core.eval_context(), _without_eager_folding(), jax.set_mesh(None), jax.sharding.use_abstract_mesh(mesh):
         yield
+
+
+def _without_eager_folding() -> contextlib.AbstractContextManager[None]:
+    """Undoes `jax.ensure_compile_time_eval`, under which JAX would try to evaluate a Pallas program's own number."""
+    setting = jax.config._value_holders.get("eager_constant_folding")
+    return setting(False) if callable(setting) else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -374,7 +380,7 @@ def _lowering_rule(lower: Callable[..., object], platform: str, ctx: Any, *value
     function = functools.partial(lower, Lowering(platform, exporting, partitioned), use=use)
     # The library computes positions in float64 even where x64 is off.
     wide = jax.enable_x64.value or any(each.dtype == np.float64 for each in local)
-    with jax.enable_x64(wide), without_pallas_deprecation():
+    with jax.enable_x64(wide), without_pallas_deprecation(), _without_eager_folding():
         return mlir.lower_fun(function, multiple_results=True)(ctx, *values)
 
 

@@ -4,6 +4,7 @@ import functools
 import re
 import subprocess
 import sys
+import types
 import warnings
 
 import jax
@@ -143,10 +144,25 @@ def test_naming_triton_where_it_is_missing_gives_the_command(monkeypatch, plans)
 def test_the_probe_runs_on_a_gpu_that_is_here(monkeypatch):
     """The CPU stands in for one, with the interpreter."""
     monkeypatch.setattr(_devices, "present_gpu", lambda: jax.devices("cpu")[1])
-    with jax.transfer_guard("disallow"), jax.disable_jit():
-        assert _compilers.probe(_compilers.interpreter) is None
+    mesh = jax.make_mesh((2,), ("samples",))
+    for context in (jax.transfer_guard("disallow"), jax.disable_jit(), jax.ensure_compile_time_eval()):
+        with jax.set_mesh(mesh), context:
+            assert _compilers.probe(lambda: _compilers.interpreter()) is None
     monkeypatch.setattr(probe, "copy", lambda vector, compiler: vector[::-1])
     assert "wrong numbers" in _compilers.probe(lambda: _compilers.interpreter())
+
+
+def test_a_gpu_that_is_here_is_not_judged_by_its_name(monkeypatch):
+    card = types.SimpleNamespace(device_kind="NVIDIA RTX 5000 Ada Generation", compute_capability="8.9")
+    monkeypatch.setattr(_devices, "_own_gpu", lambda: card)
+    for name, capability in [(None, 89), (card.device_kind, 89), ("NVIDIA H100", 90)]:
+        monkeypatch.setattr(jax_compat, "abstract_device_kind", lambda name=name: name)
+        assert _devices.compute_capability() == capability
+
+
+def test_a_grid_is_built_at_compile_time(backend):
+    with jax.ensure_compile_time_eval():
+        assert sj.make_grid(np.int32([[7], [1], [4]])).count == 3
 
 
 def test_a_refusal_under_another_default_device_is_not_remembered(monkeypatch):

@@ -18,10 +18,11 @@ _CAPABILITIES = {
 
 
 def compute_capability() -> int | None:
-    """That of the abstract device being compiled for, or else of this machine's GPU: 90 for sm_90."""
-    for pattern, capability in _CAPABILITIES.items():
-        if re.search(rf"\b({pattern})\b", jax_compat.abstract_device_kind() or ""):
-            return capability
+    """That of the GPU being compiled for: 90 for sm_90. For one that is not here, it is a guess from its name."""
+    if present_gpu() is None:
+        for pattern, capability in _CAPABILITIES.items():
+            if re.search(rf"\b({pattern})\b", gpu_name()):
+                return capability
     own = _own_gpu()
     return own and round(10 * float(own.compute_capability))
 
