@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from sparsejax.backends.gpu.triton import _cache, _compiling
+from sparsejax.backends.gpu.triton import _cache, _compiling, _environment
 from sparsejax.backends.gpu.triton._kernel import Kernel
 from sparsejax.backends.gpu.triton._workers import Workers
 
@@ -56,7 +56,7 @@ def test_a_later_process_compiles_only_what_has_changed(restart, monkeypatch):
     changes = {"source": "0", "operands": "uint32", "results": "bool", "warps": 8, "stages": 2, "capability": 80}
     assert all(_compiling.compiled(kernel(**{name: value})) != first for name, value in changes.items())
     for change in (
-        lambda patch: patch.setenv("TRITON_PTXAS_PATH", "elsewhere"),
+        lambda patch: patch.setattr(_environment, "tool_paths", lambda: {"TRITON_PTXAS_PATH": "elsewhere"}),
         lambda patch: patch.setattr(_cache, "_toolchain", lambda: ["triton 99"]),
     ):
         restart()

@@ -11,10 +11,11 @@ import tempfile
 import zlib
 from pathlib import Path
 
+from sparsejax.backends.gpu.triton import _environment
 from sparsejax.backends.gpu.triton._kernel import Kernel
 
 _COMPILERS = ("jax", "jaxlib", "triton", "jax-triton")
-_OWN_PARTS = ("_kernel.py", "_worker.py")
+_OWN_PARTS = ("_environment.py", "_kernel.py", "_worker.py")
 
 
 def read(kernel: Kernel) -> str | None:
@@ -35,8 +36,7 @@ def write(kernel: Kernel, reply: str) -> None:
 
 
 def _path(kernel: Kernel) -> Path:
-    settings = sorted((name, value) for name, value in os.environ.items() if name.startswith("TRITON_"))
-    digest = hashlib.sha256(json.dumps([kernel, settings, _toolchain()]).encode()).hexdigest()
+    digest = hashlib.sha256(json.dumps([kernel, _environment.tool_paths(), _toolchain()]).encode()).hexdigest()
     return _folder() / "kernels" / f"{kernel.name}-{digest[:32]}.gz"
 
 

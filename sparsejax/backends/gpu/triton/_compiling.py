@@ -8,20 +8,12 @@ import sys
 import threading
 from concurrent.futures import Future
 
-from sparsejax.backends.gpu.triton import _cache
+from sparsejax.backends.gpu.triton import _cache, _environment
 from sparsejax.backends.gpu.triton._kernel import Compiled, Kernel
 from sparsejax.backends.gpu.triton._workers import Workers
 
 _MOST_WORKERS = 8  # tracing keeps no more than these busy
 _IDLE_SECONDS = 30
-_WORKERS_SETTINGS = {
-    # A worker must not take the GPU's memory, and needs none of CUDA's libraries.
-    "JAX_PLATFORMS": "cpu",
-    "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1",
-    "TRITON_DISABLE_LINE_INFO": "1",  # the lines would be those of a source that is in no file
-    "MLIR_DISABLE_MULTITHREADING": "1",  # the other workers have the other cores
-    "LLVM_DISABLE_SYMBOLIZATION": "1",  # or a crash takes minutes
-}
 
 _replies: dict[Kernel, Future[str]] = {}
 _lock = threading.Lock()
@@ -66,5 +58,5 @@ def _from_a_worker(kernel: Kernel) -> Future[str]:
 @functools.cache
 def _workers() -> Workers:
     command = [sys.executable, "-P", "-m", f"{__package__}._worker"]
-    environment = os.environ | _WORKERS_SETTINGS | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    return Workers(command, environment, min(len(os.sched_getaffinity(0)), _MOST_WORKERS), _IDLE_SECONDS)
+    cores = len(os.sched_getaffinity(0))
+    return Workers(command, _environment.for_workers(), min(cores, _MOST_WORKERS), _IDLE_SECONDS)

@@ -6,6 +6,8 @@ import json
 import linecache
 import os
 import sys
+import threading
+import time
 import traceback
 import zlib
 
@@ -74,7 +76,15 @@ def _defined(kernel: Kernel) -> object:
     return scope[kernel.name]
 
 
+def _end_with(parent: int) -> None:
+    """A compilation may be long, and its input's end is seen only afterwards."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
 def serve() -> None:
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever a compiler prints is no reply
     for line in sys.stdin:

@@ -89,6 +89,7 @@ def test_a_script_with_no_main_guard_compiles_once_and_never_imports_triton(tmp_
         "print('triton_kernel_call' in text, 'triton' in sys.modules, _compiling._workers.cache_info().currsize)\n"
     )
     environment = os.environ | {"SPARSEJAX_CACHE_DIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment |= {"TRITON_INTERPRET": "1"}  # which is not meant for our compilers
     runs = [
         subprocess.check_output([sys.executable, tmp_path / "script.py", rows], env=environment, text=True)
         for rows in ("70", "5001")
