@@ -13,6 +13,7 @@ _SHORT_TILE, _TALL_TILE = 64, 128
 _SUMS_FOR_FOUR_WARPS = 64 * 128  # 64 registers in each thread
 _MOST_TAP_SPLITS = 8
 _MOST_CHUNKS, _CHUNKS_FACTOR = 1024, 45
+_LONGEST_GRID_AXIS = 65_535  # but for the first
 _USUAL_NEIGHBOURS = 5  # a scan is made of surfaces, with gaps
 _LEAST_CHUNK_PAIRS = 256
 # What one more block costs, in channels: along the outputs a second gather, and along the inputs one more step.
@@ -101,7 +102,7 @@ def pair_tiling(
         _CHUNKS_FACTOR * math.sqrt(pairs * min(taps, _USUAL_NEIGHBOURS) / (group_inputs * outputs)), _MOST_CHUNKS
     )
     splits = max(1, min(1 + round(chunks / taps), pairs // _LEAST_CHUNK_PAIRS))
-    return dataclasses.replace(tiling, splits=given.get("splits", splits))
+    return dataclasses.replace(tiling, splits=min(given.get("splits", splits), max(_LONGEST_GRID_AXIS // taps, 1)))
 
 
 def block_width(channels: int, most: int) -> int:

@@ -6,7 +6,7 @@ import pytest
 
 from pallas_kernels.chunks import Chunks
 from pallas_kernels.schedule import Segments
-from pallas_kernels.tiles import conv_tiling
+from pallas_kernels.tiles import conv_tiling, pair_tiling
 
 
 @pytest.mark.parametrize(
@@ -23,6 +23,10 @@ from pallas_kernels.tiles import conv_tiling
 def test_widths_follow_the_layers(channels, inputs, outputs):
     tiling = conv_tiling(np.float16, (27, channels, channels), 1, 100_000, 90, {})
     assert (tiling.inputs, (tiling.outputs, tiling.more_outputs)) == (inputs, outputs)
+
+
+def test_no_split_makes_more_chunks_than_a_launch_can_have():
+    assert pair_tiling(np.float16, (125, 64, 64), 1, 10**6, 90, {"splits": 2048}).splits == 524  # 65,500 chunks
 
 
 def test_tiles_are_tall_where_enough_remain():
