@@ -55,6 +55,12 @@ def test_a_move_must_save_a_twentieth(seconds, expected):
     assert pinned(FORWARD, search.chosen[FORWARD].moved) == expected
 
 
+def test_a_lucky_first_timing_of_the_defaults_does_not_keep_them():
+    times = itertools.chain([-0.1], itertools.repeat(1))
+    search = searched([FORWARD], MadeUpTimes(lambda _, sizes: 0.5 if sizes["stages"] == 3 else next(times)))
+    assert changed(search) == [{"stages": 3}]
+
+
 @pytest.mark.parametrize("lucky", [1, 2])
 def test_lucky_timings_displace_nothing(lucky):
     times = itertools.chain([0.5] * lucky, itertools.repeat(1))
@@ -130,7 +136,9 @@ def test_a_time_limit_cuts_all_launches_alike_and_keeps_only_what_was_confirmed(
     launches = [launch(kind, rows=rows) for rows in (20_000, 80_000) for kind in ("forward", "kernel_grad")]
 
     def cost(_, sizes):
-        if len(trials.timed) > 28:  # 4 defaults, 3 rounds of 4 in vain, 5 for each of two winners, 2 for the third
+        if (
+            len(trials.timed) > 36
+        ):  # 3 for each default, 3 rounds of 4 in vain, 5 for each of two winners, 2 for the third
             raise OutOfTime
         return 0.5 if sizes["stages"] == 3 else 1
 

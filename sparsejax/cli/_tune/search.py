@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import itertools
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
@@ -103,8 +105,11 @@ class Search:
     def _has_choice(self, launch: Launch) -> bool:
         """Times the defaults when a launch first comes up. If they fail, it is left out from then on."""
         if launch not in self.chosen and launch not in self._broken:
-            if (times := self._times({launch: {}})) and self._serve_other_uses({launch: {}}):
-                self.chosen[launch] = Choice({}, times[launch], times[launch])
+            timings = list(itertools.takewhile(bool, (self._times({launch: {}}) for _ in range(1 + _RETIMINGS))))
+            if len(timings) > _RETIMINGS and self._serve_other_uses({launch: {}}):
+                # One lucky timing would be a mark that no move could beat.
+                seconds = statistics.median(each[launch] for each in timings if each)
+                self.chosen[launch] = Choice({}, seconds, seconds)
             else:
                 self._broken.add(launch)
         return launch in self.chosen
