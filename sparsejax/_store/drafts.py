@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+_MOST_TRIES = 20
 _DRAFT_OR_LOCK = re.compile(r"\.[0-9a-f]{8}-[0-9a-f]{12}\.(partial|lock)")
 
 
@@ -74,13 +75,14 @@ def _family(path: Path) -> str:
 
 @contextlib.contextmanager
 def _new_draft(path: Path) -> Iterator[Path]:
-    while True:
+    for _ in range(_MOST_TRIES):
         draft = path.parent / f"{_family(path)}{uuid.uuid4().hex[:12]}.partial"
         with _claim(draft) as ours:  # another writer may take it for a leftover just before it is locked
             if ours:
                 draft.mkdir()
                 yield draft
                 return
+    raise OSError("no draft beside it can be locked")
 
 
 def _clear_leftovers(path: Path) -> None:

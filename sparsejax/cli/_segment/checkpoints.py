@@ -45,6 +45,10 @@ class Checkpoints:
     optimizer: nnx.Optimizer
 
     def start(self) -> Progress:
+        try:
+            _FORMAT.check_replaceable(self.path)
+        except LaterVersion as error:
+            raise Refusal(self.path, error) from None
         with contextlib.suppress(Exception):  # a missing or damaged one is no loss
             saved = self._read()[0]
             if (step := saved["progress"]["step"]) < saved["recipe"]["--steps"]:
