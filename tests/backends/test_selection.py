@@ -160,9 +160,11 @@ def test_a_gpu_that_is_here_is_not_judged_by_its_name(monkeypatch):
         assert _devices.compute_capability() == capability
 
 
-def test_a_grid_is_built_at_compile_time(backend):
+def test_a_pallas_program_runs_under_compile_time_evaluation():
+    plan = sj.submanifold_plan(sj.make_grid([[0], [1]]), 3)
     with jax.ensure_compile_time_eval():
-        assert sj.make_grid(np.int32([[7], [1], [4]])).count == 3
+        out = sj.conv(np.float32([[1], [2]]), np.ones((3, 1, 1), "f"), plan, backend="pallas-interpret")
+    assert out.tolist() == [[3], [3]]
 
 
 def test_a_refusal_under_another_default_device_is_not_remembered(monkeypatch):

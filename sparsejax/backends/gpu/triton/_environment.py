@@ -1,4 +1,4 @@
-"""The environment of the processes that compile kernels. No setting that is meant for this one may change their code."""
+"""The environment of the processes that compile kernels. No setting of the caller's may change that code."""
 
 import functools
 import os

@@ -289,7 +289,7 @@ def test_a_unet_training_step(compile_for, capability):
 
 @pytest.mark.parametrize("capability", [80, 89, 90, 100, 120])
 @pytest.mark.parametrize("lowering", ["triton"])
-def test_a_transformer_training_step(compile_for, capability):
+def test_a_transformer_training_step(compile_for, standard_promotion, capability):
     _, modules = compile_for(capability, *training_step(transformer))
     assert all(
         "mma" in body for kernel in (*KERNELS, "sparsejax_fold_band") for body in entries(modules, kernel) or [""]
@@ -360,6 +360,6 @@ def test_a_gpu_that_this_jax_does_not_know_gets_our_lowering(monkeypatch):
     lowered = offline.lower(
         offline.Gpu("Orin", 166_912), 87, sj.conv, np.ones((64, 16), "f"), np.ones((3, 16, 16), "f"), plan
     )
-    *_, launch = triton_launches(lowered.as_text())
-    assert launch.name == "sparsejax_gather_matmul" and "xla.gpu.triton" not in lowered.as_text()
+    (launch,) = (each for each in triton_launches(lowered.as_text()) if each.name == KERNELS[0])
+    assert "xla.gpu.triton" not in lowered.as_text()
     check_machine_code(launch.ptx, 87)
