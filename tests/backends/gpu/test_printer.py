@@ -24,6 +24,7 @@ REFUSED = {
     "the primitive rem in float32": lambda x: lax.rem(x, x),
     "the primitive log in bfloat16": lambda x: jnp.log(x.astype(jnp.bfloat16)),
     "the primitive convert_element_type in int16": lambda x: x.astype(jnp.int16),
+    "the primitive convert_element_type from int32 to bfloat16": lambda x: x.astype(jnp.int32).astype(jnp.bfloat16),
     "the primitive cond": lambda x: lax.cond(x.max() > 0, jnp.abs, jnp.negative, x),
     "the primitive scan": lambda x: lax.fori_loop(0, 3, lambda step, x: x * x, x),
     "the primitive cumsum in reverse": lambda x: lax.cumsum(x.astype(jnp.int32), reverse=True),

@@ -37,8 +37,6 @@ def bitcast(value: str, to: np.dtype) -> str:
 
 def convert(value: str, dtype: np.dtype, to: np.dtype) -> str:
     """JAX takes a float that is out of range to the nearest integer, and NaN to 0. Triton leaves those undefined."""
-    if dtype in INTEGERS and to in FLOATS:
-        value = f"{value}.to(tl.float32)"  # XLA rounds twice on the way to bfloat16
     if dtype not in FLOATS or to not in INTEGERS:
         return f"{value}.to({type_of(to)})"
     wide, limits = f"{value}.to(tl.float32)", np.iinfo(to)

@@ -204,7 +204,10 @@ def _broadcast(printer: _Printer, equation: Equation, value: str) -> str:
 
 
 def _convert(printer: _Printer, equation: Equation, value: str) -> str:
-    return _arithmetic.convert(value, equation.invars[0].aval.dtype, _result(equation).dtype)
+    dtype, to = equation.invars[0].aval.dtype, _result(equation).dtype
+    if dtype in WORDS and to.name == "bfloat16":  # XLA rounds twice, and Triton once or twice, by the GPU
+        raise printer.refusal(f"the primitive convert_element_type from {dtype} to bfloat16")
+    return _arithmetic.convert(value, dtype, to)
 
 
 def _bitcast(printer: _Printer, equation: Equation, value: str) -> str:

@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.pallas import blocks
-from sparsejax.backends.gpu.triton._arithmetic import DTYPES, FLOATS, NUMBERS
+from sparsejax.backends.gpu.triton._arithmetic import DTYPES, FLOATS, NUMBERS, WORDS
 from sparsejax.backends.gpu.triton._printer import PRIMITIVES
 from support import ptx
 from support.oracle import assert_equal
@@ -90,7 +90,8 @@ def bitcasts(x, y):
 
 
 def conversions(x, y):
-    return [lax.convert_element_type(each, to) for to in DTYPES for each in (x, *edges(x.dtype)[[5, 12]])]
+    accepted = [to for to in DTYPES if not (x.dtype in WORDS and to == jnp.bfloat16)]
+    return [lax.convert_element_type(each, to) for to in accepted for each in (x, *edges(x.dtype)[[5, 12]])]
 
 
 UNARY = {
