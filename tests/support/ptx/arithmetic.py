@@ -123,13 +123,20 @@ def select(block, instruction):
 
 
 def compare(block, instruction):
-    """A relation that ends in "u" also holds if a source is NaN. A pair of numbers sets a pair of predicates."""
-    (a, b), relation = _sources(block, instruction), instruction.modifiers[0]
+    """A relation that ends in "u" also holds if a source is NaN. A pair of numbers sets a pair of predicates.
+
+    A third source is a predicate, which the second modifier joins to the result.
+    """
+    a, b = (block.get(each, instruction.type) for each in instruction.operands[1:3])
+    relation = instruction.modifiers[0]
     unordered = (a != a) | (b != b)
     if relation in ("nan", "num"):
         holds = unordered == (relation == "nan")
     else:
         holds = _RELATIONS[relation[:2]](a, b) | (unordered & relation.endswith("u"))
+    for predicate in instruction.operands[3:]:
+        join = {"and": np.logical_and, "or": np.logical_or, "xor": np.logical_xor}[instruction.modifiers[1]]
+        holds = join(holds.T, block.get(predicate, "pred")).T
     for target, each in zip(instruction.operands[0].split("|"), holds.reshape(len(a), -1).T, strict=True):
         block.put(target, each)
 

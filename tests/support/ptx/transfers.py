@@ -41,11 +41,18 @@ def copy_asynchronously(block, instruction):
     else:
         target, source, size, *to_read = instruction.operands
         size = int(size, 0)
-        wanted = block.get(*to_read, "u32") if to_read else np.full(block.program.threads, size)  # zeros fill the rest
+        wanted = _bytes_to_read(block, size, *to_read)
         assert np.isin(wanted[block.running], (0, size)).all()
         data = block.read("global", source, size, block.running & (wanted > 0))
         block.copies[-1].append((block.addresses(target), data, block.running))
         block.write("shared", block.addresses(target), np.full_like(data, UNSET))
+
+
+def _bytes_to_read(block, size, operand=None):
+    """Zeros fill the rest. The operand is their number, or a predicate that says to read none."""
+    if operand is None:
+        return np.full(block.program.threads, size)
+    return np.where(block.get(operand, "pred"), 0, size) if operand.startswith("%p") else block.get(operand, "u32")
 
 
 def _oriented(matrices, instruction):
