@@ -162,9 +162,8 @@ def join_chunks(
         stretch = segment, *parts.of(segment_refs).chunks_of(segment)
         _measure(measure, refs, out_refs, stretch, lambda rows: rows, (height, width), dtype)
 
-    return blocks.call(program, name, list(out), (count, pl.cdiv(channels, width)), compiler, _WARPS)(
-        operands, segments
-    )
+    grid, warps = (count, pl.cdiv(channels, width)), max(_WARPS * height * width // _BLOCK, 1)
+    return blocks.call(program, name, list(out), grid, compiler, warps)(operands, segments)
 
 
 def _measure(
@@ -179,13 +178,13 @@ def _measure(
     """A program that writes one row of each result, from a `stretch`: a segment, a first entry and a count."""
     (segment, first, count), (height, width) = stretch, shape
     size, channels = jax.tree.leaves(refs.by_row)[0].shape
+    count = jnp.minimum(count, row_count(size) - first)  # only a faulty grid has more
     columns = blocks.span(pl.program_id(1), width, channels)
     fixed = _fixed(refs, blocks.span(0, 1, 1, segment), columns)
 
     def total(terms: OfRows, results: int) -> list[jax.Array]:
         def add_block(step: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
-            entries = blocks.span(step, height, count, first)
-            rows = rows_at(entries.only(entries.indices < row_count(size)))
+            rows = rows_at(blocks.span(step, height, count, first))
             block = terms(_with_rows(fixed, refs, rows, columns), rows.valid)
             return [old + new for old, new in zip(sums, block, strict=True)]
 

@@ -291,9 +291,8 @@ def test_a_unet_training_step(compile_for, capability):
 @pytest.mark.parametrize("lowering", ["triton"])
 def test_a_transformer_training_step(compile_for, standard_promotion, capability):
     _, modules = compile_for(capability, *training_step(transformer))
-    assert all(
-        "mma" in body for kernel in (*KERNELS, "sparsejax_fold_band") for body in entries(modules, kernel) or [""]
-    )
+    assert all(any("mma" in body for body in entries(modules, kernel)) for kernel in KERNELS)  # a pool has no product
+    assert ["mma" in body for body in entries(modules, "sparsejax_fold_band")] == [True] * 3
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
