@@ -89,6 +89,13 @@ def test_what_saving_must_not_replace(tmp_path):
     for words in (("--train", "a.laz", "--out", "later"), ("--load", "later/model", "--test", "a.laz")):
         assert "has format version 4, but this sparsejax reads up to version 3" in refusal(*words)
 
+    (tmp_path / "stopped").mkdir()
+    with (tmp_path / "stopped/training.checkpoint").open("wb") as file:
+        np.savez(file, settings='{"version": 3}')
+    assert "training.checkpoint: it has format version 3" in refusal(
+        "--train", "a.laz", "--out", "stopped", "--steps", 1
+    )
+
 
 def test_weights_that_would_not_load_replace_no_model(tmp_path):
     folder = shutil.copytree(released_2.RECORDED / "model", tmp_path / "model")

@@ -145,7 +145,6 @@ def test_bad_input_is_refused_before_any_timing(tune, tmp_path, capsys, words, c
 
 
 def test_a_folder_that_is_no_model_is_refused(tune):
-    pytest.importorskip("orbax.checkpoint")
     with pytest.raises(SystemExit, match=r"error: --model: .* is not a saved model"):
         tune(*TINY, "--model", ".")
 

@@ -136,9 +136,7 @@ def test_a_time_limit_cuts_all_launches_alike_and_keeps_only_what_was_confirmed(
     launches = [launch(kind, rows=rows) for rows in (20_000, 80_000) for kind in ("forward", "kernel_grad")]
 
     def cost(_, sizes):
-        if (
-            len(trials.timed) > 36
-        ):  # 3 for each default, 3 rounds of 4 in vain, 5 for each of two winners, 2 for the third
+        if len(trials.timed) > 36:  # 12 defaults, 3 rounds of 4 in vain, 5 for each of two winners, 2 for the third
             raise OutOfTime
         return 0.5 if sizes["stages"] == 3 else 1
 
