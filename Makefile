@@ -8,7 +8,7 @@ BIN = $(VENV)/bin
 NATIVE := $(wildcard sparsejax/backends/native/csrc/*/*)
 CXX_FILES := $(NATIVE) $(wildcard tests/backends/native/csrc/*.cc tests/backends/native/csrc/*.h)
 
-.PHONY: demo test quick lint format sanitize arm-check fuzz gpu-check gpu-install onnx-check bench
+.PHONY: demo test quick lint format sanitize arm-check fuzz gpu-check gpu-check-oldest gpu-install gpu-install-oldest onnx-check bench
 
 demo: $(VENV)/installed
 	$(BIN)/sparsejax segment
@@ -45,15 +45,24 @@ arm-check:
 fuzz:
 	$(MAKE) -j2 -f tests/backends/native/csrc/Makefile fuzz FUZZ_SECONDS=$(FUZZ_SECONDS)
 
-# Compiles, simulates and interprets the GPU kernels, with no GPU. Needs Linux, and PYTHON of version 3.12 or later.
+# Compiles and simulates the GPU kernels, with no GPU. Needs Linux, and PYTHON of version 3.12 or later.
+GPU_PYTEST = JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 SPARSEJAX_CACHE_DIR=$(VENV)/cache \
+	$(BIN)/python -m pytest -q -n 2 $(wildcard tests/backends/gpu/cuda/test_*.py)
+
 gpu-check gpu-install: VENV = .venv-gpu
 gpu-check: gpu-install
-	JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 $(BIN)/python -m pytest -q -n 2 \
-		$(filter-out %/test_triton.py,$(wildcard tests/backends/gpu/cuda/test_*.py))
-	JAX_PLATFORMS=cpu TRITON_INTERPRET=1 $(BIN)/python -m pytest -q -n 2 tests/backends/gpu/cuda/test_triton.py
+	$(GPU_PYTEST)
 
 gpu-install:
 	$(MAKE) VENV=$(VENV) $(VENV)/installed EXTRAS=examples,test,triton ALSO='-r .ci/gpu.txt'
+
+# Our lowering on the oldest tools: its primitives and launches, whole steps, and a layer in the simulator.
+gpu-check-oldest gpu-install-oldest: VENV = .venv-gpu-oldest
+gpu-check-oldest: gpu-install-oldest
+	$(GPU_PYTEST) -k 'test_primitives or test_launches or (triton and (training_step or bfloat16 and tall))'
+
+gpu-install-oldest:
+	$(MAKE) VENV=$(VENV) $(VENV)/installed EXTRAS=flax,test,triton ALSO='-r .ci/gpu-oldest.txt'
 
 # spconv 2.3.8 needs Python 3.11. SCANS names a folder of scans; without it the scene is simulated.
 bench: VENV = .venv-bench
