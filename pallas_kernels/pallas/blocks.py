@@ -39,7 +39,8 @@ def block_of_rows(block: jax.Array | int, size: int, rows: int) -> Span:
 
 
 def row_span(rows: jax.Array, limit: int) -> Span:
-    return Span(rows, (rows >= 0) & (rows < row_count(limit)))
+    """One comparison is enough, since a negative row is a large one without its sign."""
+    return Span(rows, lax.lt(*(lax.bitcast_convert_type(each, jnp.uint32) for each in (rows, row_count(limit)))))
 
 
 def load(ref: Buffer, rows: Span, columns: Span) -> jax.Array:

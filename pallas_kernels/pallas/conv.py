@@ -62,7 +62,7 @@ def gather_matmul(
         out_ref: Any,
         *measure_refs: Any,
     ) -> None:
-        tile, split = pl.program_id(0), pl.program_id(2)
+        tile, split = pl.program_id(0), pl.program_id(2) if t.splits > 1 else 0
         group, output_block = blocks.divide(pl.program_id(1), t.output_blocks)
         lanes, pieces = tile * t.rows + jnp.arange(t.rows, dtype=jnp.int32), _column_pieces(output_block, t)
         first_input, first_output = group * t.group_inputs, group * t.group_outputs
