@@ -19,6 +19,7 @@ from pallas_kernels.schedule import Segments
 from pallas_kernels.tiles import block_width
 
 _BLOCK, _WARPS = 4096, 16  # 8 numbers for each thread
+_JOINED_BLOCK = _BLOCK // 2  # a join reads up to four arrays, and ptxas spills some of a larger one
 LONGEST_VECTOR = _BLOCK
 _WIDEST = 64
 _ENOUGH_PROGRAMS = 512
@@ -154,15 +155,15 @@ def join_chunks(
 ) -> list[jax.Array]:
     """Results `[S, C]`, each from the rows that its segment's chunks have in operands `[chunks, C]`."""
     (count, channels), dtype = out[0].shape, jax.tree.leaves(operands.by_row)[0].dtype
-    height = min(pl.next_power_of_2(pl.cdiv(parts.chunks, count)), _BLOCK // 16)
-    width = min(_BLOCK // height, pl.next_power_of_2(channels))
+    height = min(pl.next_power_of_2(pl.cdiv(parts.chunks, count)), _JOINED_BLOCK // 16)
+    width = min(_JOINED_BLOCK // height, pl.next_power_of_2(channels))
 
     def program(refs: Operands, segment_refs: Any, *out_refs: Any) -> None:
         segment = pl.program_id(0)
         stretch = segment, *parts.of(segment_refs).chunks_of(segment)
         _measure(measure, refs, out_refs, stretch, lambda rows: rows, (height, width), dtype)
 
-    grid, warps = (count, pl.cdiv(channels, width)), max(_WARPS * height * width // _BLOCK, 1)
+    grid, warps = (count, pl.cdiv(channels, width)), max(_WARPS * height * width // _JOINED_BLOCK, 1)
     return blocks.call(program, name, list(out), grid, compiler, warps)(operands, segments)
 
 
@@ -178,13 +179,14 @@ def _measure(
     """A program that writes one row of each result, from a `stretch`: a segment, a first entry and a count."""
     (segment, first, count), (height, width) = stretch, shape
     size, channels = jax.tree.leaves(refs.by_row)[0].shape
-    count = jnp.minimum(count, row_count(size) - first)  # only a faulty grid has more
+    end = jnp.minimum(first + count, row_count(size))  # only a faulty grid has more
     columns = blocks.span(pl.program_id(1), width, channels)
     fixed = _fixed(refs, blocks.span(0, 1, 1, segment), columns)
 
     def total(terms: OfRows, results: int) -> list[jax.Array]:
         def add_block(step: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
-            rows = rows_at(blocks.span(step, height, count, first))
+            entries = first + step * height + jnp.arange(height, dtype=jnp.int32)
+            rows = rows_at(blocks.Span(entries, entries < end))
             block = terms(_with_rows(fixed, refs, rows, columns), rows.valid)
             return [old + new for old, new in zip(sums, block, strict=True)]
 
