@@ -27,7 +27,8 @@ def compile_kernel(kernel: Kernel) -> Compiled:
     module = lowered_launch(kernel).compiler_ir()
     assert isinstance(module, ir.Module)
     (main,) = module.body.operations
-    (call,) = (each.attributes for each in main.body.blocks[0] if each.operation.name == "stablehlo.custom_call")
+    (body,) = main.regions[0].blocks
+    (call,) = (each.attributes for each in body if each.operation.name == "stablehlo.custom_call")
     typed = "mhlo.backend_config" in call
     configuration = ir.DictAttr(call["mhlo.backend_config"])["opaque"] if typed else call["backend_config"]
     return Compiled(call["call_target_name"].value, typed, zlib.decompress(ir.StringAttr(configuration).value_bytes))
