@@ -251,7 +251,8 @@ int main() {
   for (const Build& build : runnable_builds()) builds.push_back(&kernels_for(build.name));
   expect(builds[1] == &runnable_builds().front().kernels, "the build of a name");
   expect(&kernels_for("another machine's") == builds.back(), "the build of an unknown name");
-  const int channels[][3] = {{1, 1, 1}, {1, 5, 7}, {1, 17, 83}, {3, 2, 5}, {19, 1, 1}, {2, 1, 3}, {1, 32, 48}};
+  const int channels[][3] = {{1, 1, 1},  {1, 5, 7}, {1, 17, 83}, {3, 2, 5},
+                             {19, 1, 1}, {2, 1, 3}, {1, 32, 48}, {2, 6, 17}};
   for (auto [rows, active] : {std::pair{1, 0}, {1, 1}, {9, 0}, {13, 7}, {61, 50}, {40000, 35000}}) {
     Plan plan(rows, active);
     for (bool sound : {true, false}) {
@@ -273,10 +274,20 @@ int main() {
       plan.scramble();
     }
   }
+  // A tap has more pairs than a chunk of the kernel's gradient, and the channels are cut into slices.
+  Plan tall(500, 450), tiny(3, 3);
+  for (const Kernels* kernels : builds) {
+    for (Dtype dtype : {Dtype::kFloat32, Dtype::kBfloat16}) {
+      convolve(*kernels, tall, dtype, 1, 2, 3, true);
+      for (int threads = 0; threads < 4; ++threads) convolve(*kernels, tiny, dtype, 1, 130, 2, true);
+    }
+  }
   for (const Kernels* kernels : builds) run_norm_cases(*kernels);
   for (const Kernels* kernels : builds) run_attention_cases(*kernels);
   run_page_cases();
   run_plan_cases();
   replay_fuzz_inputs();
-  std::printf("%d cases are right on %zu builds, up to %s\n", cases, builds.size(), runnable_builds().back().name);
+  std::printf("%d cases are right on these builds: wide vectors", cases);
+  for (const Build& build : runnable_builds()) std::printf(", %s", build.name);
+  std::printf("\n");
 }

@@ -28,6 +28,9 @@
 #if defined(__ARM_FEATURE_DOTPROD) || (defined(__linux__) && (__clang_major__ >= 16 || __GNUC__ >= 9))
 #define SPARSEJAX_BUILDS_NEON_DOT
 #endif
+#if defined(__linux__) && (__clang_major__ >= 16 || __GNUC__ >= 11)
+#define SPARSEJAX_BUILDS_NEON_BFLOAT
+#endif
 #endif
 
 #include "kernels/interface.h"
@@ -39,6 +42,7 @@ struct Build {
   const char* name;
   bool runs_here;
   Kernels kernels;
+  bool is_faster = true;  // than those before it, on this CPU
 };
 
 // The builds that this CPU can run, the best last.
@@ -47,13 +51,22 @@ const std::vector<Build>& runnable_builds();
 // A cached executable may come from another machine, so a name that this CPU cannot run stands for its best build.
 const Kernels& kernels_for(std::string_view name);
 
+constexpr Kernels with_products(Kernels kernels, const Products& products) {
+  static_cast<Products&>(kernels) = products;
+  return kernels;
+}
+
 extern const Kernels kPortableKernels;
 #ifdef __x86_64__
 extern const Kernels kAvx2Kernels, kAvx512Kernels;
 extern const IntegerKernel kAvx2VnniKernel, kAvx512VnniKernel;
+extern const Products kAvx512BfloatProducts;
 #endif
 #ifdef SPARSEJAX_BUILDS_NEON_DOT
 extern const IntegerKernel kNeonDotKernel;
+#endif
+#ifdef SPARSEJAX_BUILDS_NEON_BFLOAT
+extern const Products kNeonBfloatProducts;
 #endif
 
 }  // namespace sparsejax

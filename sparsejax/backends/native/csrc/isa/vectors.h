@@ -51,6 +51,8 @@ SPARSEJAX_INLINE Words load_half_words(const void* from) {
   std::memcpy(&bits, from, sizeof bits);
 #ifdef SPARSEJAX_AVX2
   return Words(_mm256_cvtepu16_epi32(__m128i(bits)));  // GCC makes four instructions of the generic form
+#elif defined(SPARSEJAX_AVX512)
+  return Words(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(bits)));
 #elif defined(SPARSEJAX_NEON)
   return Words(vmovl_u16(uint16x4_t(bits)));
 #else
@@ -61,10 +63,39 @@ SPARSEJAX_INLINE Words load_half_words(const void* from) {
 SPARSEJAX_INLINE void store_half_words(void* to, Words words) {
 #ifdef SPARSEJAX_AVX2
   __m128i bits = _mm_packus_epi32(_mm256_castsi256_si128(__m256i(words)), _mm256_extracti128_si256(__m256i(words), 1));
+#elif defined(SPARSEJAX_AVX512)
+  __m256i bits = _mm512_maskz_cvtepi32_epi16(0xffff, __m512i(words));
 #else
   HalfWords bits = __builtin_convertvector(words, HalfWords);
 #endif
   std::memcpy(to, &bits, sizeof bits);
+}
+
+// Copies fewer than `kBytes` bytes to the start of a buffer of that size, which holds zeros.
+template <int kBytes>
+SPARSEJAX_INLINE void load_first_bytes(void* to, const void* from, int64_t bytes) {
+#ifdef SPARSEJAX_AVX512
+  const __m512i some = _mm512_maskz_loadu_epi8((uint64_t{1} << bytes) - 1, from);
+  std::memcpy(to, &some, kBytes);
+#else
+  std::memcpy(to, from, bytes);
+#endif
+}
+
+// The other way.
+template <int kBytes>
+SPARSEJAX_INLINE void store_first_bytes(void* to, const void* from, int64_t bytes) {
+#ifdef SPARSEJAX_AVX512
+  __m512i all = {};
+  if constexpr (kBytes == 32) {
+    all = _mm512_castsi256_si512(_mm256_loadu_si256(static_cast<const __m256i*>(from)));
+  } else {
+    std::memcpy(&all, from, kBytes);
+  }
+  _mm512_mask_storeu_epi8(to, (uint64_t{1} << bytes) - 1, all);
+#else
+  std::memcpy(to, from, bytes);
+#endif
 }
 
 SPARSEJAX_INLINE Integers load_codes(const int8_t* from) {

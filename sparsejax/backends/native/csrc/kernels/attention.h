@@ -6,6 +6,7 @@
 
 #include "kernels/attention_slots.h"
 #include "kernels/distinct_rows.h"
+#include "kernels/exponential.h"
 
 namespace sparsejax {
 namespace {
@@ -13,7 +14,23 @@ namespace {
 constexpr int64_t kChunk = 512, kChunkBlocks = kChunk / kQueries;
 constexpr int64_t kKeysAhead = kKeys / kChunkBlocks;  // the next keys that each block of queries prefetches
 constexpr int64_t kQueriesAhead = 8;
-constexpr float kLog2OfE = 1.44269504f;
+
+// From a dot product to a score. It goes into the queries, unless those must stay bfloat16 numbers.
+template <class Factor>
+struct Gains {
+  static constexpr bool kOnScores = std::is_same_v<Factor, BfloatWord>;
+  float gain;
+
+  explicit Gains(const BandProblem& p) : gain(p.scale * kLog2OfE) {}
+  float of_queries() const { return kOnScores ? 1 : gain; }
+  SPARSEJAX_INLINE Floats score(Floats dots) const { return kOnScores ? dots * gain : dots; }
+};
+
+// A weight that will be rounded to bfloat16 needs fewer digits.
+template <class Factor>
+SPARSEJAX_INLINE Floats weight_of(Floats score) {
+  return power_of_two<std::is_same_v<Factor, BfloatWord>>(score);
+}
 
 // Gives each row to at most one slot, in `distinct` if the band does not. Only then may a row have none.
 bool has_every_row(BandProblem& p, std::vector<int32_t>& distinct) {
@@ -33,7 +50,8 @@ void for_each_key_block(const BandProblem& p, int64_t chunk, Visit visit) {
 struct Softmax : QueryBlock {
   Columns query, sums, peak, total;
 
-  // Turns scores into weights below the new peak, and shrinks the earlier sums to match.
+  // Turns scores into weights below the new peak, as factors across the keys, and shrinks the earlier sums to match.
+  template <class Factor>
   void grow(Columns scores, int64_t count, int64_t depth) const {
     for (int64_t at = 0; at < kQueryVectors; at += kTileVectors) {
       Floats top[kTileVectors], added[kTileVectors] = {};
@@ -42,12 +60,17 @@ struct Softmax : QueryBlock {
 #pragma GCC unroll 4
         for (int v = 0; v < kTileVectors; ++v) top[v] = top[v] > scores.get(j, at + v) ? top[v] : scores.get(j, at + v);
       }
-      for (int64_t j = 0; j < count; ++j) {
+      for (int64_t j = 0; j < count; j += kStep<Factor>) {
 #pragma GCC unroll 4
         for (int v = 0; v < kTileVectors; ++v) {
-          const Floats weight = power_of_two(scores.get(j, at + v) - top[v]);
-          scores.set(j, at + v, weight);
-          added[v] += weight;
+          Floats weights = weight_of<Factor>(scores.get(j, at + v) - top[v]);
+          added[v] += weights;
+          if constexpr (kStep<Factor> == 2) {
+            const Floats second = weight_of<Factor>(scores.get(j + 1, at + v) - top[v]);
+            added[v] += second;
+            weights = rounded_words(weights, second);
+          }
+          scores.set(j / kStep<Factor>, at + v, weights);
         }
       }
       for (int v = 0; v < kTileVectors; ++v) {
@@ -60,13 +83,15 @@ struct Softmax : QueryBlock {
   }
 };
 
-struct SetIn {
-  Columns target;
+template <class Factor>
+struct SetScores {
+  Columns scores;
+  Gains<Factor> gains;
 
-  SPARSEJAX_INLINE void operator()(int64_t r, int64_t v, Floats sum) const { target.set(r, v, sum); }
+  SPARSEJAX_INLINE void operator()(int64_t j, int64_t v, Floats dots) const { scores.set(j, v, gains.score(dots)); }
 };
 
-template <class Stored>
+template <class Stored, class Factor = float>
 struct Attend {
   static void run(BandProblem p, const Heads& in, void* out, float* log_total, const Workers& workers) {
     std::vector<int32_t> distinct;
@@ -89,6 +114,7 @@ struct Attend {
     const Stored *keys = static_cast<const Stored*>(in.key), *values = static_cast<const Stored*>(in.value);
     const Rows key = arena.rows(kKeys), value = arena.rows(kKeys), line = arena.rows(1);
     const Columns scores = arena.columns(kKeys);
+    const Gains<Factor> gains(p);
     Softmax blocks[kChunkBlocks];
     for (Softmax& block : blocks) {
       block.start(p, chunk * kChunk + (&block - blocks) * kQueries);
@@ -99,8 +125,9 @@ struct Attend {
         if (!block.is_active(i)) continue;
         head.prefetch_rows(block.slot(i) + kQueriesAhead, 1, queries);
         head.read(queries, block.slot(i), line.data);
-        set_column(block.query, i, line.data, p.depth, p.scale * kLog2OfE);
+        set_column(block.query, i, line.data, p.depth, gains.of_queries());
       }
+      across<Factor>(block.query, arena.stride, block.query);
     }
     for_each_key_block(p, chunk, [&](SlotRange slots) {
       head.read_keys(keys, slots, key);
@@ -108,14 +135,17 @@ struct Attend {
       for (int64_t j = 0; j < slots.size(); ++j) {
         if (!value.keep_if_finite(j) || !key.keep_if_finite(j)) key.row(j)[0] = NAN;
       }
+      along<Factor>(key, kKeys, key);
+      across<Factor>(value, kKeys, value);
       for (const Softmax& block : blocks) {
         head.prefetch_rows(slots.end + (&block - blocks) * kKeysAhead, kKeysAhead, keys, values);
         const SlotRange part = block.part_of(slots);
-        if (!part.size()) continue;
-        dots(key.from(part.first - slots.first), part.size(), block.query, p.depth, SetIn{scores});
+        const int64_t at = part.first - slots.first, count = part.size();
+        if (!count) continue;
+        dots<Factor>(key.from(at), count, block.query, p.depth, SetScores<Factor>{scores, gains});
         block.fill_unseen(scores, part, -INFINITY);
-        block.grow(scores, part.size(), p.depth);
-        mix_for_queries(scores, part.size(), value.from(part.first - slots.first), p.depth, block.sums);
+        block.grow<Factor>(scores, count, p.depth);
+        mix_for_queries<Factor>(scores, count, value.from(at / kStep<Factor>), p.depth, block.sums);
       }
     });
     for (const Softmax& block : blocks) {
@@ -137,11 +167,12 @@ struct QuerySlopes : QueryBlock {
 };
 
 // Turns the scores into weights, and gives the scores' slopes, from each slope of a weight.
+template <class Factor>
 struct FromWeightSlope {
   Columns log_total, mean, scores, slopes;
 
   SPARSEJAX_INLINE void operator()(int64_t j, int64_t v, Floats slope) const {
-    const Floats weight = power_of_two(scores.get(j, v) - log_total.get(0, v));
+    const Floats weight = weight_of<Factor>(scores.get(j, v) - log_total.get(0, v));
     scores.set(j, v, weight);
     slopes.set(j, v, weight * (slope - mean.get(0, v)));
   }
@@ -162,7 +193,7 @@ std::vector<std::vector<int64_t>> chunk_rounds(const BandProblem& p) {
   return rounds;
 }
 
-template <class Stored>
+template <class Stored, class Factor = float>
 struct AttentionSlopes {
   static void run(BandProblem p, const Heads& in, const AttentionSlope& slope, const HeadSlopes& out,
                   const Workers& workers) {
@@ -171,7 +202,7 @@ struct AttentionSlopes {
     if (!has_every_row(p, distinct)) std::memset(out.query, 0, numbers * sizeof(Stored));
     workers.run(2, [&](int64_t task, int64_t) { std::fill_n(task ? out.value : out.key, numbers, 0.0f); });
 
-    const int64_t size = (4 * kKeys + 1) * stride + 2 * kKeys * kQueries + (5 * stride + 2) * kChunk;
+    const int64_t size = (5 * kKeys + 1) * stride + 3 * kKeys * kQueries + (5 * stride + 2) * kChunk;
     const Scratch<float> scratch(workers.size() * size);
     for (const std::vector<int64_t>& chunks : chunk_rounds(p)) {
       workers.run(p.heads * chunks.size(), [&](int64_t task, int64_t worker) {
@@ -195,14 +226,15 @@ struct AttentionSlopes {
       head.prefetch_rows(block.slot(i) + kQueriesAhead, 1, queries, cotangents);
       head.read(queries, block.slot(i), query);
       head.read(cotangents, block.slot(i), cotangent);
-      set_column(block.query, i, query, p.depth, p.scale * kLog2OfE);
+      set_column(block.query, i, query, p.depth, Gains<Factor>(p).of_queries());
       set_column(block.cotangent, i, cotangent, p.depth, 1);
-      for (int64_t d = 0; d < p.depth; ++d) query[d] *= p.scale;
       const bool query_is_finite = block.query_rows.keep_if_finite(i);
       const bool is_finite = block.cotangent_rows.keep_if_finite(i) && query_is_finite;
       block.log_total.data[i] = is_finite ? slope.log_total[head.place(block.slot(i))] * kLog2OfE : NAN;
       block.mean.data[i] = slope.mean[head.place(block.slot(i))];
     }
+    for (Columns each : {block.query, block.cotangent}) across<Factor>(each, arena.stride, each);
+    for (Rows each : {block.query_rows, block.cotangent_rows}) across<Factor>(each, kQueries, each);
   }
 
   static void run_chunk(Head<Stored> head, int64_t chunk, Arena arena, const Heads& in, const AttentionSlope& slope,
@@ -210,8 +242,8 @@ struct AttentionSlopes {
     const BandProblem& p = head.p;
     const Stored *keys = static_cast<const Stored*>(in.key), *values = static_cast<const Stored*>(in.value);
     const Rows key = arena.rows(kKeys), value = arena.rows(kKeys), line = arena.rows(1);
-    const Rows for_key = arena.rows(kKeys), for_value = arena.rows(kKeys);
-    const Columns scores = arena.columns(kKeys), slopes = arena.columns(kKeys);
+    const Rows for_key = arena.rows(kKeys), for_value = arena.rows(kKeys), spare_rows = arena.rows(kKeys);
+    const Columns scores = arena.columns(kKeys), slopes = arena.columns(kKeys), spare = arena.columns(kKeys);
     QuerySlopes blocks[kChunkBlocks];
     for (QuerySlopes& block : blocks) {
       block.start(p, chunk * kChunk + (&block - blocks) * kQueries);
@@ -222,23 +254,26 @@ struct AttentionSlopes {
       head.read_keys(values, slots, value);
       // Whoever sees a row that is not finite has NaN for a total.
       for (int64_t j = 0; j < slots.size(); ++j) key.keep_if_finite(j), value.keep_if_finite(j);
+      const Rows key_across = across<Factor>(key, kKeys, spare_rows);
+      for (Rows each : {key, value}) along<Factor>(each, kKeys, each);
       for (const QuerySlopes& block : blocks) {
         head.prefetch_rows(slots.end + (&block - blocks) * kKeysAhead, kKeysAhead, keys, values);
         head.prefetch_rows(slots.first + (&block - blocks) * kKeysAhead, kKeysAhead, out.key, out.value);
         const SlotRange part = block.part_of(slots);
         const int64_t at = part.first - slots.first, count = part.size();
         if (!count) continue;
-        dots(key.from(at), count, block.query, p.depth, SetIn{scores});
-        dots(value.from(at), count, block.cotangent, p.depth,
-             FromWeightSlope{block.log_total, block.mean, scores, slopes});
+        dots<Factor>(key.from(at), count, block.query, p.depth, SetScores<Factor>{scores, Gains<Factor>(p)});
+        dots<Factor>(value.from(at), count, block.cotangent, p.depth,
+                     FromWeightSlope<Factor>{block.log_total, block.mean, scores, slopes});
         block.fill_unseen(scores, part, 0);
         block.fill_unseen(slopes, part, 0);
-        mix_for_queries(slopes, count, key.from(at), p.depth, block.sums);
-        mix_for_keys(slopes, count, block.query_rows, for_key.from(at));
-        mix_for_keys(scores, count, block.cotangent_rows, for_value.from(at));
+        mix_for_queries<Factor>(across<Factor>(slopes, count, spare), count, key_across.from(at / kStep<Factor>),
+                                p.depth, block.sums);
+        mix_for_keys<Factor>(along<Factor>(slopes, count, slopes), count, block.query_rows, for_key.from(at));
+        mix_for_keys<Factor>(along<Factor>(scores, count, scores), count, block.cotangent_rows, for_value.from(at));
       }
-      head.add_to_keys(for_key, slots, out.key);
-      head.add_to_keys(for_value, slots, out.value);
+      head.add_to_keys(for_key, p.scale, slots, out.key);
+      head.add_to_keys(for_value, 1, slots, out.value);
     });
     for (const QuerySlopes& block : blocks) {
       for (int64_t i = 0; i < kQueries; ++i) block.write(head, i, block.sums, p.scale, line.data, out.query);

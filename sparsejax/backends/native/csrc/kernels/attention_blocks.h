@@ -1,9 +1,12 @@
 // The blocks that attention works on, and the arithmetic on them.
 //
 // Queries lie along the vectors. So a softmax never adds across a vector, and a head of any depth fills them.
+//
+// A product's `Factor` is a float, or a `BfloatWord` of two numbers that follow each other in its sum. Blocks are
+// filled as floats, and `along` and `across` then make such factors of them.
 #pragma once
 
-#include "kernels/vector.h"
+#include "kernels/tile.h"
 
 namespace sparsejax {
 namespace {
@@ -52,17 +55,42 @@ struct Arena {
   float* take(int64_t size) { return std::exchange(free, std::fill_n(free, size, 0.0f)); }
 };
 
+// The factors of a sum along each of `count` rows. `to` may be the block itself.
+template <class Factor, class Block>
+SPARSEJAX_INLINE Block along(Block block, int64_t count, Block to) {
+  if (kStep<Factor> == 1) return block;
+  for (int64_t r = 0; r < count; ++r) narrow(block.row(r), reinterpret_cast<Bfloat16*>(to.row(r)), block.stride);
+  return to;
+}
+
+// The factors of a sum across those rows, which are an even number.
+template <class Factor, class Block>
+SPARSEJAX_INLINE Block across(Block block, int64_t count, Block to) {
+  if (kStep<Factor> == 1) return block;
+  for (int64_t r = 0; r < count; r += 2) {
+    for (int64_t i = 0; i < block.stride; i += kFloatLanes) {
+      store(to.row(r / 2) + i, rounded_words(load(block.row(r) + i), load(block.row(r + 1) + i)));
+    }
+  }
+  return to;
+}
+
 // A matrix whose entry (r, k) is at `r * row_step + k * step`.
+template <class Factor>
 struct Factors {
-  const float* data;
+  const Factor* data;
   int64_t row_step, step;
+
+  Factors(const float* data, int64_t row_step, int64_t step)
+      : data(reinterpret_cast<const Factor*>(data)), row_step(row_step), step(step) {}
 };
 
 // Calls `use(r, v, sum)` with the sum over k of left(r, k) times vector v of right's row k, for one tile.
-template <int kRows, int kVectors, class Right, class Use>
-SPARSEJAX_INLINE void multiply_tile(Factors left, int64_t first, Right right, int64_t at, int64_t depth, Use use) {
+template <int kRows, int kVectors, class Factor, class Right, class Use>
+SPARSEJAX_INLINE void multiply_tile(Factors<Factor> left, int64_t first, Right right, int64_t at, int64_t depth,
+                                    Use use) {
   Floats sums[kRows][kVectors] = {};
-  const float* factors = left.data + first * left.row_step;
+  const Factor* factors = left.data + first * left.row_step;
   for (int64_t k = 0; k < depth; ++k, factors += left.step) {
     Floats vectors[kVectors];
 #pragma GCC unroll 4
@@ -70,7 +98,7 @@ SPARSEJAX_INLINE void multiply_tile(Factors left, int64_t first, Right right, in
 #pragma GCC unroll 16
     for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) sums[r][v] += vectors[v] * factors[r * left.row_step];
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add(sums[r][v], vectors[v], factors[r * left.row_step]);
     }
   }
 #pragma GCC unroll 16
@@ -81,8 +109,9 @@ SPARSEJAX_INLINE void multiply_tile(Factors left, int64_t first, Right right, in
 }
 
 // The same for all the vectors from `at` on. It rounds `rows` up to a tile's, which are more where it is narrow.
-template <int kVectors = kTileVectors, class Right, class Use>
-SPARSEJAX_INLINE void multiply(Factors left, int64_t rows, Right right, int64_t depth, Use use, int64_t at = 0) {
+template <int kVectors = kTileVectors, class Factor, class Right, class Use>
+SPARSEJAX_INLINE void multiply(Factors<Factor> left, int64_t rows, Right right, int64_t depth, Use use,
+                               int64_t at = 0) {
   constexpr int kRows = kKeyGrain / kVectors;
   for (; (at + kVectors) * kFloatLanes <= right.stride; at += kVectors) {
     int64_t first = 0;
@@ -104,34 +133,22 @@ struct AddTo {
   }
 };
 
-// The products of `count` keys' rows with each query's channels.
-template <class Use>
+// The products of `count` keys' rows with each query's channels. It sums along `keys` and across `queries`.
+template <class Factor, class Use>
 __attribute__((noinline)) void dots(Rows keys, int64_t count, Columns queries, int64_t depth, Use use) {
-  multiply({keys.data, keys.stride, 1}, count, queries, depth, use);
+  multiply(Factors<Factor>(keys.data, keys.stride, 1), count, queries, ceil_div(depth, kStep<Factor>), use);
 }
 
-// Adds the keys' rows to each query's channels, by their weights.
+// Adds the keys' rows to each query's channels, by their weights. It sums across both.
+template <class Factor>
 void mix_for_queries(Columns weights, int64_t count, Rows keys, int64_t depth, Columns sums) {
-  multiply({keys.data, 1, keys.stride}, depth, weights, count, AddTo<Columns>{sums});
+  multiply(Factors<Factor>(keys.data, 1, keys.stride), depth, weights, count / kStep<Factor>, AddTo<Columns>{sums});
 }
 
-// Adds the queries' rows to each key's, by their weights.
+// Adds the queries' rows to each key's, by their weights. It sums along `weights` and across `queries`.
+template <class Factor>
 void mix_for_keys(Columns weights, int64_t count, Rows queries, Rows sums) {
-  multiply({weights.data, kQueries, 1}, count, queries, kQueries, AddTo<Rows>{sums});
-}
-
-// For x that is not much above 0. It is exactly 0 from -127 down, and keeps a NaN.
-SPARSEJAX_INLINE Floats power_of_two(Floats x) {
-  constexpr float kRounds = 0x1.8p23f + 127;  // adding it leaves a biased exponent in the lowest bits
-  const Floats least = Floats{} - 127.0f;
-  x = least > x ? least : x;
-  const Floats rounded = x + kRounds, rest = x - (rounded - kRounds);
-  // Fitted on ±1/2, where it is within 2e-7.
-  Floats sum = rest * 0.00132647357f + 0.0096715285f;
-  sum = sum * rest + 0.0555073388f;
-  sum = sum * rest + 0.240222418f;
-  sum = sum * rest + 0.693146977f;
-  return (sum * rest + 1.0f) * Floats(Words(rounded) << 23);
+  multiply(Factors<Factor>(weights.data, kQueries, 1), count, queries, kQueries / kStep<Factor>, AddTo<Rows>{sums});
 }
 
 }  // namespace

@@ -60,13 +60,13 @@ struct Head {
     }
   }
 
-  // Also clears `sums`.
-  void add_to_keys(Rows sums, SlotRange slots, float* array) const {
+  // Adds `sums` times `factor`, and clears them.
+  void add_to_keys(Rows sums, float factor, SlotRange slots, float* array) const {
     for (int64_t j = 0; j < slots.size(); ++j) {
       if (place(slots.first + j) < 0) continue;
       float* row = array + place(slots.first + j) * p.depth;
       for (int64_t d = 0; d < p.depth; d += kFloatLanes) {
-        store_some(row + d, load_some(row + d, p.depth - d) + load(sums.row(j) + d), p.depth - d);
+        store_some(row + d, load_some(row + d, p.depth - d) + load(sums.row(j) + d) * factor, p.depth - d);
       }
     }
     std::fill_n(sums.data, kKeys * sums.stride, 0.0f);

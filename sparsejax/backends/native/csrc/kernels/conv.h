@@ -7,8 +7,9 @@
 namespace sparsejax {
 namespace {
 
-template <class Stored>
-struct Conv : Rowwise<Stored, Accumulator<Stored>> {
+// It reads the features as `Input`s: numbers, or words of them.
+template <class Stored, class Input = Stored>
+struct Conv : Rowwise<Input, Accumulator<Stored>> {
   using T = Accumulator<Stored>;
   Panels<Stored> panels;
   const FloatEpilogue<Stored>* epilogue;
@@ -17,12 +18,12 @@ struct Conv : Rowwise<Stored, Accumulator<Stored>> {
 
   static void run(const Problem& p, const void* features, const void* kernel, const Epilogue& parts, void* out,
                   const Workers& workers) {
-    Panels<Stored> panels(p);
-    const Scratch<T> packed = pack_widened(p, kernel, panels, workers);
+    Panels<Stored> panels(p, kStep<Input>);
+    const Scratch<T> packed = pack_steps<Stored, Input>(p, kernel, panels, workers);
     const FloatEpilogue<Stored> epilogue(p, parts, out);
     const int64_t row_bytes = p.outputs() * sizeof(Stored);
     const Conv conv{
-        {static_cast<const Stored*>(features), p.inputs(), panels.row.stride, panels.spare(), out, row_bytes},
+        {static_cast<const Input*>(features), panels.inputs, panels.row.stride, panels.spare(), out, row_bytes},
         panels,
         &epilogue,
         epilogue.start(),
@@ -35,9 +36,12 @@ struct Conv : Rowwise<Stored, Accumulator<Stored>> {
     for (int64_t i = 0; i < this->stride; i += kLanes<T>) store(sums + i, load(first_sums + i));
   }
 
-  void add(const Chunk<Stored, T>& chunk, T* spare) const {
+  void add(const Chunk<Input, T>& chunk, T* spare) const {
     const T* scales = edge_weights ? edge_weights + chunk.first : nullptr;
-    depthwise ? panels.add_depthwise(chunk, scales) : panels.add_products(chunk, scales, spare);
+    if constexpr (std::is_same_v<Input, Stored>) {
+      if (depthwise) return panels.add_depthwise(chunk, scales);
+    }
+    panels.add_products(chunk, scales, spare);
   }
 
   SPARSEJAX_INLINE void finish(T* sums, int64_t row) const { epilogue->finish(sums, row); }
@@ -55,7 +59,7 @@ struct EdgeDots : Rowwise<Stored, Accumulator<Stored>> {
   static void run(const Problem& p, const void* features, const void* kernel, const void* cotangent, void* out,
                   const Workers& workers) {
     Panels<Stored> panels(p);
-    const Scratch<T> packed = pack_widened(p, kernel, panels, workers);
+    const Scratch<T> packed = pack_steps(p, kernel, panels, workers);
     std::fill_n(static_cast<T*>(out), p.pair_capacity, T{});
     const int64_t stride = panels.row.stride, spare = kBatch * stride + panels.spare();
     const EdgeDots dots{{static_cast<const Stored*>(features), p.inputs(), stride, spare, out, 0},

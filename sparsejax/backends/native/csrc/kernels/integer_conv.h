@@ -115,7 +115,7 @@ void integer_conv(const Problem& p, const void* features, const float* gains, co
                   const Epilogue& parts, void* out, const Workers& workers) {
   if (p.depthwise()) {
     Panels<int8_t> panels(p);
-    const Scratch<int32_t> packed = pack_widened(p, kernel, panels, workers);
+    const Scratch<int32_t> packed = pack_steps(p, kernel, panels, workers);
     return convolve_to_integers(p, static_cast<const int8_t*>(features), panels, parts, out, workers);
   }
   // The sums are exact in either form, so the result does not show which one was taken.

@@ -128,10 +128,16 @@ struct AttentionSlope {
 using IntegerKernel = void (*)(const Problem&, const void* features, const float* gains, const int8_t* kernel,
                                const Epilogue&, void* out, const Workers&);
 
-struct Kernels {
+// The kernels that gain from instructions that multiply bfloat16.
+struct Products {
   void (*conv)(const Problem&, const void* features, const void* kernel, const Epilogue&, void* out, const Workers&);
   void (*kernel_grad)(const Problem&, const void* features, const void* cotangent, bool faulty, void* out,
                       const Workers&);
+  void (*attend)(const BandProblem&, const Heads&, void* out, float* log_total, const Workers&);
+  void (*attention_slopes)(const BandProblem&, const Heads&, const AttentionSlope&, const HeadSlopes&, const Workers&);
+};
+
+struct Kernels : Products {
   // Its result has the accumulator's type: float32, or float64 for float64 features.
   void (*edge_dots)(const Problem&, const void* features, const void* kernel, const void* cotangent, void* out,
                     const Workers&);
@@ -147,9 +153,6 @@ struct Kernels {
   // It may be given no `for_residual`.
   void (*row_slopes)(const RowProblem&, const Affine&, const void* cotangent, const void* of_mean,
                      const void* of_spread, void* for_features, void* for_residual, const Workers&);
-
-  void (*attend)(const BandProblem&, const Heads&, void* out, float* log_total, const Workers&);
-  void (*attention_slopes)(const BandProblem&, const Heads&, const AttentionSlope&, const HeadSlopes&, const Workers&);
 };
 
 }  // namespace sparsejax

@@ -7,14 +7,6 @@
 namespace sparsejax {
 namespace {
 
-// Calls `visit(channel, size)` for each vector of a row. Only in the last call is `size` not a constant.
-template <class Stored, class Visit>
-SPARSEJAX_INLINE void for_each_vector(int64_t channels, Visit visit) {
-  int64_t i = 0;
-  for (; i + kLanes<Stored> <= channels; i += kLanes<Stored>) visit(i, kLanes<Stored>);
-  if (i < channels) visit(i, channels - i);
-}
-
 template <class Stored>
 struct Moments {
   using T = Accumulator<Stored>;

@@ -8,7 +8,7 @@ namespace sparsejax {
 namespace {
 
 // A kernel in the order that the tiles read it: [tap][group][panel][step][panel's columns]. A step is one input
-// channel, or as many int8 ones as a word holds.
+// channel, or as many int8 or bfloat16 ones as a word holds.
 template <class Stored>
 struct Panels {
   using T = Accumulator<Stored>;
@@ -17,7 +17,7 @@ struct Panels {
   static constexpr int64_t kNarrow = 64;  // steps and columns
 
   template <class Source>
-  using Factor = std::conditional_t<kIntegers, Source, T>;
+  using Factor = std::conditional_t<kIntegers || std::is_same_v<Source, BfloatWord>, Source, T>;
 
   PaddedRow<Stored> row;
   int64_t group_inputs, depth, inputs, staged_stride;  // the last three count steps
@@ -151,36 +151,43 @@ Scratch<Accumulator<Stored>> pack_taps(const Problem& p, const void* kernel, int
   return packed;
 }
 
-// Fills a panel of `step` columns from `width` rows of the matrix of the way back.
+// Fills a panel of `step` columns from `width` rows, `stride` apart, of the matrix of the way back.
 template <class Stored>
-void pack_flipped(const Problem& p, const Stored* from, int64_t width, int64_t step, Accumulator<Stored>* to) {
-  for (int64_t first = 0; first < p.group_inputs; first += kLanes<Stored>) {
-    const int64_t size = std::min(kLanes<Stored>, p.group_inputs - first);
+void pack_flipped(const Stored* from, int64_t stride, int64_t depth, int64_t width, int64_t step,
+                  Accumulator<Stored>* to) {
+  for (int64_t first = 0; first < depth; first += kLanes<Stored>) {
+    const int64_t size = std::min(kLanes<Stored>, depth - first);
     for (int64_t column = 0; column < step; ++column) {
-      const Vector<Stored> part =
-          column < width ? load_some(from + column * p.inputs() + first, size) : Vector<Stored>{};
+      const Vector<Stored> part = column < width ? load_some(from + column * stride + first, size) : Vector<Stored>{};
       for (int64_t i = 0; i < size; ++i) to[(first + i) * step + column] = part[i];
     }
   }
 }
 
-// Packs a kernel whose steps are single channels, widened to the accumulator's type.
-template <class Stored>
-Scratch<Accumulator<Stored>> pack_widened(const Problem& p, const void* kernel, Panels<Stored>& panels,
-                                          const Workers& workers) {
+// Packs a kernel whose steps are single channels, widened to the accumulator's type, or else words of two.
+template <class Stored, class Source = Stored>
+Scratch<Accumulator<Stored>> pack_steps(const Problem& p, const void* kernel, Panels<Stored>& panels,
+                                        const Workers& workers) {
+  constexpr bool kWords = std::is_same_v<Source, BfloatWord>;
+  using Step = std::conditional_t<kWords, float, Stored>;  // on the way back, a word's numbers are already neighbours
+  const int64_t depth = panels.depth, outputs = p.outputs();
   const auto pack = [&](const Stored* matrix, Accumulator<Stored>* to) {
     panels.for_each_panel([&](int64_t group, int64_t column, int64_t width) {
       const int64_t step = round_up(width, kLanes<Stored>);
+      const Stored* from = matrix + group * p.group_outputs + column;
       if (p.flipped && !p.depthwise()) {
-        pack_flipped(p, matrix + column * p.inputs() + group * p.group_inputs, width, step, to);
+        const Step* rows = reinterpret_cast<const Step*>(matrix) + column * panels.inputs + group * depth;
+        pack_flipped(rows, panels.inputs, depth, width, step, to);
+      } else if constexpr (kWords) {
+        for (int64_t i = 0; i < depth; ++i)
+          join(from + 2 * i * outputs, from + (2 * i + 1) * outputs, to + i * step, width);
       } else {
-        const Stored* from = matrix + group * p.group_outputs + column;
-        for (int64_t i = 0; i < p.group_inputs; ++i) widen(from + i * p.outputs(), to + i * step, width);
+        for (int64_t i = 0; i < depth; ++i) widen(from + i * outputs, to + i * step, width);
       }
-      to += p.group_inputs * step;
+      to += depth * step;
     });
   };
-  return pack_taps(p, kernel, p.group_inputs * panels.row.stride, panels, workers, pack);
+  return pack_taps(p, kernel, depth * panels.row.stride, panels, workers, pack);
 }
 
 }  // namespace

@@ -12,7 +12,7 @@ namespace sparsejax {
 namespace {
 
 // For a kernel that sums in float32 alone.
-template <template <class> class Kernel, class Sizes, class... Arguments>
+template <template <class...> class Kernel, class Sizes, class... Arguments>
 void run_narrow(const Sizes& problem, Arguments... arguments) {
   switch (problem.dtype) {
     case Dtype::kFloat32: return Kernel<float>::run(problem, arguments...);
@@ -23,17 +23,22 @@ void run_narrow(const Sizes& problem, Arguments... arguments) {
   }
 }
 
-template <template <class> class Kernel, class Sizes, class... Arguments>
+template <template <class...> class Kernel, class Sizes, class... Arguments>
 void run_typed(const Sizes& problem, Arguments... arguments) {
   if (problem.dtype == Dtype::kFloat64) return Kernel<double>::run(problem, arguments...);
   run_narrow<Kernel, Sizes, Arguments...>(problem, arguments...);
 }
 
 // Each entry's arguments are deduced from its type.
-constexpr Kernels kKernels = {run_typed<Conv>,      run_typed<KernelGrad>, run_typed<EdgeDots>,
-                              run_typed<MaxPool>,   run_typed<Unpool>,     integer_conv,
-                              run_typed<Moments>,   run_typed<Normalise>,  run_typed<AffineSlopes>,
-                              run_typed<RowSlopes>, run_narrow<Attend>,    run_narrow<AttentionSlopes>};
+constexpr Kernels kKernels = {{run_typed<Conv>, run_typed<KernelGrad>, run_narrow<Attend>, run_narrow<AttentionSlopes>},
+                              run_typed<EdgeDots>,
+                              run_typed<MaxPool>,
+                              run_typed<Unpool>,
+                              integer_conv,
+                              run_typed<Moments>,
+                              run_typed<Normalise>,
+                              run_typed<AffineSlopes>,
+                              run_typed<RowSlopes>};
 
 }  // namespace
 }  // namespace sparsejax

@@ -1,7 +1,7 @@
 // Conversion between stored numbers and vectors of accumulators.
 #pragma once
 
-#include "isa/vectors.h"
+#include "isa/bfloat_words.h"
 
 namespace sparsejax {
 namespace {
@@ -48,8 +48,7 @@ SPARSEJAX_INLINE Vector<Stored> load(const Stored* from) {
 template <class Stored>
 SPARSEJAX_INLINE void store(Stored* to, Vector<Stored> vector) {
   if constexpr (std::is_same_v<Stored, Bfloat16>) {
-    Words bits = Words(vector), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    store_half_words(to, select(Words(vector != vector), Words{} + 0x7fc0, rounded));
+    store_as_bfloats(to, vector);
   } else if constexpr (std::is_same_v<Stored, Float16>) {
     Words bits = Words(vector), size = bits & 0x7fffffff;
     Words normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
@@ -69,7 +68,7 @@ template <class Stored>
 SPARSEJAX_INLINE Vector<Stored> load_some(const Stored* from, int64_t size) {
   if (size >= kLanes<Stored>) return load(from);
   Stored some[kLanes<Stored>] = {};
-  std::memcpy(some, from, size * sizeof(Stored));
+  load_first_bytes<sizeof some>(some, from, size * sizeof(Stored));
   return load(some);
 }
 
@@ -79,7 +78,15 @@ SPARSEJAX_INLINE void store_some(Stored* to, Vector<Stored> vector, int64_t size
   if (size >= kLanes<Stored>) return store(to, vector);
   Stored some[kLanes<Stored>];
   store(some, vector);
-  std::memcpy(to, some, size * sizeof(Stored));
+  store_first_bytes<sizeof some>(to, some, size * sizeof(Stored));
+}
+
+// Calls `visit(channel, size)` for each vector of a row. Only in the last call is `size` not a constant.
+template <class Stored, class Visit>
+SPARSEJAX_INLINE void for_each_vector(int64_t channels, Visit visit) {
+  int64_t i = 0;
+  for (; i + kLanes<Stored> <= channels; i += kLanes<Stored>) visit(i, kLanes<Stored>);
+  if (i < channels) visit(i, channels - i);
 }
 
 // Converts `size` numbers, and fills the last vector of `to` with zeros.
@@ -88,6 +95,13 @@ SPARSEJAX_INLINE void widen(const Stored* from, Accumulator<Stored>* to, int64_t
   int64_t i = 0;
   for (; i + kLanes<Stored> <= size; i += kLanes<Stored>) store(to + i, load(from + i));
   if (i < size) store(to + i, load_some(from + i, size - i));
+}
+
+// Makes a word of each number of `first` and that of any `second`, and fills the last vector of `to` with zeros.
+SPARSEJAX_INLINE void join(const Bfloat16* first, const Bfloat16* second, float* to, int64_t size) {
+  for_each_vector<float>(size, [&](int64_t i, int64_t lanes) SPARSEJAX_INLINE_LAMBDA {
+    store(to + i, exact_words(load_some(first + i, lanes), second ? load_some(second + i, lanes) : Floats{}));
+  });
 }
 
 // Converts `size` numbers. `from` is read in whole vectors.
