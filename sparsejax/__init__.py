@@ -22,6 +22,7 @@ from sparsejax._ops.interpolate import interpolate
 from sparsejax._ops.neighbor_conv import neighbor_conv, neighbor_kernel_grad
 from sparsejax._ops.pool import avg_pool, max_pool, sum_pool
 from sparsejax._ops.reindex import collapse, reindex
+from sparsejax._ops.row_wise import layer_norm, linear
 from sparsejax._ops.samples import broadcast, global_pool
 from sparsejax._ops.space_to_channel import channel_to_space, space_to_channel
 from sparsejax._ops.structure import prune, union_add
@@ -83,6 +84,8 @@ __all__ = [
     "group_norm",
     "group_points",
     "interpolate",
+    "layer_norm",
+    "linear",
     "make_grid",
     "max_pool",
     "neighbor_conv",

@@ -4,6 +4,8 @@
 """
 
 import dataclasses
+import math
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import jax
@@ -12,10 +14,37 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from sparsejax._core.dtypes import accumulator_dtype
 from sparsejax._core.faults import Record
 from sparsejax._core.pytree import PyTree, static
 
-ACTIVATIONS = ("identity", "relu", "h_swish")
+
+def _exact_gelu(value: jax.Array) -> jax.Array:
+    """That of `jax.nn` uses `erfc`, which on a CPU takes longer than the matrix products around it."""
+    wide = value.astype(accumulator_dtype(value.dtype))
+    return (wide / 2 * (1 + lax.erf(wide * 0.5**0.5))).astype(value.dtype)
+
+
+def _tanh_gelu(value: jax.Array) -> jax.Array:
+    """`jax.nn.gelu`, by way of the logistic function. Where `tanh` is near ±1, its slope would lose two digits."""
+    return value * jax.nn.sigmoid(value * (1 + 0.044715 * value * value) * (8 / math.pi) ** 0.5)
+
+
+_SMOOTH: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "silu": jax.nn.silu,
+    "exact_gelu": _exact_gelu,
+    "tanh_gelu": _tanh_gelu,
+}
+# Each activation as a caller may pass it.
+FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "relu": jax.nn.relu,
+    "h_swish": jax.nn.hard_swish,
+    "silu": jax.nn.silu,
+    "exact_gelu": _exact_gelu,
+    "tanh_gelu": jax.nn.gelu,
+}
+ACTIVATIONS = ("identity", "relu", "h_swish")  # those that every kernel takes
+ROW_ACTIVATIONS = ("identity", *FUNCTIONS)  # those of the linear layer and the layer norm
 _ONE_BITS, _NAN_BITS = np.array([1, np.nan], np.float32).view(np.int32)
 _INT32 = np.iinfo(np.int32)
 _UNDER_A_HALF = np.nextafter(np.float32(0.5), np.float32(0))
@@ -32,7 +61,7 @@ class Epilogue(PyTree):
         scale, shift: `[C]`. Outside a kernel they may also have as many axes as the sums.
         residual: shaped like the sums.
         gate_scale: for codes and `"h_swish"`, `[C]`: from a total to the real value that decides the gate.
-        activation: one of `ACTIVATIONS`.
+        activation: one of `ACTIVATIONS`, or for a row-wise kernel of `ROW_ACTIVATIONS`.
         dtype: by default that of the sums.
     """
 
@@ -90,13 +119,15 @@ class Epilogue(PyTree):
             return jnp.where(value <= 0, jnp.zeros_like(change), change)
         if self.activation == "h_swish":
             return change * jnp.where(value <= -3, 0, jnp.where(value >= 3, 1, value * (1 / 3) + 0.5))
-        return change
+        return change if self.activation == "identity" else jax.jvp(_SMOOTH[self.activation], (value,), (change,))[1]
 
     def _activated(self, value: jax.Array) -> jax.Array:
         if self.activation == "relu":
             value = jnp.where(value <= 0, jnp.zeros_like(value), value)  # keeps a NaN, which a GPU's maximum drops
         elif self.activation == "h_swish":
             value = _gated(value, value)
+        elif self.activation != "identity":
+            value = _SMOOTH[self.activation](value)
         return value if self.dtype is None else value.astype(self.dtype)
 
     def _codes(self, total: jax.Array, scale: jax.Array) -> jax.Array:
@@ -111,9 +142,9 @@ class Epilogue(PyTree):
         return lax.convert_element_type(nudged, jnp.int32).astype(jnp.int8)
 
 
-def activation_name(function: object) -> str | None:
-    """Which of `ACTIVATIONS` a function of the features is, if any."""
-    return "relu" if function is jax.nn.relu else "h_swish" if function is jax.nn.hard_swish else None
+def activation_name(function: object, among: Sequence[str] = ACTIVATIONS) -> str | None:
+    """Which of those activations a function of the features is, if any."""
+    return next((name for name, known in FUNCTIONS.items() if function is known and name in among), None)
 
 
 compiled_finish = jax.jit(Epilogue.finish)  # for callers that may be outside `jit`

@@ -23,10 +23,22 @@ from sparsejax._kernels.norms import (
 )
 from sparsejax._kernels.plans import find_neighbors, link, reach_sites, sort_sites
 from sparsejax._kernels.pooling import max_pool, pick, unpool
+from sparsejax._kernels.row_wise import (
+    activate,
+    activation_change,
+    layer_change,
+    layer_norm,
+    layer_slopes,
+    linear,
+    linear_grad,
+    linear_with_values,
+)
 from sparsejax._kernels.rows import best_rows, sum_rows, take_rows
 
 __all__ = [
     "Kernel",
+    "activate",
+    "activation_change",
     "affine_change",
     "affine_slopes",
     "attend",
@@ -42,6 +54,12 @@ __all__ = [
     "follow_statistics",
     "integer_conv",
     "kernel_grad",
+    "layer_change",
+    "layer_norm",
+    "layer_slopes",
+    "linear",
+    "linear_grad",
+    "linear_with_values",
     "link",
     "max_pool",
     "measured_conv",

@@ -8,15 +8,18 @@ from sparsejax import nn  # noqa: F401  # isort: skip  (first, since it explains
 from sparsejax._core.publish import publish as _publish
 from sparsejax.linen._capacities import fit_capacities
 from sparsejax.linen._conv import SparseConv, SparseConvTranspose, SparseInverseConv, SubMConv
-from sparsejax.linen._norms import BatchNorm, GroupNorm
+from sparsejax.linen._dense import Dense
+from sparsejax.linen._norms import BatchNorm, GroupNorm, LayerNorm
 from sparsejax.linen._pool import AvgPool, GlobalPool, MaxPool, UpsamplingNearest
 from sparsejax.linen._wrap import wrap
 
 __all__ = [
     "AvgPool",
     "BatchNorm",
+    "Dense",
     "GlobalPool",
     "GroupNorm",
+    "LayerNorm",
     "MaxPool",
     "SparseConv",
     "SparseConvTranspose",

@@ -122,3 +122,29 @@ class GroupNorm(_Norm):
             activation: a function of each row, applied last. `linen.relu` and `linen.hard_swish` cost no further pass.
         """
         return nn.GroupNorm(**_twin_arguments(self, GroupNorm, x))(x, residual=residual, activation=activation)
+
+
+class LayerNorm(_Norm):
+    """Normalises each active row by its own channels. See `sparsejax.nn.LayerNorm`.
+
+    The parameters are `scale` and `bias`, each `[C]`.
+
+    Args:
+        epsilon: added to the variance, by default 1e-5.
+        use_scale, use_bias: whether the layer has those parameters.
+        dtype: the result's dtype, by default the input's.
+        param_dtype: the parameters' dtype, by default float32.
+        scale_init, bias_init: functions of `(key, shape, dtype)`. By default the scale is 1 and the bias 0.
+        parent, name: as for any Linen module.
+    """
+
+    @linen.compact
+    def __call__(self, x: SparseTensor, *, residual: Residual = None, activation: Activation = None) -> SparseTensor:
+        """The normalised features `[capacity, C]`.
+
+        Args:
+            x: has features `[capacity, C]`.
+            residual: a tensor on the same sites, or floats `[capacity, C]`, to add to the result.
+            activation: a function of each row or its name, applied last, as in `sparsejax.linear`.
+        """
+        return nn.LayerNorm(**_twin_arguments(self, LayerNorm, x))(x, residual=residual, activation=activation)

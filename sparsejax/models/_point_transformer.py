@@ -15,6 +15,7 @@ from sparsejax import nn  # isort: skip  (first, since it explains a missing Fla
 from flax import nnx
 
 from sparsejax._core import arguments, curves
+from sparsejax._ops.ending import apart
 from sparsejax._ops.pool import sum_pool
 from sparsejax._values.grid import Grid, with_fault
 from sparsejax._values.groups import Groups, default_depth, one_of, patch_groups
@@ -23,7 +24,8 @@ from sparsejax._values.tensor import SparseTensor
 from sparsejax.models import _checks
 from sparsejax.models._blocks import upstream_norm
 from sparsejax.models._recording import saveable
-from sparsejax.models._transformer_block import TransformerBlock, gelu
+from sparsejax.models._transformer_block import GELU, TransformerBlock
+from sparsejax.nn._row_wise import run_part
 
 
 @saveable
@@ -89,7 +91,7 @@ class PointTransformerV3(nn.SparseModule):
         self.rngs, self.deterministic = nnx.data(rngs["dropout"].fork() if shuffles else None), False
 
         dtype = None if dtype is None else arguments.float_dtype("dtype", dtype)
-        linear = functools.partial(nnx.Linear, dtype=dtype, rngs=rngs)
+        linear = functools.partial(nn.Linear, dtype=dtype, rngs=rngs)
         block = functools.partial(
             TransformerBlock,
             mlp_ratio=mlp_ratio,
@@ -142,7 +144,7 @@ class PointTransformerV3(nn.SparseModule):
             # With a border, a pool would drop the last cells of an odd extent. The model's keys stay inside it.
             x = SparseTensor(x.features, dataclasses.replace(x.grid, spatial_shape=None))
             stem, depth, levels = self.embedding["stem"], default_depth(x.grid), []
-            x = stem["norm"](stem["conv"](x), activation=gelu)
+            x = stem["norm"](stem["conv"](x), activation=GELU)
             for s, size in enumerate(self.enc_patch_size):
                 stage = self.enc[f"enc{s}"]
                 if s:
@@ -152,7 +154,7 @@ class PointTransformerV3(nn.SparseModule):
                 levels.append((x, patches))
             for s, size in reversed(list(enumerate(self.dec_patch_size))):
                 stage, (skip, patches) = self.dec[f"dec{s}"], levels[s]
-                coarse, skip = stage["up"]["proj"](x).map(gelu), stage["up"]["proj_skip"](skip).map(gelu)
+                coarse, skip = _gelu(stage["up"]["proj"](x)), _gelu(stage["up"]["proj_skip"](skip))
                 copies = sum_pool(coarse.features, levels[s + 1][0].plans[f"down{s + 1}"].inverse())
                 x = _blocks(stage, skip + copies, patches(size), first_reads=skip)
         grid = x.grid if self.enc_mode else with_fault(given.grid, levels[-1][0].grid._fault)
@@ -175,6 +177,10 @@ class PointTransformerV3(nn.SparseModule):
         return along if shuffle is None else [one_of(along, number) for number in shuffle]
 
 
+def _gelu(x: SparseTensor) -> SparseTensor:
+    return apart(x, None, GELU)
+
+
 def _blocks(
     stage: nnx.Dict, x: SparseTensor, patches: list[Groups], first_reads: SparseTensor | None = None
 ) -> SparseTensor:
@@ -186,14 +192,14 @@ def _blocks(
 
 def _pooled(down: nnx.Dict, x: SparseTensor, depth: jax.Array, stride: int) -> tuple[SparseTensor, jax.Array]:
     """The next stage's input, and the depth of its curves."""
-    x, levels = x.map(down["proj"]), stride.bit_length() - 1
+    x, levels = run_part(down["proj"], x), stride.bit_length() - 1
     too_small = levels > depth
     if levels > 1:  # Upstream then keeps the sites, which takes no care if only the origin can be one.
         grid = x.grid
         spread = jnp.where(too_small, grid.coords * stride, grid.coords)
         spread_grid = make_grid(spread, grid.batch, batch_size=grid.batch_size, mask=grid.mask, capacity=grid.capacity)
         x = SparseTensor(x.features, with_fault(spread_grid, grid._fault))
-    return down["norm"](down["pool"](x)).map(gelu), jnp.where(too_small, depth, depth - levels)
+    return _gelu(down["norm"](down["pool"](x))), jnp.where(too_small, depth, depth - levels)
 
 
 @dataclasses.dataclass

@@ -1,26 +1,21 @@
 """The block of Point Transformer V3."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
-import jax
-from jax import lax
 from jax.typing import DTypeLike
 
 from sparsejax import nn  # isort: skip  (first, since it explains a missing Flax)
 from flax import nnx
 
 from sparsejax._core import arguments
-from sparsejax._core.dtypes import accumulator_dtype
 from sparsejax._values.groups import Groups
 from sparsejax._values.tensor import Key, SparseTensor
 from sparsejax.models import _checks
+from sparsejax.nn._row_wise import run_part
 
-
-def gelu(features: jax.Array) -> jax.Array:
-    """The exact form. That of `jax.nn` uses `erfc`, which on a CPU takes longer than the matrix products around it."""
-    wide = features.astype(accumulator_dtype(features.dtype))
-    return (wide / 2 * (1 + lax.erf(wide * 0.5**0.5))).astype(features.dtype)
+GELU = "exact_gelu"
 
 
 class TransformerBlock(nn.SparseModule):
@@ -62,8 +57,8 @@ class TransformerBlock(nn.SparseModule):
         hidden = int(features * arguments.number("mlp_ratio", mlp_ratio, 1 / features))
         rate = arguments.number("drop_path", drop_path, 0, 1)
 
-        linear = functools.partial(nnx.Linear, dtype=dtype, rngs=rngs)
-        norm = functools.partial(nnx.LayerNorm, features, epsilon=1e-5, use_fast_variance=False, dtype=dtype, rngs=rngs)
+        linear = functools.partial(nn.Linear, dtype=dtype, rngs=rngs)
+        norm = functools.partial(nn.LayerNorm, features, dtype=dtype, rngs=rngs)
         conv = nn.SubMConv3d(features, features, 3, indice_key=indice_key, dtype=dtype, rngs=rngs)
         self.cpe = nnx.List[Any]([conv, linear(features, features), norm()])
         self.norm1, self.norm2 = nnx.List([norm()]), nnx.List([norm()])
@@ -78,17 +73,25 @@ class TransformerBlock(nn.SparseModule):
             groups: the rows that attend to each other.
             conv_input: a tensor like `x`, for `cpe` to read in its place.
         """
-        # A convolution and a sum leave zeros in the padding, where these layers are smooth. So they need no `map`.
         (conv, linear, norm), (norm1,), (norm2,), (mlp,) = self.cpe, self.norm1, self.norm2, self.mlp
 
-        def before(norm: nnx.LayerNorm, x: SparseTensor) -> SparseTensor:
-            return x.with_features(norm(x.features)) if self.pre_norm else x
+        def before(norm: nn.LayerNorm, x: SparseTensor) -> SparseTensor:
+            return run_part(norm, x) if self.pre_norm else x
 
-        def after(norm: nnx.LayerNorm, x: SparseTensor, change: SparseTensor) -> SparseTensor:
-            x = x + change.with_features(self.drop_path(change.features))
-            return x if self.pre_norm else x.map(norm)
+        def after(norm: nn.LayerNorm, x: SparseTensor) -> SparseTensor:
+            return x if self.pre_norm else run_part(norm, x)
 
-        position = conv(x if conv_input is None else conv_input)
-        x = x + position.with_features(norm(linear(position.features)))
-        x = after(norm1, x, self.attn(before(norm1, x), groups))
-        return after(norm2, x, x.with_features(mlp["fc2"](gelu(mlp["fc1"](before(norm2, x).features)))))
+        x = run_part(norm, run_part(linear, conv(x if conv_input is None else conv_input)), residual=x)
+        x = after(norm1, self._plus_branch(x, self.attn, before(norm1, x), groups))
+        hidden = run_part(mlp["fc1"], before(norm2, x), activation=GELU)
+        return after(norm2, self._plus_branch(x, mlp["fc2"], hidden))
+
+    def _plus_branch(
+        self, x: SparseTensor, last: Callable[..., object], given: SparseTensor, *more: Groups
+    ) -> SparseTensor:
+        """`x` plus the result of a branch's `last` layer, which does the sum itself unless rows may skip the branch."""
+        drop = self.drop_path
+        if type(drop) is nnx.Dropout and (drop.deterministic or not drop.rate):
+            return run_part(last, given, *more, residual=x)
+        change = run_part(last, given, *more)
+        return x + change.with_features(drop(change.features))

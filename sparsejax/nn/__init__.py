@@ -32,6 +32,7 @@ from sparsejax.nn._norms import BatchNorm, GroupNorm, SyncBatchNorm, convert_syn
 from sparsejax.nn._points import PointConv, PointConvTranspose
 from sparsejax.nn._pool import AvgPool, GlobalPool, MaxPool, UpsamplingNearest
 from sparsejax.nn._profile import LayerProfile, Profile, profile
+from sparsejax.nn._row_wise import LayerNorm, Linear
 from sparsejax.nn._sequential import Sequential
 from sparsejax.nn._structure import Prune, UnionAdd
 
@@ -41,7 +42,9 @@ __all__ = [
     "BatchNorm",
     "GlobalPool",
     "GroupNorm",
+    "LayerNorm",
     "LayerProfile",
+    "Linear",
     "MaxPool",
     "PointConv",
     "PointConvTranspose",

@@ -1,5 +1,6 @@
 """The attention layer."""
 
+import functools
 import math
 
 import jax
@@ -13,16 +14,18 @@ from sparsejax._core import arguments
 from sparsejax._core.dtypes import accumulator_dtype
 from sparsejax._core.rows import clipped_rows
 from sparsejax._ops.attention import attention
-from sparsejax._values.grid import Grid, finish_rows, same_sites, with_fault
+from sparsejax._ops.ending import Activation, Residual
+from sparsejax._values.grid import Grid, same_sites, with_fault
 from sparsejax._values.groups import Groups, sample_groups, single_groups
 from sparsejax._values.tensor import SparseTensor
-from sparsejax.nn._base import SparseModule, scoped, tensor_argument
+from sparsejax.nn._base import SparseModule, own_call, scoped, tensor_argument
+from sparsejax.nn._row_wise import Linear, run_part
 
 
 class Attention(SparseModule):
     """Self-attention with several heads, within groups of rows.
 
-    It has two `nnx.Linear`s. `qkv` gives the queries, keys and values, in columns laid out `[3, heads, depth]`, and
+    It has two `Linear`s. `qkv` gives the queries, keys and values, in columns laid out `[3, heads, depth]`, and
     `proj` mixes the heads' results.
 
     Args:
@@ -68,26 +71,23 @@ class Attention(SparseModule):
         self.rotary, self.rotary_base = bool(rotary), arguments.number("rotary_base", rotary_base, 1)
         self.precision = precision
 
-        def linear(outputs: int, use_bias: bool) -> nnx.Linear:
-            return nnx.Linear(
-                self.features,
-                outputs,
-                use_bias=use_bias,
-                dtype=None if dtype is None else arguments.float_dtype("dtype", dtype),
-                param_dtype=arguments.float_dtype("param_dtype", param_dtype),
-                precision=precision,  # type: ignore[arg-type]
-                rngs=rngs,
-            )
+        linear = functools.partial(
+            Linear, self.features, dtype=dtype, param_dtype=param_dtype, precision=precision, rngs=rngs
+        )
+        self.qkv, self.proj = linear(3 * self.features, use_bias=qkv_bias), linear(self.features)
 
-        self.qkv, self.proj = linear(3 * self.features, qkv_bias), linear(self.features, True)
-
+    @own_call
     @scoped
-    def __call__(self, x: SparseTensor, groups: Groups | None = None) -> SparseTensor:
+    def __call__(
+        self, x: SparseTensor, groups: Groups | None = None, *, residual: Residual = None, activation: Activation = None
+    ) -> SparseTensor:
         """Features `[capacity, features]` on the grid of `x`, with its kept plans.
 
         Args:
             x: has features `[capacity, features]`.
             groups: of the sites of `x`, in the same rows. By default each whole sample is a group.
+            residual: a tensor on the same sites, or floats `[capacity, features]`, to add to the result.
+            activation: a function of each row or its name, applied last, as in `Linear`.
 
         Raises:
             GridError: the groups are of another grid. If only traced values show that, the result records it instead.
@@ -97,12 +97,12 @@ class Attention(SparseModule):
         grid = with_fault(x.grid, same_sites(x.grid, groups.grid, "x and groups"))
         x = x if grid is x.grid else SparseTensor(x.features, grid, x.plans)
         shape = grid.capacity, self.num_heads, self.features // self.num_heads
-        columns = self.qkv(finish_rows(x.features, grid))  # zeros in the padding suit a linear layer
+        columns = run_part(self.qkv, x).features
         query, key, value = (each.reshape(shape) for each in jnp.split(columns, 3, axis=1))
         if self.rotary:
             query, key = (_rotated(each, grid, self.rotary_base) for each in (query, key))
         mixed = attention(query, key, value, groups, scale=self.scale, precision=self.precision)
-        return x.with_features(finish_rows(self.proj(mixed.reshape(x.shape)), grid))
+        return run_part(self.proj, x.with_features(mixed.reshape(x.shape)), residual=residual, activation=activation)
 
 
 def _rotated(heads: jax.Array, grid: Grid, base: float) -> jax.Array:

@@ -161,6 +161,8 @@ OPERATIONS = {name: functools.partial(operation, rows=16) for name, operation in
     "batch_norm": lambda x: sj.batch_norm(x, scale=jnp.array([2.0, 3.0]), bias=jnp.ones(2))[0],
     "group_norm": lambda x: sj.group_norm(x, 1, scale=jnp.array([2.0, 3.0]), bias=jnp.ones(2)),
     "batch_norm:ended": lambda x: sj.batch_norm(x, residual=x, activation="h_swish")[0],
+    "linear": lambda x: sj.linear(x, kernel_for(x)[0], bias=jnp.ones(2), residual=x, activation="exact_gelu"),
+    "layer_norm": lambda x: sj.layer_norm(x, scale=jnp.array([2.0, 3.0]), epsilon=4, residual=x, activation="relu"),
     "interpolate": lambda x: sj.interpolate(x, column([0.7, 5.9, 9.5, 1.2], "f"), 1, batch=[0, 0, 0, 2]),
     "global_pool:mean": lambda x: sj.global_pool(x, "mean"),
     "global_pool:max": lambda x: sj.global_pool(x, "max"),

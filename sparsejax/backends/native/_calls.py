@@ -17,10 +17,10 @@ from sparsejax._core.site_keys import Sites
 from sparsejax._core.window import Window
 from sparsejax.backends import reference
 from sparsejax.backends._backend import Call, Declined, Table
+from sparsejax.backends.native import _row_calls
+from sparsejax.backends.native._handlers import ABSENT, run
 from sparsejax.backends.reference._measured_conv import in_two_passes
 from sparsejax.backends.reference._quantised import by_way_of
-
-_ABSENT = np.zeros(0, np.int32)  # a handler takes an empty array for an operand or a result that is left out
 
 
 def table(isa: str) -> Table:
@@ -40,6 +40,7 @@ def table(isa: str) -> Table:
         reference.row_slopes: row_slopes,
         reference.attend: attend,
         reference.attention_slopes: attention_slopes,
+        **_row_calls.TABLE,
     }
     bound = {definition: functools.partial(function, isa) for definition, function in vectorised.items()}
     return {
@@ -67,9 +68,7 @@ def conv(
     if _mixes_dtypes(call, features, epilogue):
         raise Declined
     operands = features, kernel, weights, *_epilogue(epilogue), *_edges(edges)
-    return _run(
-        "conv", call.results, *operands, groups=groups, activation=_activation(epilogue), flipped=False, isa=isa
-    )
+    return run("conv", call.results, *operands, groups=groups, activation=_activation(epilogue), flipped=False, isa=isa)
 
 
 def feature_grad(
@@ -85,14 +84,14 @@ def feature_grad(
 ) -> jax.Array:
     weights = None if weights is None else edges.in_transposed_order(weights)
     operands = cotangent, kernel, weights, *_epilogue(Epilogue(fault)), *_edges(edges.transpose())
-    return _run("conv", call.results, *operands, groups=groups, activation=0, flipped=True, isa=isa)
+    return run("conv", call.results, *operands, groups=groups, activation=0, flipped=True, isa=isa)
 
 
 def integer_conv(
     isa: str, call: Call, codes: jax.Array, kernel: jax.Array, epilogue: Epilogue, edges: Edges, *, groups: int
 ) -> jax.Array:
     operands = codes, None, kernel, *_epilogue(epilogue), *_edges(edges)
-    return _run("integer_conv", call.results, *operands, groups=groups, activation=_activation(epilogue), isa=isa)
+    return run("integer_conv", call.results, *operands, groups=groups, activation=_activation(epilogue), isa=isa)
 
 
 def quantised_conv(
@@ -112,7 +111,7 @@ def quantised_conv(
             functools.partial(integer_conv, isa), call, features, gains, kernel, epilogue, edges, groups=groups
         )
     operands = features, gains, kernel, *_epilogue(epilogue), *_edges(edges)
-    return _run("integer_conv", call.results, *operands, groups=groups, activation=_activation(epilogue), isa=isa)
+    return run("integer_conv", call.results, *operands, groups=groups, activation=_activation(epilogue), isa=isa)
 
 
 def kernel_grad(
@@ -126,37 +125,35 @@ def kernel_grad(
     *,
     groups: int,
 ) -> jax.Array:
-    return _run(
-        "kernel_grad", call.results, features, cotangent, weights, fault, *_edges(edges), groups=groups, isa=isa
-    )
+    return run("kernel_grad", call.results, features, cotangent, weights, fault, *_edges(edges), groups=groups, isa=isa)
 
 
 def edge_dots(
     isa: str, call: Call, features: jax.Array, kernel: jax.Array, cotangent: jax.Array, fault: jax.Array, edges: Edges
 ) -> jax.Array:
-    return Epilogue(fault).finish(_run("edge_dots", call.results, features, kernel, cotangent, *_edges(edges), isa=isa))
+    return Epilogue(fault).finish(run("edge_dots", call.results, features, kernel, cotangent, *_edges(edges), isa=isa))
 
 
 def max_pool(
     isa: str, call: Call, features: jax.Array, fault: jax.Array, edges: Edges, *, with_winners: bool
 ) -> tuple[jax.Array, jax.Array | None]:
-    results = call.results if with_winners else (call.results[0], _ABSENT)
-    best, winners = _run("max_pool", results, features, fault, *_edges(edges), isa=isa)
+    results = call.results if with_winners else (call.results[0], ABSENT)
+    best, winners = run("max_pool", results, features, fault, *_edges(edges), isa=isa)
     return best, winners if with_winners else None
 
 
 def unpool(isa: str, call: Call, values: jax.Array, winners: jax.Array, fault: jax.Array, edges: Edges) -> jax.Array:
-    return _run("unpool", call.results, values, winners, fault, *_edges(edges), isa=isa)
+    return run("unpool", call.results, values, winners, fault, *_edges(edges), isa=isa)
 
 
 def moments(isa: str, call: Call, features: jax.Array, fault: jax.Array, rows: SampleRows) -> Statistics:
-    return _run("moments", call.results, fault, rows.mask, rows.batch, features, isa=isa)
+    return run("moments", call.results, fault, rows.mask, rows.batch, features, isa=isa)
 
 
 def follow_statistics(call: Call, running: Pair, statistics: Statistics, *, momentum: float) -> Pair:
     if any(each.dtype != statistics.var.dtype for each in running):
         raise Declined
-    return _run("follow_statistics", call.results, *running, *statistics, momentum=np.float64(momentum))
+    return run("follow_statistics", call.results, *running, *statistics, momentum=np.float64(momentum))
 
 
 def normalise(
@@ -181,7 +178,7 @@ def row_slopes(
     *,
     with_residual: bool,
 ) -> tuple[jax.Array, jax.Array | None]:
-    results = call.results if with_residual else (call.results[0], _ABSENT)
+    results = call.results if with_residual else (call.results[0], ABSENT)
     for_features, for_residual = _on_affine(
         "row_slopes", isa, results, jax.tree.leaves(cotangents), affine, fault, rows
     )
@@ -189,7 +186,7 @@ def row_slopes(
 
 
 def attend(isa: str, call: Call, heads: Heads, fault: jax.Array, band: Band, *, scale: float) -> Attended:
-    return _run("attend", call.results, *_along(band, heads, fault, scale), isa=isa)
+    return run("attend", call.results, *_along(band, heads, fault, scale), isa=isa)
 
 
 def attention_slopes(
@@ -205,7 +202,7 @@ def attention_slopes(
 ) -> Heads:
     slope = cotangent, attended.log_total, mean_slopes(cotangent, attended)
     sums = jax.ShapeDtypeStruct(cotangent.shape, np.float32)
-    slopes = _run(
+    slopes = run(
         "attention_slopes", [call.results.query, sums, sums], *_along(band, heads, fault, scale), *slope, isa=isa
     )
     return Heads._make(each.astype(cotangent.dtype) for each in slopes)
@@ -214,7 +211,7 @@ def attention_slopes(
 def sort_sites(
     call: Call, coords: jax.Array, batch: jax.Array, mask: jax.Array, *, batch_size: int
 ) -> tuple[Sites, jax.Array, jax.Array]:
-    return _run("sort_sites", call.results, coords, batch, mask, batch_size=batch_size)
+    return run("sort_sites", call.results, coords, batch, mask, batch_size=batch_size)
 
 
 def reach_sites(
@@ -230,7 +227,7 @@ def reach_sites(
 ) -> tuple[Sites, jax.Array]:
     extents = np.array(out_shape or [0] * len(window.kernel_size), np.int64)
     geometry = {"window": _geometry(window), "transposed": transposed, "out_shape": extents}
-    return _run("reach_sites", call.results, keys, box, batch_size=batch_size, **geometry)
+    return run("reach_sites", call.results, keys, box, batch_size=batch_size, **geometry)
 
 
 def link(
@@ -242,23 +239,13 @@ def link(
     *,
     window: Window,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    return _run("link", call.results, fine_keys, fine_box, coarse_keys, coarse_box, window=_geometry(window))
+    return run("link", call.results, fine_keys, fine_box, coarse_keys, coarse_box, window=_geometry(window))
 
 
 def find_neighbors(
     call: Call, *search: jax.Array, kernel_size: tuple[int, ...], capacity: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    return _run("find_neighbors", call.results, *search, kernel_size=np.array(kernel_size, np.int64))
-
-
-def _run(handler: str, results: Any, *operands: ArrayLike | None, **attributes: object) -> Any:
-    """Returns a pytree of arrays shaped like `results`."""
-    shapes, structure = jax.tree.flatten(results)
-    # Under vmap a shared operand gets an axis of size 1, so it is never copied.
-    function = jax.ffi.ffi_call(f"sparsejax_{handler}", shapes, vmap_method="expand_dims")
-    return jax.tree.unflatten(
-        structure, function(*(_ABSENT if each is None else each for each in operands), **attributes)
-    )
+    return run("find_neighbors", call.results, *search, kernel_size=np.array(kernel_size, np.int64))
 
 
 def _mixes_dtypes(call: Call, features: jax.Array, epilogue: Epilogue) -> bool:
@@ -285,7 +272,7 @@ def _on_affine(
 ) -> Any:
     parts = affine.features, *affine.statistics, affine.scale, affine.bias, affine.residual, affine.result
     attributes = {"isa": isa, "activation": _activation(affine), "epsilon": np.float64(affine.epsilon)}
-    return _run(handler, results, *first, fault, rows.mask, rows.batch, *parts, **attributes)
+    return run(handler, results, *first, fault, rows.mask, rows.batch, *parts, **attributes)
 
 
 def _activation(parts: Epilogue | Affine) -> int:

@@ -17,10 +17,22 @@ from sparsejax.backends.reference._norms import (
 )
 from sparsejax.backends.reference._pool import max_pool, pick, unpool
 from sparsejax.backends.reference._quantised import quantised_conv
+from sparsejax.backends.reference._row_wise import (
+    activate,
+    activation_change,
+    layer_change,
+    layer_norm,
+    layer_slopes,
+    linear,
+    linear_grad,
+    linear_with_values,
+)
 from sparsejax.backends.reference._rows import best_rows, sum_rows, take_rows
 from sparsejax.backends.reference._sites import reach_sites, sort_sites
 
 __all__ = [
+    "activate",
+    "activation_change",
     "affine_change",
     "affine_slopes",
     "attend",
@@ -34,6 +46,12 @@ __all__ = [
     "follow_statistics",
     "integer_conv",
     "kernel_grad",
+    "layer_change",
+    "layer_norm",
+    "layer_slopes",
+    "linear",
+    "linear_grad",
+    "linear_with_values",
     "link",
     "max_pool",
     "measured_conv",

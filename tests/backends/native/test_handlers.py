@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from sparsejax.backends.native import _calls, _library
+from sparsejax.backends.native import _handlers, _library
 
 pytestmark = pytest.mark.skipif(_library.load_problem() is not None, reason="the library is not built")
 
@@ -39,6 +39,7 @@ EPILOGUE = {"fault": ints(3), "scale": None, "shift": None, "residual": None, "g
 ROWS = {"fault": ints(3), "mask": np.ones(3, bool), "batch": SLOTS, "features": floats(3, 2)}
 STATISTICS = {name: floats(2, 2) for name in ("centre", "drift", "var", "size")}
 AFFINE = STATISTICS | {"scale": floats(2), "bias": None, "residual": None, "result": None}
+MASKED = {"fault": ints(3), "mask": np.ones(3, bool), "features": floats(3, 2)}
 GRID = {"keys": words(2, 3), "box": ints(2, 2)}
 WINDOW = numbers(3, 1, 1, 1)
 
@@ -60,6 +61,23 @@ SOUND = {
         {"after": None} | ROWS | AFFINE,
         {"activation": 0, "epsilon": 0.5, "isa": "portable"},
     ),
+    "linear": (
+        {"out": floats(3, 4), "values": floats(3, 4)},
+        MASKED | {"kernel": floats(2, 4), "shift": floats(4), "residual": None},
+        {"activation": 5, "flipped": False, "isa": "portable"},
+    ),
+    "linear_grad": ({"out": floats(2, 4)}, MASKED | {"cotangent": floats(3, 4)}, {"isa": "portable"}),
+    "layer_norm": (
+        {"out": floats(3, 2)},
+        MASKED | {"scale": floats(2), "shift": floats(2), "residual": None},
+        {"activation": 0, "epsilon": np.float32(1), "isa": "portable"},
+    ),
+    "layer_slopes": (
+        {"out": floats(3, 2), "for_scale": floats(2), "for_shift": floats(2)},
+        MASKED | {"scale": floats(2), "cotangent": floats(3, 2)},
+        {"epsilon": np.float32(1), "isa": "portable"},
+    ),
+    "activate": ({"out": floats(3, 2)}, MASKED | {"change": None}, {"activation": 3, "isa": "portable"}),
     "follow_statistics": (
         {"new_mean": floats(2), "new_var": floats(2)},
         {"mean": floats(2), "old_var": floats(2)} | {name: floats(1, 2) for name in STATISTICS},
@@ -103,7 +121,7 @@ SOUND = {
 def call(handler, **changes):
     results, operands, attributes = ({name: changes.get(name, part[name]) for name in part} for part in SOUND[handler])
     with jax.default_device(jax.devices("cpu")[0]):
-        return jax.block_until_ready(_calls._run(handler, list(results.values()), *operands.values(), **attributes))
+        return jax.block_until_ready(_handlers.run(handler, list(results.values()), *operands.values(), **attributes))
 
 
 @pytest.mark.parametrize("handler", SOUND)
@@ -127,6 +145,14 @@ def test_the_sound_calls_run(handler):
         ("integer_conv", {"gains": None}, "wrong dtype"),
         ("integer_conv", {"gains": floats(3)}, "do not fit"),
         ("integer_conv", {"groups": 2, "kernel": np.ones((1, 1, 2), np.int8)}, "cannot be quantised"),
+        ("linear", {"flipped": True}, "do not fit"),
+        ("linear", {"activation": 6}, "activation is unknown"),
+        ("linear", {"residual": floats(3, 2)}, "do not fit"),
+        ("linear", {"values": floats(3, 2)}, "do not fit"),
+        ("linear_grad", {"cotangent": floats(2, 4)}, "do not fit"),
+        ("layer_norm", {"scale": None}, "wrong dtype"),
+        ("layer_slopes", {"for_shift": floats(1)}, "do not fit"),
+        ("activate", {"features": np.ones((3, 2), np.int8)}, "features must be float32"),
         ("moments", {"var": floats(1, 2)}, "do not fit"),
         ("moments", {"batch": ints(2)}, "do not fit"),
         ("follow_statistics", {"size": floats(2, 2)}, "do not fit"),

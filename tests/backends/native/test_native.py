@@ -22,6 +22,7 @@ from support.checks import UNIT, check_against_oracle, check_integers, check_lis
 from support.norms import check_norm, padded_grid
 from support.oracle import assert_equal, column, integer_conv, normal, random_sites
 from support.plans import with_pairs
+from support.row_wise import check_layer_norm, check_linear
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +47,13 @@ def test_each_instruction_set(instruction_set, rng):
         with jax.enable_x64():
             check_against_oracle(rng, plan, 19, 21, dtype=dtype)
             check_pools(rng, plan, 19, dtype, ["max"])
+    for channels in [(70, 83, 1), (12, 34, 2)]:  # even widths, which are multiplied two numbers at a time
+        check_against_oracle(rng, plan, *channels, dtype=jnp.bfloat16)
     check_lists(rng, None, 19, 21)
+    check_lists(rng, None, 18, 20, jnp.bfloat16)
+    check_linear(rng, 18, 35, "exact_gelu", jnp.bfloat16)
+    check_layer_norm(rng, 35, "silu")
+    check_attention(rng, 300, 170, 2, 19, jnp.bfloat16)
     check_attention(rng, 700, 170, 2, 19)
     check_attention(rng, 30, 9, 1, 100, np.float16)
     check_norm(rng, padded_grid(rng), 35, 5, True, "relu", jnp.bfloat16)
@@ -111,10 +118,16 @@ x, k = (rng.standard_normal(shape, np.float32) for shape in [(len(coords), 24), 
 plan = sj.submanifold_plan(sj.make_grid(coords), 3)
 def layer(x, k):
     y = sj.SparseTensor(sj.conv(x, k, plan, backend="native"), plan.out_grid)
-    y = sj.group_norm(sj.batch_norm(y, residual=x, activation="relu")[0], 3).features.reshape(-1, 2, 12)
+    y = sj.group_norm(sj.batch_norm(y, residual=x, activation="relu")[0], 3)
+    wide = sj.linear(y, k.reshape(-1, 24)[:120].T, activation="silu")
+    y = sj.layer_norm(sj.linear(wide, k.reshape(-1, 24)[:120]), scale=k[0, 0, 0, 0]).features.reshape(-1, 2, 12)
     return sj.attention(y, y, y, sj.window_groups(plan.out_grid, 6))
-out, pullback = jax.vjp(layer, x, k)
-print(hashlib.sha256(b"".join(np.asarray(a).tobytes() for a in jax.tree.leaves((plan, out, pullback(out))))).digest())
+@jax.jit
+def both_passes(x, k):
+    out, pullback = jax.vjp(layer, x, k)
+    return out, pullback(out)
+results = plan, both_passes(x, k), both_passes(x.astype("bfloat16"), k.astype("bfloat16"))
+print(hashlib.sha256(b"".join(np.asarray(a).tobytes() for a in jax.tree.leaves(results))).digest())
 """
     environments = [os.environ | {"PJRT_NPROC": threads, "JAX_PLATFORMS": "cpu"} for threads in ("1", "2", "7")]
     assert len({subprocess.check_output([sys.executable, "-c", program], env=env) for env in environments}) == 1

@@ -27,19 +27,6 @@ struct Groups {
   }
 };
 
-bool is_near(const Numbers& found, const std::vector<double>& expected) {
-  for (size_t i = 0; i < expected.size(); ++i) {
-    const bool is_wide = found.dtype == Dtype::kFloat32;
-    uint32_t bits = 0;
-    std::memcpy(&bits, &found.bytes[i * (is_wide ? 4 : 2)], is_wide ? 4 : 2);
-    if (!is_wide) bits <<= 16;
-    float value;
-    std::memcpy(&value, &bits, 4);
-    if (!(std::abs(value - expected[i]) < (is_wide ? 1e-5 : 1e-2) * (1 + std::abs(expected[i])))) return false;
-  }
-  return true;
-}
-
 void attend_and_back(const Kernels& kernels, Groups groups, int64_t heads, int64_t depth, Dtype dtype) {
   ++cases;
   constexpr double kScale = 0.5;
@@ -79,8 +66,7 @@ void attend_and_back(const Kernels& kernels, Groups groups, int64_t heads, int64
   const Heads in{q.bytes.data(), k.bytes.data(), v.bytes.data()};
   const AttentionSlope slope{g.bytes.data(), log_total.data(), mean.data()};
   std::vector<Numbers> found{g, g, {Dtype::kFloat32, size, true}, {Dtype::kFloat32, size, true}};
-  const HeadSlopes slopes{found[1].bytes.data(), reinterpret_cast<float*>(found[2].bytes.data()),
-                          reinterpret_cast<float*>(found[3].bytes.data())};
+  const HeadSlopes slopes{found[1].bytes.data(), found[2].floats(), found[3].floats()};
   auto run = [&] {
     Threads threads(1 + cases % 4);
     kernels.attend(p, in, found[0].bytes.data(), log_total.data(), threads.workers);

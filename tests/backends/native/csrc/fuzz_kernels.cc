@@ -3,6 +3,7 @@
 
 #include "fuzz.h"
 #include "isa/builds.h"
+#include "kernels/row_edges.h"
 
 extern const sparsejax::Kernels kWideKernels;
 
@@ -82,6 +83,30 @@ void fuzz_norms(const Kernels& kernels, Choices& choose) {
   });
 }
 
+void fuzz_rows(const Kernels& kernels, Choices& choose) {
+  const Dtype dtype = choose.flag() ? Dtype::kFloat32 : choose.flag() ? Dtype::kBfloat16 : Dtype::kFloat16;
+  const int64_t capacity = choose.any(1, 99), channels = choose.extreme(1, 70);
+  std::vector<uint8_t> mask(capacity);
+  for (int64_t row = choose.any(0, capacity); row--;) mask[row] = draw(0, 3);
+  const RowProblem p{mask.data(), nullptr, capacity, channels, 1, dtype, choose.flag()};
+  const int64_t row_bytes = capacity * channels * width_of(dtype);
+  const auto x = random_bytes(row_bytes), g = random_bytes(row_bytes), vector = random_bytes(4 * channels);
+  const auto matrix = random_bytes(channels * channels * width_of(dtype));
+  const char* maybe_rows = choose.flag() ? g.data() : nullptr;
+  const Activation activation = static_cast<Activation>(choose.any(0, static_cast<int>(kLastActivation)));
+  const Epilogue epilogue{p.faulty, vector.data(), vector.data(), maybe_rows, nullptr, activation};
+  const RowEdges edges(mask.data(), static_cast<int32_t>(capacity));
+
+  expect_all_written(1, "a row-wise layer's results", [&](Results& out, const Workers& workers) {
+    auto rows = [&] { return out.add<char>(row_bytes); };
+    kernels.conv(edges.problem(channels, channels, dtype), x.data(), matrix.data(), epilogue, rows(), workers);
+    kernels.layer_norm(p, x.data(), epilogue, 0.5, rows(), workers);
+    kernels.layer_slopes(p, x.data(), reinterpret_cast<const float*>(vector.data()), g.data(), 0.5,
+                         {rows(), out.add<float>(channels), out.add<float>(channels)}, workers);
+    kernels.activate(p, x.data(), maybe_rows, activation, rows(), workers);
+  });
+}
+
 }  // namespace
 
 void fuzz_kernels(Choices& choose) {
@@ -152,6 +177,7 @@ void fuzz_kernels(Choices& choose) {
     }
   });
   if (choose.flag()) fuzz_norms(kernels, choose);
+  if (choose.flag()) fuzz_rows(kernels, choose);
 }
 
 }  // namespace sparsejax

@@ -48,6 +48,7 @@ struct Kernels;
 
 void run_attention_cases(const Kernels&);
 void run_norm_cases(const Kernels&);
+void run_row_cases(const Kernels&);
 void run_page_cases();
 void run_plan_cases();
 void replay_fuzz_inputs();

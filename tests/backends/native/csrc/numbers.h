@@ -19,6 +19,9 @@ struct Numbers {
     encode();
   }
 
+  float* floats() { return reinterpret_cast<float*>(bytes.data()); }
+  const float* floats() const { return reinterpret_cast<const float*>(bytes.data()); }
+
   void encode() {
     const size_t width = dtype == Dtype::kFloat64 ? 8 : dtype == Dtype::kFloat32 ? 4 : 2;
     bytes = std::vector<char>(values.size() * width);
@@ -32,5 +35,19 @@ struct Numbers {
     }
   }
 };
+
+// For float32 and bfloat16.
+inline bool is_near(const Numbers& found, const std::vector<double>& expected) {
+  for (size_t i = 0; i < expected.size(); ++i) {
+    const bool is_wide = found.dtype == Dtype::kFloat32;
+    uint32_t bits = 0;
+    std::memcpy(&bits, &found.bytes[i * (is_wide ? 4 : 2)], is_wide ? 4 : 2);
+    if (!is_wide) bits <<= 16;
+    float value;
+    std::memcpy(&value, &bits, 4);
+    if (!(std::abs(value - expected[i]) < (is_wide ? 1e-5 : 1e-2) * (1 + std::abs(expected[i])))) return false;
+  }
+  return true;
+}
 
 }  // namespace sparsejax

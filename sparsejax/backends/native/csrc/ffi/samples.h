@@ -93,8 +93,8 @@ ffi::Error for_each_sample(ffi::ThreadPool pool, std::initializer_list<Buffer> r
   }
 }
 
-inline Activation activation_of(int64_t number) {
-  require(number >= 0 && number <= static_cast<int64_t>(Activation::kHardSwish), "the activation is unknown");
+inline Activation activation_of(int64_t number, Activation last = kLastPiecewise) {
+  require(number >= 0 && number <= static_cast<int64_t>(last), "the activation is unknown");
   return static_cast<Activation>(number);
 }
 

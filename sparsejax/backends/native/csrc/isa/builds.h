@@ -8,6 +8,7 @@
 #include <cfloat>
 #include <cstdint>
 #include <cstring>
+#include <initializer_list>
 #include <mutex>
 #include <stdexcept>
 #include <string_view>

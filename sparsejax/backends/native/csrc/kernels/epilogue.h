@@ -1,28 +1,10 @@
 // Finishes a row of sums, with the arithmetic of _core/epilogue.py.
 #pragma once
 
-#include "kernels/vector.h"
+#include "kernels/activations.h"
 
 namespace sparsejax {
 namespace {
-
-template <class Numbers>
-SPARSEJAX_INLINE Numbers clamped(Numbers value, Numbers least, Numbers greatest) {
-  value = value < least ? least : value;
-  return value > greatest ? greatest : value;
-}
-
-template <class T>
-SPARSEJAX_INLINE Vector<T> gated(Vector<T> value, Vector<T> gate) {
-  const Vector<T> zero = {};
-  return value * (clamped(gate, zero - 3, zero + 3) + 3) * (T{1} / 6);
-}
-
-template <class T>
-SPARSEJAX_INLINE Vector<T> activated(Vector<T> value, Activation activation) {
-  if (activation == Activation::kRelu) return value <= 0 ? Vector<T>{} : value;
-  return activation == Activation::kHardSwish ? gated<T>(value, value) : value;
-}
 
 // One number for each output channel, laid out as a block's row. All are `absent` if there are no `values`.
 template <class T>
@@ -46,7 +28,8 @@ class FloatEpilogue {
         zeros_(padded_vector<T>(p, nullptr, 0)),
         residual_(static_cast<const Stored*>(parts.residual)),
         activation_(parts.activation),
-        only_shifts_(!parts.scale && !parts.residual && activation_ == Activation::kIdentity),
+        only_shifts_(!parts.scale && !parts.residual && activation_ == Activation::kIdentity && !parts.values),
+        values_(static_cast<Stored*>(parts.values)),
         out_(static_cast<Stored*>(out)) {}
 
   // What a row's sums start from. Starting from the shift, where that is all there is, saves a pass.
@@ -64,7 +47,12 @@ class FloatEpilogue {
       for (int64_t i = 0, at = group * row_.group_stride; i < row_.group_size; i += kLanes<T>, at += kLanes<T>) {
         Vector<T> value = load(sums + at) * load(&scale_[at]) + load(&shift_[at]);
         if (residual_) value += load_some(residual_ + first + i, row_.group_size - i);
-        store(sums + at, activated<T>(value, activation_));
+        if (values_) store_some(values_ + first + i, value, row_.group_size - i);
+        if constexpr (std::is_same_v<T, float>) {
+          store(sums + at, any_activated(value, activation_));
+        } else {
+          store(sums + at, activated<T>(value, activation_));
+        }
       }
     }
   }
@@ -74,7 +62,7 @@ class FloatEpilogue {
   const Stored* residual_;
   const Activation activation_;
   const bool only_shifts_;
-  Stored* out_;
+  Stored *values_, *out_;
 };
 
 // Writes int8 codes if there is a scale, and otherwise the int32 totals.

@@ -59,7 +59,9 @@ struct Problem {
   }
 };
 
-enum class Activation { kIdentity, kRelu, kHardSwish };  // in the order of _core/epilogue.py
+// In the order of _core/epilogue.py. Those after the piecewise ones are for sums in float32, and not for an `Affine`.
+enum class Activation { kIdentity, kRelu, kHardSwish, kSilu, kExactGelu, kTanhGelu };
+constexpr Activation kLastPiecewise = Activation::kHardSwish, kLastActivation = Activation::kTanhGelu;
 
 // The parts that _core/epilogue.py describes. One that is left out is null.
 struct Epilogue {
@@ -69,6 +71,8 @@ struct Epilogue {
   const void* residual = nullptr;    // [target capacity, outputs], in the features' type
   const void* gate_scale = nullptr;  // [outputs], float32
   Activation activation = Activation::kIdentity;
+  void* values =
+      nullptr;  // as the residual. A float convolution writes there what goes into each active row's activation.
 };
 
 // The rows that a norm runs on, as in _core/sample_rows.py.
@@ -95,6 +99,11 @@ struct Affine {
   const void *residual, *result;  // as the features
   Activation activation;
   double epsilon;
+};
+
+struct LayerNormSlopes {
+  void* features;        // [capacity, channels]
+  float *scale, *shift;  // [channels]
 };
 
 // The slots that each slot attends to, as in _core/band.py. No index in it is trusted.
@@ -153,6 +162,13 @@ struct Kernels : Products {
   // It may be given no `for_residual`.
   void (*row_slopes)(const RowProblem&, const Affine&, const void* cotangent, const void* of_mean,
                      const void* of_spread, void* for_features, void* for_residual, const Workers&);
+
+  // These three take no `batch`, and no float64. The epilogue has a scale and a shift, and `change` may be null.
+  void (*layer_norm)(const RowProblem&, const void* features, const Epilogue&, float epsilon, void* out,
+                     const Workers&);
+  void (*layer_slopes)(const RowProblem&, const void* features, const float* scale, const void* cotangent,
+                       float epsilon, const LayerNormSlopes&, const Workers&);
+  void (*activate)(const RowProblem&, const void* values, const void* change, Activation, void* out, const Workers&);
 };
 
 }  // namespace sparsejax

@@ -1,7 +1,7 @@
 // The passes of a norm, as backends/reference/_norms.py defines them. They read active rows only.
 #pragma once
 
-#include "kernels/epilogue.h"
+#include "kernels/activations.h"
 #include "kernels/sample_rows.h"
 
 namespace sparsejax {
@@ -132,34 +132,10 @@ struct AffineView {
   SPARSEJAX_INLINE Vector<T> times_slope(Vector<T> change, Vector<T> centred, int64_t at, int64_t own,
                                          int64_t lanes) const {
     if (activation == Activation::kIdentity) return change;
-    const Vector<T> zero = {}, input = result ? load_some(result + at, lanes) : value(centred, at, own, lanes);
-    if (activation == Activation::kRelu) return input <= 0 ? zero : change;
-    return change * (input <= -3 ? zero : input >= 3 ? zero + 1 : input * (T{1} / 3) + T{0.5});
+    const Vector<T> input = result ? load_some(result + at, lanes) : value(centred, at, own, lanes);
+    return sparsejax::times_slope<T>(change, input, activation);
   }
 };
-
-// Runs `write(at, own, lanes)` on each vector of the active rows of `results`, and finishes their other rows.
-template <class Stored, class Write>
-void write_rows(const RowProblem& p, std::initializer_list<void*> results, const Workers& workers, Write write) {
-  for_each_run(p, workers, [&](int64_t first, int64_t end, bool active) {
-    if (active && !p.faulty) {
-      const Write own_copy = write;  // so that its fields stay in registers
-      const RowProblem rows = p;
-      for (int64_t row = first; row < end; ++row) {
-        const int64_t at = row * rows.channels, own = rows.sample(row) * rows.channels;
-        for_each_vector<Stored>(
-            rows.channels, [&](int64_t i, int64_t lanes) SPARSEJAX_INLINE_LAMBDA { own_copy(at + i, own + i, lanes); });
-      }
-      return;
-    }
-    for (void* result : results) {
-      if (!result) continue;
-      Stored* to = static_cast<Stored*>(result) + first * p.channels;
-      const int64_t size = (end - first) * p.channels;
-      active ? fill_with_nan(to, size) : clear_memory(to, size * sizeof(Stored));
-    }
-  });
-}
 
 template <class Stored>
 struct Normalise {
@@ -168,7 +144,7 @@ struct Normalise {
   static void run(const RowProblem& p, const Affine& parts, void* out, const Workers& workers) {
     const Coefficients<T> coefficients(p, parts);
     const AffineView<Stored> affine(parts, coefficients);
-    write_rows<Stored>(p, {out}, workers, [=](int64_t at, int64_t own, int64_t lanes) SPARSEJAX_INLINE_LAMBDA {
+    write_vectors<Stored>(p, {out}, workers, [=](int64_t at, int64_t own, int64_t lanes) SPARSEJAX_INLINE_LAMBDA {
       const Vector<T> value = affine.value(affine.centred(at, own, lanes), at, own, lanes);
       store_some(static_cast<Stored*>(out) + at, activated<T>(value, affine.activation), lanes);
     });
@@ -201,7 +177,7 @@ struct RowSlopes {
       store_some(static_cast<Stored*>(for_features) + at, slopes * load_some(affine.scale + own, lanes) + line, lanes);
       if (for_residual) store_some(static_cast<Stored*>(for_residual) + at, slopes, lanes);
     };
-    write_rows<Stored>(p, {for_features, for_residual}, workers, write);
+    write_vectors<Stored>(p, {for_features, for_residual}, workers, write);
   }
 };
 

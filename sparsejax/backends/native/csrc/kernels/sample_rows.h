@@ -1,7 +1,7 @@
 // Two ways through the rows of a `RowProblem`: to sum them by sample, and to write them.
 #pragma once
 
-#include "isa/builds.h"
+#include "kernels/vector.h"
 
 namespace sparsejax {
 namespace {
@@ -74,6 +74,46 @@ void for_each_run(const RowProblem& p, const Workers& workers, Visit visit) {
       for (end = first + 1; end < last && (p.mask[end] != 0) == active;) ++end;
       visit(first, end, active);
     }
+  });
+}
+
+// Rows that take no arithmetic: NaN in the active ones, as after a fault, and zeros in the others.
+template <class Stored>
+void fill_run(const RowProblem& p, void* result, int64_t first, int64_t end, bool active) {
+  Stored* to = static_cast<Stored*>(result) + first * p.channels;
+  const int64_t size = (end - first) * p.channels;
+  active ? fill_with_nan(to, size) : clear_memory(to, size * sizeof(Stored));
+}
+
+template <class Stored>
+void write_idle_rows(const RowProblem& p, void* result, const Workers& workers) {
+  for_each_run(p, workers, [&](int64_t first, int64_t end, bool active) {
+    if (!active || p.faulty) fill_run<Stored>(p, result, first, end, active);
+  });
+}
+
+// Runs `write(row)` for the active rows of `results`, and finishes their other rows. A result may be null.
+template <class Stored, class Write>
+void write_rows(const RowProblem& p, std::initializer_list<void*> results, const Workers& workers, Write write) {
+  for_each_run(p, workers, [&](int64_t first, int64_t end, bool active) {
+    if (active && !p.faulty) {
+      const Write own_copy = write;  // so that its fields stay in registers
+      for (int64_t row = first; row < end; ++row) own_copy(row);
+      return;
+    }
+    for (void* result : results) {
+      if (result) fill_run<Stored>(p, result, first, end, active);
+    }
+  });
+}
+
+// The same with `write(at, own, lanes)` for each vector. `at` counts numbers in the rows, and `own` in the samples.
+template <class Stored, class Write>
+void write_vectors(const RowProblem& p, std::initializer_list<void*> results, const Workers& workers, Write write) {
+  write_rows<Stored>(p, results, workers, [p, write](int64_t row) SPARSEJAX_INLINE_LAMBDA {
+    const int64_t at = row * p.channels, own = p.sample(row) * p.channels;
+    for_each_vector<Stored>(p.channels,
+                            [&](int64_t i, int64_t lanes) SPARSEJAX_INLINE_LAMBDA { write(at + i, own + i, lanes); });
   });
 }
 

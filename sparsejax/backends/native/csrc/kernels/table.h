@@ -7,6 +7,7 @@
 #include "kernels/kernel_grad.h"
 #include "kernels/norms.h"
 #include "kernels/pool.h"
+#include "kernels/row_wise.h"
 
 namespace sparsejax {
 namespace {
@@ -38,7 +39,10 @@ constexpr Kernels kKernels = {{run_typed<Conv>, run_typed<KernelGrad>, run_narro
                               run_typed<Moments>,
                               run_typed<Normalise>,
                               run_typed<AffineSlopes>,
-                              run_typed<RowSlopes>};
+                              run_typed<RowSlopes>,
+                              run_narrow<LayerNorm>,
+                              run_narrow<LayerSlopes>,
+                              run_narrow<Activate>};
 
 }  // namespace
 }  // namespace sparsejax

@@ -1,0 +1,62 @@
+"""The linear layer. It learns its input's channels from that input."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from flax import linen
+from jax import lax
+from jax.typing import DTypeLike
+
+from sparsejax import nn
+from sparsejax._core import arguments
+from sparsejax._ops.ending import Activation, Residual
+from sparsejax._values.tensor import SparseTensor, single_tensor
+from sparsejax.linen._twin import NO_RNGS, parameter
+from sparsejax.nn._base import Initializer
+
+
+class Dense(linen.Module):
+    """A linear layer on the active rows. See `sparsejax.nn.Linear`.
+
+    The parameters are `kernel [C, features]` and `bias [features]`, as in Linen's own `Dense`.
+
+    Args:
+        features: the output's channels.
+        use_bias: whether the layer has a bias.
+        dtype: the dtype to compute in. By default, the promoted dtype of the input and the parameters.
+        param_dtype: the parameters' dtype, by default float32.
+        precision: of the matrix product, as in `jax.lax.dot`.
+        kernel_init, bias_init: functions of `(key, shape, dtype)`. By default LeCun's normal distribution, and zeros.
+        parent, name: as for any Linen module.
+    """
+
+    features: int
+    _: dataclasses.KW_ONLY
+    use_bias: bool = True
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    precision: lax.PrecisionLike = None
+    kernel_init: Initializer | None = None
+    bias_init: Initializer | None = None
+
+    @linen.compact
+    def __call__(self, x: SparseTensor, *, residual: Residual = None, activation: Activation = None) -> SparseTensor:
+        """Features `[capacity, features]`, on the same grid.
+
+        Args:
+            x: has features `[capacity, C]`.
+            residual: a tensor on the same sites, or floats `[capacity, features]`, to add to the result.
+            activation: a function of each row or its name, applied last, as in `sparsejax.linear`.
+        """
+        twin = nn.Linear(
+            single_tensor("x", x).shape[1],
+            arguments.integer("features", self.features, 1),
+            use_bias=self.use_bias,
+            dtype=self.dtype,
+            param_dtype=self.param_dtype,
+            precision=self.precision,
+            kernel_init=parameter(self, "kernel", self.kernel_init or linen.initializers.lecun_normal()),
+            bias_init=parameter(self, "bias", self.bias_init or linen.initializers.zeros),
+            rngs=NO_RNGS,
+        )
+        return twin(x, residual=residual, activation=activation)
