@@ -6,7 +6,7 @@ FUZZ_SECONDS ?= 600
 EXTRAS = examples,export,test
 BIN = $(VENV)/bin
 NATIVE := $(wildcard sparsejax/backends/native/csrc/*/*)
-CXX_FILES := $(NATIVE) $(wildcard tests/backends/native/csrc/*.cc tests/backends/native/csrc/*.h)
+CXX_FILES := $(NATIVE) $(wildcard benchmarks/*.cc tests/backends/native/csrc/*.cc tests/backends/native/csrc/*.h)
 
 .PHONY: demo test quick lint format sanitize arm-check fuzz gpu-check gpu-check-oldest gpu-install gpu-install-oldest onnx-check bench
 

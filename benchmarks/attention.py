@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
 
 import sparsejax as sj
 from benchmarks.clouds import load_clouds
@@ -38,6 +40,13 @@ def attention(folder: Path | None) -> Figures:
     print(f"  PointTransformerV3 on {cloud}, {len(coords)} voxels: {seconds:.1f} s")
     yield "PointTransformerV3, forward: the whole process's peak in GB", "", peak / 1e9
     yield "PointTransformerV3, ten times the rows: time", "", large / small
+
+
+def transformer(coords: np.ndarray) -> Figures:
+    sides = [_forward_pass(coords, dtype) for dtype in (None, jnp.bfloat16)]
+    wide, half = take_turns(*sides, rounds=3, patience=40)
+    print(f"  PointTransformerV3: float32 {wide:.2f} s, bfloat16 {half:.2f} s")
+    yield "PointTransformerV3, forward in bfloat16: speed over float32", "", wide / half
 
 
 def _beside_torch(coords: np.ndarray, heads: int, depth: int) -> list[float]:
@@ -74,10 +83,12 @@ def _both_passes(inputs: list[jax.Array], cotangent: jax.Array, groups: sj.Group
     return out, pullback(cotangent)
 
 
-def scannet_model() -> PointTransformerV3:
+def scannet_model(dtype: DTypeLike | None = None) -> PointTransformerV3:
     """Upstream's for ScanNet."""
     down, up = (PATCH,) * 5, (PATCH,) * 4
-    model = PointTransformerV3(INPUTS, order=ORDERS, enc_patch_size=down, dec_patch_size=up, rngs=nnx.Rngs(0))
+    model = PointTransformerV3(
+        INPUTS, order=ORDERS, enc_patch_size=down, dec_patch_size=up, dtype=dtype, rngs=nnx.Rngs(0)
+    )
     model.eval()
     return model
 
@@ -87,8 +98,8 @@ def with_exact_capacities(model: PointTransformerV3, coords: np.ndarray) -> Poin
     return nn.set_capacities(model, rows)
 
 
-def _forward_pass(coords: np.ndarray) -> functools.partial[Any]:
-    return from_coordinates(with_exact_capacities(scannet_model(), coords), normal(len(coords), INPUTS), coords)
+def _forward_pass(coords: np.ndarray, dtype: DTypeLike | None = None) -> functools.partial[Any]:
+    return from_coordinates(with_exact_capacities(scannet_model(dtype), coords), normal(len(coords), INPUTS), coords)
 
 
 def _whole_sweep(coords: np.ndarray) -> tuple[float, int]:

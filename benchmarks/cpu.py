@@ -1,4 +1,4 @@
-"""Measures sparsejax on a CPU, beside spconv, Open3D and a dense product, and prints Markdown tables."""
+"""Measures sparsejax on a CPU, beside spconv, Open3D and a bare loop of multiply-adds, and prints Markdown tables."""
 
 import argparse
 import collections
@@ -15,14 +15,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 import sparsejax as sj
-from benchmarks.attention import attention
+from benchmarks.attention import attention, transformer
 from benchmarks.clouds import load_clouds
 from benchmarks.exported import exported
 from benchmarks.host import host
 from benchmarks.instruction_sets import instruction_sets
 from benchmarks.int8 import int8
+from benchmarks.limit import BareLoop
 from benchmarks.measure import in_fresh_process, peak_memory, take_turns
 from benchmarks.models import models
 from benchmarks.networks import INPUTS, NETWORKS, fitted
@@ -47,20 +49,18 @@ WIDTHS = (16, 32, 64, 128)
 def layers(coords: np.ndarray) -> Figures:
     from benchmarks import spconv_peer
 
-    plan, square = build_plan(coords), normal(2048, 2048)
+    plan, loop = build_plan(coords), BareLoop()
     for width in WIDTHS:
         ours = layer(plan, width, width)
         xla = functools.partial(ours, backend="xla")
         verify(xla(), ours())
-        native, portable, theirs, dense = take_turns(
-            ours, xla, spconv_peer.Peer().layer(coords, width), lambda: square @ square, rounds=9
-        )
+        native, portable, theirs, bare = take_turns(ours, xla, spconv_peer.Peer().layer(coords, width), loop, rounds=9)
         print(f"  {width} channels, ms: native {1e3 * native:.1f}, xla {1e3 * portable:.1f}, spconv {1e3 * theirs:.1f}")
         yield "layer: speed over spconv", f"{width} channels", theirs / native
         yield "xla backend: speed over spconv", f"{width} channels", theirs / portable
         if width >= 64:
-            share = pair_count(plan) * width**2 / native / (len(square) ** 3 / dense)
-            yield "layer: useful FLOP/s over a dense product's", f"{width} channels", share
+            share = 2 * pair_count(plan) * width**2 / native / (loop.flops / bare)
+            yield "layer: share of the limit", f"{width} channels", share
 
 
 def plans(coords: np.ndarray) -> Figures:
@@ -98,8 +98,35 @@ def backward(coords: np.ndarray) -> Figures:
         cotangent = normal(len(rows), width)
         spread = jnp.zeros_like(x).at[rows].set(cotangent)
         verify(gradients(x, kernel, spread, plan), gradients(x, kernel, cotangent, few, "reference"))
-        forward, back = take_turns(ours, functools.partial(gradients, x, kernel, x, plan), rounds=5)
+        slopes = normal(len(x), width)
+        both, weights = (
+            functools.partial(gradients, x, kernel, slopes),
+            functools.partial(sj.conv_kernel_grad, x, slopes),
+        )
+        forward, back, alone = take_turns(ours, functools.partial(both, plan), functools.partial(weights, plan))
         yield "both gradients: time over forward", f"{width} channels", back / forward
+        if width in (32, 64):
+            yield "the weights' gradient: time over forward", f"{width} channels", alone / forward
+
+
+def bfloat16(coords: np.ndarray) -> Figures:
+    plan, loop = build_plan(coords), BareLoop("bfloat16")
+    rows, few = spot_check(plan)
+
+    def all_passes(width: int, dtype: DTypeLike) -> Callable[[], object]:
+        forward, cotangent = layer(plan, width, width, dtype=dtype), normal(len(coords), width, dtype=dtype)
+        x, kernel, _ = forward.args
+        spread = jnp.zeros_like(x).at[rows].set(cotangent[rows])
+        verify(gradients(x, kernel, spread, plan), gradients(x, kernel, cotangent[rows], few, "reference"))
+        return lambda: (forward(), gradients(x, kernel, cotangent, plan))
+
+    for width in (*WIDTHS, 256):
+        wide, half, bare = take_turns(all_passes(width, np.float32), all_passes(width, jnp.bfloat16), loop)
+        kind = "64 channels or more" if width >= 64 else "16 and 32 channels"
+        yield f"a layer of {kind} with its gradients in bfloat16: speed over float32", f"{width} channels", wide / half
+        if width >= 64:
+            share = 6 * pair_count(plan) * width**2 / half / (loop.flops / bare)
+            yield "those wide layers: share of the limit for bfloat16", f"{width} channels", share
 
 
 def shapes(coords: np.ndarray) -> Figures:
@@ -116,10 +143,8 @@ def shapes(coords: np.ndarray) -> Figures:
     yield "depthwise, 128 channels: speed over the full layer", "", full / depthwise
     padded = build_plan(coords, capacity=4 * len(coords))
     for width in WIDTHS:
-        half = layer(plan, width, width, dtype=jnp.bfloat16)
-        times = take_turns(even[width], half, layer(padded, width, width), rounds=5)
-        yield "bfloat16: time over float32", f"{width} channels", times[1] / times[0]
-        yield "capacity four times the rows: time over an exact fit", f"{width} channels", times[2] / times[0]
+        exact, roomy = take_turns(even[width], layer(padded, width, width), rounds=5)
+        yield "capacity four times the rows: time over an exact fit", f"{width} channels", roomy / exact
 
 
 @jax.jit
@@ -177,7 +202,21 @@ def measure_memory(coords: np.ndarray) -> list[tuple[str, str, float]]:
 
 SUITES = {
     suite.__name__: suite
-    for suite in (layers, plans, unet, steps, backward, shapes, scaling, memory, pools, int8, instruction_sets)
+    for suite in (
+        layers,
+        plans,
+        unet,
+        steps,
+        backward,
+        bfloat16,
+        transformer,
+        shapes,
+        scaling,
+        memory,
+        pools,
+        int8,
+        instruction_sets,
+    )
 }
 # Only these run on the shuffled clouds too.
 ROW_ORDER_SUITES = ("layers", "plans")

@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 
 import sparsejax as sj
+from benchmarks.limit import BareLoop
 from benchmarks.measure import take_turns
 from benchmarks.networks import INPUTS, NETWORKS, DenseTwin, Step, fitted
 from benchmarks.workloads import Figures, normal
@@ -51,7 +52,7 @@ def scratch_bytes(step: Step) -> int:
 
 
 def steps(coords: np.ndarray) -> Figures:
-    square = normal(2048, 2048)
+    loop = BareLoop()
     for network in NETWORKS:
         model = fitted(network, coords)
         layers = convolutions(model, coords)
@@ -66,9 +67,9 @@ def steps(coords: np.ndarray) -> Figures:
         yield "step: scratch memory over the convolutions' outputs", network, scratch / outputs
         yield "step in bfloat16: scratch memory over float32", network, scratch_bytes(half) / scratch
 
-        exact, padded, halved, product = take_turns(step, roomy, half, lambda: square @ square, rounds=3)
+        exact, padded, halved, bare = take_turns(step, roomy, half, loop, rounds=5, patience=30)
         print(f"  {network}: {ours:.1f} s to compile (twin {dense:.1f}), a step {exact:.2f} s and {scratch >> 20} MiB")
-        share = useful_flops(layers) / exact / (2 * len(square) ** 3 / product)
-        yield "step: useful FLOP/s over a dense product's", network, share
+        share = useful_flops(layers) / exact / (loop.flops / bare)
+        yield "step: share of the limit", network, share
         yield "step with three times every capacity: time over an exact fit", network, padded / exact
-        yield "step in bfloat16: time over float32", network, halved / exact
+        yield "step in bfloat16: speed over float32", network, exact / halved

@@ -1,9 +1,10 @@
-"""Times this checkout's native kernels, plans and training step beside those of another, built in place."""
+"""Times this checkout's native kernels, plans and whole networks beside those of another, built in place."""
 
 import argparse
 import functools
 import math
 import multiprocessing
+import re
 import sys
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -22,7 +23,9 @@ def cases(coords: np.ndarray) -> dict[str, Callable[[], object]]:
     import jax
 
     import sparsejax as sj
-    from benchmarks.networks import Step, fitted
+    from benchmarks.attention import scannet_model
+    from benchmarks.networks import INPUTS, NETWORKS, Step, fitted
+    from sparsejax import nn
 
     rng, grid = np.random.default_rng(0), sj.make_grid(coords)
     same, down = sj.submanifold_plan(grid, 3), sj.conv_plan(grid, 3, stride=2, padding=1)
@@ -57,7 +60,13 @@ def cases(coords: np.ndarray) -> dict[str, Callable[[], object]]:
         "int8 layer": jitted(integer_layer, x.astype(np.int8), kernel.astype(np.int8), same),
         "max pool and gradient": jitted(jax.grad(lambda x, plan: (sj.max_pool(x, plan) ** 2).sum()), x, pool),
         "list layer": jitted(sj.neighbor_conv, x[: len(points)], kernel, listed),
-        "training step of models.UNet": Step(fitted("models.UNet", coords), coords),
+        **{f"training step of {network}": Step(fitted(network, coords), coords) for network in NETWORKS},
+        "PointTransformerV3, forward under auto_jit": functools.partial(
+            nn.auto_jit(lambda model, features, coords: model(sj.sparse_tensor(features, coords)).features),
+            scannet_model(),
+            x[:, :INPUTS],
+            jax.device_put(coords),
+        ),
     }
 
 
@@ -73,7 +82,7 @@ def serve(checkout: Path, coords: np.ndarray, connection: Connection) -> None:
         connection.send(take_turns(calls[name], rounds=1)[0])
 
 
-def compare(checkouts: list[Path], coords: np.ndarray) -> dict[str, list[float]]:
+def compare(checkouts: list[Path], coords: np.ndarray, only: str) -> dict[str, list[float]]:
     """Each case's least time in each checkout. They take turns, each in a process of its own."""
     context, connections = multiprocessing.get_context("spawn"), []
     for checkout in checkouts:
@@ -87,7 +96,11 @@ def compare(checkouts: list[Path], coords: np.ndarray) -> dict[str, list[float]]
         return connection.recv()
 
     names, *_ = [connection.recv() for connection in connections]
-    rounds = {name: [[timed(each, name) for each in connections] for _ in range(ROUNDS)] for name in names}
+    rounds = {
+        name: [[timed(each, name) for each in connections] for _ in range(ROUNDS)]
+        for name in names
+        if re.search(only, name)
+    }
     for connection in connections:
         connection.send(None)
     return {name: np.min(times, 0).tolist() for name, times in rounds.items()}
@@ -97,12 +110,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", type=Path, help="the other checkout")
     parser.add_argument("--scans", type=Path, help="a folder of .laz tiles and a labelled .bin; else a simulated scene")
+    parser.add_argument("--only", default="", help="a regular expression for the cases' names")
     args = parser.parse_args()
     for cloud, coords in load_clouds(args.scans).items():
         if cloud.endswith("shuffled"):
             continue
         print(f"\n| {cloud} | this, ms | other, ms | time over the other's |\n|---|---|---|---|")
-        times = compare([Path(__file__).parents[1], args.other], coords)
+        times = compare([Path(__file__).parents[1], args.other], coords, args.only)
         for name, (ours, theirs) in times.items():
             print(f"| {name} | {1e3 * ours:.2f} | {1e3 * theirs:.2f} | {ours / theirs:.2f} |")
         mean = math.prod(ours / theirs for ours, theirs in times.values()) ** (1 / len(times))
