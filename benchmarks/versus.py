@@ -62,7 +62,7 @@ def cases(coords: np.ndarray) -> dict[str, Callable[[], object]]:
         "list layer": jitted(sj.neighbor_conv, x[: len(points)], kernel, listed),
         **{f"training step of {network}": Step(fitted(network, coords), coords) for network in NETWORKS},
         "PointTransformerV3, forward under auto_jit": functools.partial(
-            nn.auto_jit(lambda model, features, coords: model(sj.sparse_tensor(features, coords)).features),
+            nn.auto_jit(lambda model, features, coords: model(sj.sparse_tensor(features, coords))),
             scannet_model(),
             x[:, :INPUTS],
             jax.device_put(coords),

@@ -11,9 +11,8 @@ namespace {
 template <class Stored, class Factor = Accumulator<Stored>>
 class KernelGrad {
   using T = Accumulator<Stored>;
-  using Tiles = OuterProducts<T, Factor>;
   static constexpr int64_t kPanel = kTileVectors * kLanes<T>;
-  static constexpr int64_t kBlockBytes = 256 << 10;
+  static constexpr int64_t kBlockBytes = 384 << 10, kChunkBytes = 16 << 10;
   static constexpr int64_t kSteps = 64, kChunk = kSteps * kStep<Factor>;
   static constexpr int64_t kMostSplits = 32;
   static constexpr int64_t kSliceGrain = 48;       // input channels, which make whole tiles and vectors
@@ -60,7 +59,9 @@ class KernelGrad {
         feature_stride_(spread(problem.inputs())),
         cotangent_stride_(spread(row_.stride)),
         tap_size_(problem.group_inputs * row_.stride),
-        block_(std::clamp<int64_t>(kBlockBytes / ((problem.inputs() + problem.outputs()) * sizeof(Stored)), 512, 2048)),
+        block_(
+            std::clamp<int64_t>(kBlockBytes / ((problem.inputs() + problem.outputs()) * sizeof(Stored)), 1024, 2048)),
+        chunk_(chunk_size()),
         splits_(split_count()),
         sums_(splits_ * problem.taps * tap_size_) {}
 
@@ -90,6 +91,12 @@ class KernelGrad {
     return (ceil_div(size, kLine) | 1) * kLine;
   }
 
+  // The rows of two chunks fit in the first cache, unless that would leave too few steps for each tile's ends.
+  int64_t chunk_size() const {
+    const int64_t steps = kChunkBytes / ((p_.inputs() + p_.outputs()) * sizeof(T));
+    return (steps < kSteps / 3 ? kSteps : std::min(steps, kSteps)) * kStep<Factor>;
+  }
+
   // The copies together stay under an eighth of the features' size.
   int64_t split_count() const {
     const int64_t bytes = p_.active_targets * (p_.inputs() + p_.outputs()) * sizeof(Stored);
@@ -111,6 +118,10 @@ class KernelGrad {
     }
     Place place{std::min(first + block_, end), end, part.first_tap};
     Pairs chunks[2], *now = &chunks[0], *next = &chunks[1];
+    for (Pairs& each : chunks) {  // a tile fetches as many rows as it has steps, whether or not they are wanted
+      std::fill_n(each.sources, kChunk, features_);
+      std::fill_n(each.targets, kChunk, cotangent_);
+    }
     for (find_pairs(part, place, worker, *next); next->size;) {
       std::swap(now, next);
       find_pairs(part, place, worker, *next);
@@ -121,7 +132,7 @@ class KernelGrad {
   // Gives none only at the split's end. It copies what it reads of the fields, which each store would otherwise reload.
   __attribute__((noinline)) void find_pairs(const Part& part, Place& place, const Worker& worker, Pairs& pairs) const {
     const Side from = p_.source, to = p_.target;
-    const int64_t inputs = p_.inputs(), outputs = p_.outputs();
+    const int64_t inputs = p_.inputs(), outputs = p_.outputs(), chunk = chunk_;
     const Stored *features = features_ + part.first_input, *cotangent = cotangent_;
     const T* weights = static_cast<const T*>(p_.weights);
     int64_t size = 0;
@@ -132,7 +143,7 @@ class KernelGrad {
       }
       const int64_t end = p_.pairs_of(place.tap).second, block_end = place.block_end;
       int64_t pair = worker.cursors[place.tap];
-      for (; pair < end && size < kChunk && to.slots[pair] < block_end; ++pair) {
+      for (; pair < end && size < chunk && to.slots[pair] < block_end; ++pair) {
         const int64_t source = from.row(from.slots[pair]), target = to.row(to.slots[pair]);
         if (source < 0 || target < 0) continue;
         if (weights) pairs.scales[size] = weights[pair];
@@ -143,7 +154,7 @@ class KernelGrad {
       prefetch(from.slots + pair, std::min<int64_t>(end - pair, 64));
       prefetch(to.slots + pair, std::min<int64_t>(end - pair, 64));
       worker.cursors[pairs.tap = place.tap] = pair;
-      if (size < kChunk) place.tap += part.tap_step;
+      if (size < chunk) place.tap += part.tap_step;
     }
     pairs.size = size;
   }
@@ -155,28 +166,23 @@ class KernelGrad {
     const T* const* right = staged_cotangent(pairs, worker.cotangent.data(), staged_right);
     T* sums = tap_sums(part.split, pairs.tap) + part.first_input * row_.stride;
 
-    // Each tile fetches a share of the next rows, since a burst of prefetches would stall the arithmetic.
-    const int64_t inputs = channels_of(part), outputs = p_.outputs();
-    const int64_t vectors = std::min<int64_t>(kTileVectors, row_.group_stride / kLanes<T>);
-    const int64_t tiles =
-        row_.groups * ceil_div(row_.group_stride, kPanel) * ceil_div(part.inputs, Tiles::tile_rows(vectors));
-    const int64_t share = ceil_div(next.size, tiles);
-    int64_t fetched = 0;
-    auto fetch_share = [&]() SPARSEJAX_INLINE_LAMBDA {
-      for (const int64_t end = std::min(fetched + share, next.size); fetched < end; ++fetched) {
-        prefetch(next.sources[fetched], inputs);
-        prefetch(next.targets[fetched], outputs);
-      }
-    };
-    if (p_.depthwise()) return add_depthwise(left, right, pairs.size, sums, fetch_share);
+    if (p_.depthwise()) return add_depthwise(left, right, pairs.size, sums, next);
+
+    const int64_t steps = ceil_div(pairs.size, kStep<Factor>), stepped = std::min(steps * kStep<Factor>, next.size);
+    ComingRows<Stored> coming{next.sources, next.targets, channels_of(part), p_.outputs()};
+    const int64_t tiles = part.inputs * row_.stride / (kTileRows * kPanel);
+    coming.pause =
+        std::max<int64_t>(tiles / ceil_div(std::max(coming.inputs, coming.outputs) * sizeof(Stored), 64) - 1, 0);
+    coming.fetch_rest(stepped, next.size);
     for (int64_t group = 0; group < row_.groups; ++group) {
       for (int64_t start = 0; start < row_.group_stride; start += kPanel) {
         const int64_t column = group * row_.group_stride + start;
-        Tiles tiles{left,          right,      ceil_div(pairs.size, kStep<Factor>), group * part.inputs, column,
-                    sums + column, row_.stride};
-        tiles.add(part.inputs, (row_.group_stride - start) / kLanes<T>, fetch_share);
+        OuterProducts<Stored, Factor> products{left,   right,         steps,      group * part.inputs,
+                                               column, sums + column, row_.stride};
+        products.add(part.inputs, (row_.group_stride - start) / kLanes<T>, coming);
       }
     }
+    coming.fetch_rest(0, stepped);
   }
 
   // These two give the rows as the tiles read them: in place if they can be, and otherwise converted into `spare`.
@@ -216,10 +222,9 @@ class KernelGrad {
     }
   }
 
-  template <class Between>
-  void add_depthwise(const T* const* left, const T* const* right, int64_t size, T* sums, Between& between) const {
+  void add_depthwise(const T* const* left, const T* const* right, int64_t size, T* sums, const Pairs& next) const {
+    ComingRows<Stored>{next.sources, next.targets, p_.inputs(), p_.outputs()}.fetch_rest(0, next.size);
     for (int64_t column = 0; column < row_.stride; column += kLanes<T>) {
-      between();
       Vector<T> sum = {};
       for (int64_t k = 0; k < size; ++k) sum += load(left[k] + column) * load(right[k] + column);
       store(sums + column, load(sums + column) + sum);
@@ -245,7 +250,7 @@ class KernelGrad {
   const Stored* cotangent_;
   Stored* out_;
   const PaddedRow<Stored> row_;
-  const int64_t feature_stride_, cotangent_stride_, tap_size_, block_, splits_;
+  const int64_t feature_stride_, cotangent_stride_, tap_size_, block_, chunk_, splits_;
   Scratch<T> sums_;
   std::vector<Worker> scratch_;
 };

@@ -20,6 +20,14 @@ struct Tile {
   const T* scales = nullptr;
 };
 
+// The same pointer, as one that the compiler knows nothing of. It then reads `pointer[constant]` by a displacement, and
+// does not keep a register for each constant.
+template <class T>
+SPARSEJAX_INLINE T* opaque(T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
+
 template <class T>
 SPARSEJAX_INLINE Vector<T> multiply_add(Vector<T> sums, Vector<T> columns, T factor) {
   return sums + columns * factor;
@@ -31,8 +39,8 @@ SPARSEJAX_INLINE void multiply_fixed(const Tile<T, Factor>& tile) {
   const Factor* left[kRows];
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) {
-    left[r] = tile.left[r] + tile.offset;
-    prefetch(tile.out[r] + tile.column, kVectors * kLanes<T>);
+    left[r] = opaque(tile.left[r] + tile.offset);
+    prefetch(opaque(tile.out[r] + tile.column), kVectors * kLanes<T>);
     if constexpr (std::is_same_v<Factor, AnyCodes> && AnyCodes::kOffset) {
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) sums[r][v] = load(tile.right + tile.depth * tile.right_step + v * kLanes<T>);
@@ -52,7 +60,7 @@ SPARSEJAX_INLINE void multiply_fixed(const Tile<T, Factor>& tile) {
   }
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) {
-    T* out = tile.out[r] + tile.column;
+    T* out = opaque(tile.out[r] + tile.column);
     const T scale = std::is_integral_v<T> || !tile.scales ? 1 : tile.scales[r];
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) store(out + v * kLanes<T>, plus(load(out + v * kLanes<T>), sums[r][v] * scale));

@@ -9,7 +9,7 @@
 namespace sparsejax {
 namespace {
 
-constexpr int64_t kPrefetchPairs = 12;
+constexpr int64_t kPrefetchPairs = 24;
 
 // Consecutive pairs of one tap, whose targets lie in one block.
 template <class Source, class Sum>
@@ -70,7 +70,9 @@ class Walk {
 
  private:
   int64_t block_size() const {
-    int64_t cached = std::clamp<int64_t>(kBlockBytes / (operation_.stride * sizeof(Sum)), 128, 2048);
+    // Each block reads all the weights, which in a wide layer cost more than its own rows' leaving the cache.
+    const int64_t least = std::clamp<int64_t>(operation_.inputs, 128, 512);
+    int64_t cached = std::clamp<int64_t>(kBlockBytes / (operation_.stride * sizeof(Sum)), least, 2048);
     int64_t balanced = std::max<int64_t>(ceil_div(p_.active_targets, 8 * workers_.size()), 128);
     return std::min({cached, balanced, p_.target.capacity});
   }
