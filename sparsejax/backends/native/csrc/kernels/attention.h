@@ -13,7 +13,6 @@ namespace {
 
 constexpr int64_t kChunk = 512, kChunkBlocks = kChunk / kQueries;
 constexpr int64_t kKeysAhead = kKeys / kChunkBlocks;  // the next keys that each block of queries prefetches
-constexpr int64_t kQueriesAhead = 8;
 
 // From a dot product to a score. It goes into the queries, unless those must stay bfloat16 numbers.
 template <class Factor>
@@ -81,6 +80,13 @@ struct Softmax : QueryBlock {
       }
     }
   }
+
+  void divide_by_total(int64_t depth) const {
+    for (int64_t v = 0; v < kQueryVectors; ++v) {
+      const Floats share = 1 / total.get(0, v);
+      for (int64_t d = 0; d < depth; ++d) sums.set(d, v, sums.get(d, v) * share);
+    }
+  }
 };
 
 template <class Factor>
@@ -100,7 +106,7 @@ struct Attend {
       std::fill_n(log_total, p.order.capacity * p.heads, 0.0f);
     }
     const int64_t chunks = ceil_div(p.order.capacity, kChunk), stride = round_up(p.depth, kFloatLanes);
-    const int64_t size = (2 * kKeys + 1) * stride + kKeys * kQueries + (2 * stride + 2) * kChunk;
+    const int64_t size = 2 * kKeys * stride + kKeys * kQueries + (2 * stride + 2) * kChunk;
     const Scratch<float> scratch(workers.size() * size);
     // The chunks of a head follow each other, since they read the same keys.
     workers.run(p.heads * chunks, [&](int64_t task, int64_t worker) {
@@ -112,29 +118,26 @@ struct Attend {
     const BandProblem& p = head.p;
     const Stored* queries = static_cast<const Stored*>(in.query);
     const Stored *keys = static_cast<const Stored*>(in.key), *values = static_cast<const Stored*>(in.value);
-    const Rows key = arena.rows(kKeys), value = arena.rows(kKeys), line = arena.rows(1);
+    const Rows key = arena.rows(kKeys), value = arena.rows(kKeys);
     const Columns scores = arena.columns(kKeys);
     const Gains<Factor> gains(p);
+    head.prefetch_rows(chunk * kChunk, kQueriesAhead, queries);
     Softmax blocks[kChunkBlocks];
     for (Softmax& block : blocks) {
       block.start(p, chunk * kChunk + (&block - blocks) * kQueries);
       block.query = arena.columns(arena.stride), block.sums = arena.columns(arena.stride);
       block.peak = arena.columns(1), block.total = arena.columns(1);
       std::fill_n(block.peak.data, kQueries, -FLT_MAX);  // finite, for the queries that see nothing in a block
-      for (int64_t i = 0; i < kQueries; ++i) {
-        if (!block.is_active(i)) continue;
-        head.prefetch_rows(block.slot(i) + kQueriesAhead, 1, queries);
-        head.read(queries, block.slot(i), line.data);
-        set_column(block.query, i, line.data, p.depth, gains.of_queries());
-      }
+      block.read(head, queries, key);
+      transpose(key, block.query, gains.of_queries());
       across<Factor>(block.query, arena.stride, block.query);
     }
     for_each_key_block(p, chunk, [&](SlotRange slots) {
       head.read_keys(keys, slots, key);
       head.read_keys(values, slots, value);
-      for (int64_t j = 0; j < slots.size(); ++j) {
-        if (!value.keep_if_finite(j) || !key.keep_if_finite(j)) key.row(j)[0] = NAN;
-      }
+      const auto spoil = [&](int64_t j) { key.row(j)[0] = NAN; };
+      value.keep_finite(slots.size(), spoil);
+      key.keep_finite(slots.size(), spoil);
       along<Factor>(key, kKeys, key);
       across<Factor>(value, kKeys, value);
       for (const Softmax& block : blocks) {
@@ -148,10 +151,12 @@ struct Attend {
         mix_for_queries<Factor>(scores, count, value.from(at / kStep<Factor>), p.depth, block.sums);
       }
     });
+    head.prefetch_rows(chunk * kChunk, kQueriesAhead, static_cast<Stored*>(out));
     for (const Softmax& block : blocks) {
+      block.divide_by_total(p.depth);
+      block.write(head, block.sums, 1, key, static_cast<Stored*>(out));
       for (int64_t i = 0; i < kQueries; ++i) {
         const float peak = block.peak.data[i], total = block.total.data[i];
-        block.write(head, i, block.sums, 1 / total, line.data, out);
         if (const int64_t place = head.place(block.slot(i)); place >= 0) {
           log_total[place] = block.is_active(i) ? (peak + std::log2(total)) / kLog2OfE : 0;
         }
@@ -202,7 +207,7 @@ struct AttentionSlopes {
     if (!has_every_row(p, distinct)) std::memset(out.query, 0, numbers * sizeof(Stored));
     workers.run(2, [&](int64_t task, int64_t) { std::fill_n(task ? out.value : out.key, numbers, 0.0f); });
 
-    const int64_t size = (5 * kKeys + 1) * stride + 3 * kKeys * kQueries + (5 * stride + 2) * kChunk;
+    const int64_t size = 5 * kKeys * stride + 3 * kKeys * kQueries + (5 * stride + 2) * kChunk;
     const Scratch<float> scratch(workers.size() * size);
     for (const std::vector<int64_t>& chunks : chunk_rounds(p)) {
       workers.run(p.heads * chunks.size(), [&](int64_t task, int64_t worker) {
@@ -220,18 +225,17 @@ struct AttentionSlopes {
     for (Columns* each : {&block.query, &block.cotangent, &block.sums}) *each = arena.columns(arena.stride);
     block.log_total = arena.columns(1), block.mean = arena.columns(1);
     block.query_rows = arena.rows(kQueries), block.cotangent_rows = arena.rows(kQueries);
+    block.read(head, queries, block.query_rows);
+    block.read(head, cotangents, block.cotangent_rows);
+    transpose(block.query_rows, block.query, Gains<Factor>(p).of_queries());
+    transpose(block.cotangent_rows, block.cotangent);
     for (int64_t i = 0; i < kQueries; ++i) {
       if (!block.is_active(i)) continue;
-      float *query = block.query_rows.row(i), *cotangent = block.cotangent_rows.row(i);
-      head.prefetch_rows(block.slot(i) + kQueriesAhead, 1, queries, cotangents);
-      head.read(queries, block.slot(i), query);
-      head.read(cotangents, block.slot(i), cotangent);
-      set_column(block.query, i, query, p.depth, Gains<Factor>(p).of_queries());
-      set_column(block.cotangent, i, cotangent, p.depth, 1);
-      const bool query_is_finite = block.query_rows.keep_if_finite(i);
-      const bool is_finite = block.cotangent_rows.keep_if_finite(i) && query_is_finite;
-      block.log_total.data[i] = is_finite ? slope.log_total[head.place(block.slot(i))] * kLog2OfE : NAN;
+      block.log_total.data[i] = slope.log_total[head.place(block.slot(i))] * kLog2OfE;
       block.mean.data[i] = slope.mean[head.place(block.slot(i))];
+    }
+    for (Rows each : {block.query_rows, block.cotangent_rows}) {
+      each.keep_finite(kQueries, [&](int64_t i) { block.log_total.data[i] = NAN; });
     }
     for (Columns each : {block.query, block.cotangent}) across<Factor>(each, arena.stride, each);
     for (Rows each : {block.query_rows, block.cotangent_rows}) across<Factor>(each, kQueries, each);
@@ -241,7 +245,7 @@ struct AttentionSlopes {
                         const HeadSlopes& out) {
     const BandProblem& p = head.p;
     const Stored *keys = static_cast<const Stored*>(in.key), *values = static_cast<const Stored*>(in.value);
-    const Rows key = arena.rows(kKeys), value = arena.rows(kKeys), line = arena.rows(1);
+    const Rows key = arena.rows(kKeys), value = arena.rows(kKeys);
     const Rows for_key = arena.rows(kKeys), for_value = arena.rows(kKeys), spare_rows = arena.rows(kKeys);
     const Columns scores = arena.columns(kKeys), slopes = arena.columns(kKeys), spare = arena.columns(kKeys);
     QuerySlopes blocks[kChunkBlocks];
@@ -253,7 +257,7 @@ struct AttentionSlopes {
       head.read_keys(keys, slots, key);
       head.read_keys(values, slots, value);
       // Whoever sees a row that is not finite has NaN for a total.
-      for (int64_t j = 0; j < slots.size(); ++j) key.keep_if_finite(j), value.keep_if_finite(j);
+      for (Rows each : {key, value}) each.keep_finite(slots.size(), [](int64_t) {});
       const Rows key_across = across<Factor>(key, kKeys, spare_rows);
       for (Rows each : {key, value}) along<Factor>(each, kKeys, each);
       for (const QuerySlopes& block : blocks) {
@@ -275,9 +279,8 @@ struct AttentionSlopes {
       head.add_to_keys(for_key, p.scale, slots, out.key);
       head.add_to_keys(for_value, 1, slots, out.value);
     });
-    for (const QuerySlopes& block : blocks) {
-      for (int64_t i = 0; i < kQueries; ++i) block.write(head, i, block.sums, p.scale, line.data, out.query);
-    }
+    for (const QuerySlopes& block : blocks)
+      block.write(head, block.sums, p.scale, key, static_cast<Stored*>(out.query));
   }
 };
 

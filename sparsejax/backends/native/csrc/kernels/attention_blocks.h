@@ -7,6 +7,7 @@
 #pragma once
 
 #include "kernels/tile.h"
+#include "kernels/transpose.h"
 
 namespace sparsejax {
 namespace {
@@ -14,6 +15,7 @@ namespace {
 constexpr int64_t kFloatLanes = kLanes<float>;
 constexpr int64_t kQueries = std::max<int64_t>(32, kTileVectors* kFloatLanes), kQueryVectors = kQueries / kFloatLanes;
 constexpr int64_t kKeys = 64;
+static_assert(kQueries <= kKeys, "a block of queries passes through the rows of the keys");
 constexpr int64_t kKeyGrain = 4 * kTileVectors;  // the sums in a tile, and so the most rows that it has
 
 // Rows of `kQueries` numbers: one for each channel of a head, or for each key.
@@ -34,16 +36,38 @@ struct Rows {
   float* row(int64_t r) const { return data + r * stride; }
   Rows from(int64_t r) const { return {row(r), stride}; }
 
-  // Zeroes the row unless it is finite, and says which it was.
-  bool keep_if_finite(int64_t r) const {
+  bool are_finite(int64_t first, int64_t count) const {
     Floats zeros = {};
-    for (int64_t d = 0; d < stride; d += kFloatLanes) zeros += load(row(r) + d) * 0.0f;
+    for (int64_t i = 0; i < count * stride; i += kFloatLanes)
+      zeros = Floats(Words(zeros) | Words(load(row(first) + i) * 0.0f));
     const Integers spoiled = zeros != zeros, none = {};
-    const bool is_finite = !std::memcmp(&spoiled, &none, sizeof none);
-    if (!is_finite) std::fill_n(row(r), stride, 0.0f);
-    return is_finite;
+    return !std::memcmp(&spoiled, &none, sizeof none);
+  }
+
+  // Zeroes those of the first `count` rows that are not finite, and calls `spoil(r)` for each.
+  template <class Spoil>
+  void keep_finite(int64_t count, Spoil spoil) const {
+    if (are_finite(0, count)) return;
+    for (int64_t r = 0; r < count; ++r) {
+      if (!are_finite(r, 1)) std::fill_n(row(r), stride, 0.0f), spoil(r);
+    }
   }
 };
+
+// From a row for each query to `Columns`, or back, times `factor`.
+template <class From, class To>
+void transpose(From from, To to, float factor = 1) {
+  for (int64_t r = 0; r < to.stride; r += kFloatLanes) {
+    for (int64_t column = 0; column < from.stride; column += kFloatLanes) {
+      Floats square[kFloatLanes];
+#pragma GCC unroll 16
+      for (int64_t i = 0; i < kFloatLanes; ++i) square[i] = load(from.row(r + i) + column) * factor;
+      transpose(square);
+#pragma GCC unroll 16
+      for (int64_t i = 0; i < kFloatLanes; ++i) store(to.row(column + i) + r, square[i]);
+    }
+  }
+}
 
 // Hands out parts of a worker's scratch, filled with zeros.
 struct Arena {

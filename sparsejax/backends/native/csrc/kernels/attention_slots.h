@@ -15,6 +15,7 @@ struct SlotRange {
 };
 
 constexpr SlotRange kNoSlots{INT32_MAX, 0};
+constexpr int64_t kQueriesAhead = 32;
 
 SlotRange run_of(const BandProblem& p, int64_t slot) {
   if (p.order.row(slot) < 0) return kNoSlots;
@@ -108,13 +109,25 @@ class QueryBlock {
     }
   }
 
-  // Query `i`'s channels, times `factor`, or zeros if it is not active. `line` is scratch for a row.
+  // The queries' rows of `array`, and zeros for those that are not active.
   template <class Stored>
-  void write(Head<Stored> head, int64_t i, Columns from, float factor, float* line, void* array) const {
-    const int64_t place = head.place(slot(i)), depth = head.p.depth;
-    if (place < 0) return;
-    for (int64_t d = 0; d < depth; ++d) line[d] = is_active(i) ? from.row(d)[i] * factor : 0;
-    narrow(line, static_cast<Stored*>(array) + place * depth, depth);
+  void read(Head<Stored> head, const Stored* array, Rows to) const {
+    for (int64_t i = 0; i < kQueries; ++i) {
+      head.prefetch_rows(slot(i) + kQueriesAhead, 1, array);
+      is_active(i) ? head.read(array, slot(i), to.row(i)) : void(std::fill_n(to.row(i), to.stride, 0.0f));
+    }
+  }
+
+  // The other way, from `Columns` and times `factor`. `spare` has a row for each query.
+  template <class Stored>
+  void write(Head<Stored> head, Columns from, float factor, Rows spare, Stored* array) const {
+    transpose(from, spare, factor);
+    for (int64_t i = 0; i < kQueries; ++i) {
+      head.prefetch_rows(slot(i) + kQueriesAhead, 1, array);
+      if (!is_active(i)) std::fill_n(spare.row(i), spare.stride, 0.0f);
+      if (const int64_t place = head.place(slot(i)); place >= 0)
+        narrow(spare.row(i), array + place * head.p.depth, head.p.depth);
+    }
   }
 
  private:
@@ -122,10 +135,6 @@ class QueryBlock {
   int32_t first_[kQueries], end_[kQueries];
   SlotRange seen_ = kNoSlots, shared_{0, INT32_MAX};  // by any active query, and by all
 };
-
-void set_column(Columns to, int64_t i, const float* row, int64_t depth, float factor) {
-  for (int64_t d = 0; d < depth; ++d) to.row(d)[i] = row[d] * factor;
-}
 
 }  // namespace
 }  // namespace sparsejax

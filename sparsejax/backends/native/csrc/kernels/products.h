@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/tile.h"
+#include "kernels/transpose.h"
 #include "kernels/walk.h"
 
 namespace sparsejax {
@@ -157,9 +158,13 @@ void pack_flipped(const Stored* from, int64_t stride, int64_t depth, int64_t wid
                   Accumulator<Stored>* to) {
   for (int64_t first = 0; first < depth; first += kLanes<Stored>) {
     const int64_t size = std::min(kLanes<Stored>, depth - first);
-    for (int64_t column = 0; column < step; ++column) {
-      const Vector<Stored> part = column < width ? load_some(from + column * stride + first, size) : Vector<Stored>{};
-      for (int64_t i = 0; i < size; ++i) to[(first + i) * step + column] = part[i];
+    for (int64_t column = 0; column < step; column += kLanes<Stored>) {
+      Vector<Stored> square[kLanes<Stored>];
+      for (int64_t i = 0; i < kLanes<Stored>; ++i) {
+        square[i] = column + i < width ? load_some(from + (column + i) * stride + first, size) : Vector<Stored>{};
+      }
+      transpose(square);
+      for (int64_t i = 0; i < size; ++i) store(to + (first + i) * step + column, square[i]);
     }
   }
 }
