@@ -19,7 +19,7 @@ from sparsejax._values.grid import Grid, same_sites, with_fault
 from sparsejax._values.groups import Groups, sample_groups, single_groups
 from sparsejax._values.tensor import SparseTensor
 from sparsejax.nn._base import SparseModule, own_call, scoped, tensor_argument
-from sparsejax.nn._row_wise import Linear, run_part
+from sparsejax.nn._row_wise import Linear, run_part, split_result
 
 
 class Attention(SparseModule):
@@ -97,8 +97,7 @@ class Attention(SparseModule):
         grid = with_fault(x.grid, same_sites(x.grid, groups.grid, "x and groups"))
         x = x if grid is x.grid else SparseTensor(x.features, grid, x.plans)
         shape = grid.capacity, self.num_heads, self.features // self.num_heads
-        columns = run_part(self.qkv, x).features
-        query, key, value = (each.reshape(shape) for each in jnp.split(columns, 3, axis=1))
+        query, key, value = (each.reshape(shape) for each in split_result(self.qkv, x, 3))
         if self.rotary:
             query, key = (_rotated(each, grid, self.rotary_base) for each in (query, key))
         mixed = attention(query, key, value, groups, scale=self.scale, precision=self.precision)

@@ -85,8 +85,13 @@ class Linear(SparseModule, nnx.Linear):
         """
         if not isinstance(x, SparseTensor):
             return super().__call__(_plain_array(x, residual, activation))
+        return self._on_columns(x, slice(None), residual, activation)
+
+    def _on_columns(
+        self, x: SparseTensor, columns: slice, residual: Residual = None, activation: Activation = None
+    ) -> SparseTensor:
         x = floating_tensor("x", tensor_argument(x, self.in_features, "in_features"))
-        kernel, bias = self.kernel[...], None if self.bias is None else self.bias[...]
+        kernel, bias = self.kernel[:, columns], None if self.bias is None else self.bias[columns]
         if self.dtype is not None:
             x, kernel = x.astype(self.dtype), kernel.astype(self.dtype)
         return linear(x, kernel, bias=bias, residual=residual, activation=activation, precision=self.precision)
@@ -181,6 +186,14 @@ def run_part(
         return cast(SparseTensor, layer(x, *more, residual=residual, activation=activation))
     y = layer(x, *more) if more or isinstance(layer, SparseModule) else x.map(cast(Callable[..., jax.Array], layer))
     return apart(cast(SparseTensor, y), residual, activation)
+
+
+def split_result(layer: Callable[..., object], x: SparseTensor, parts: int) -> list[jax.Array]:
+    """Equal runs of the result's channels. A `Linear` writes each apart, which saves copying them."""
+    if not (isinstance(layer, Linear) and has_own_call(layer)):
+        return jnp.split(run_part(layer, x).features, parts, axis=1)
+    size = layer.out_features // parts
+    return [layer._on_columns(x, slice(part * size, (part + 1) * size)).features for part in range(parts)]
 
 
 def _plain_array(x: object, residual: Residual, activation: Activation) -> jax.Array:
