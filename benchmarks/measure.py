@@ -17,8 +17,13 @@ T = TypeVar("T")
 PATIENCE = 10  # seconds, after which two rounds will do
 
 
-def take_turns(*sides: Callable[[], Any], rounds: int = 7, patience: float = PATIENCE) -> list[float]:
-    """Each side's least time in seconds. The sides alternate, so that a slow spell costs them all."""
+def take_turns(
+    *sides: Callable[[], Any], rounds: int = 7, patience: float = PATIENCE, turn: float = 0.1
+) -> list[float]:
+    """Each side's least time in seconds. The sides alternate, so that a slow spell costs them all.
+
+    A side repeats for `turn` seconds, since the last side's threads spin for a while, and its memory is not this one's.
+    """
     for side in sides:
         jax.block_until_ready(side())  # compiles
     best = [float("inf")] * len(sides)
@@ -27,8 +32,7 @@ def take_turns(*sides: Callable[[], Any], rounds: int = 7, patience: float = PAT
         if done >= 2 and time.perf_counter() > enough:
             break
         for index, side in enumerate(sides):
-            # A short call repeats, since the last side's threads spin for a while.
-            turn_ends = time.perf_counter() + 0.1
+            turn_ends = time.perf_counter() + turn
             while (start := time.perf_counter()) < turn_ends:
                 result = jax.block_until_ready(side())
                 best[index] = min(best[index], time.perf_counter() - start)

@@ -67,7 +67,9 @@ def steps(coords: np.ndarray) -> Figures:
         yield "step: scratch memory over the convolutions' outputs", network, scratch / outputs
         yield "step in bfloat16: scratch memory over float32", network, scratch_bytes(half) / scratch
 
-        exact, padded, halved, bare = take_turns(step, roomy, half, loop, rounds=5, patience=30)
+        # Steps follow each other, as in training, so that each finds the pages that the last one freed.
+        exact, padded, halved = take_turns(step, roomy, half, rounds=3, patience=30, turn=4)
+        (bare,) = take_turns(loop)
         print(f"  {network}: {ours:.1f} s to compile (twin {dense:.1f}), a step {exact:.2f} s and {scratch >> 20} MiB")
         share = useful_flops(layers) / exact / (loop.flops / bare)
         yield "step: share of the limit", network, share
