@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "isa/builds.h"
 #include "numbers.h"
 
 namespace sparsejax {
@@ -26,6 +27,14 @@ struct Groups {
     }
   }
 };
+
+// Such a build rounds the softmax's weights to bfloat16.
+bool multiplies_words(const Kernels& kernels) {
+  for (const Build& build : runnable_builds()) {
+    if (&build.kernels == &kernels) return std::strstr(build.name, "BF16");
+  }
+  return true;  // the wide vectors
+}
 
 void attend_and_back(const Kernels& kernels, Groups groups, int64_t heads, int64_t depth, Dtype dtype) {
   ++cases;
@@ -74,7 +83,9 @@ void attend_and_back(const Kernels& kernels, Groups groups, int64_t heads, int64
   };
   run();
   expect(is_near(found[0], out), "attention");
-  expect(is_near(found[1], for_q) && is_near(found[2], for_k) && is_near(found[3], for_v), "attention's slopes");
+  const bool in_words = dtype == Dtype::kBfloat16 && multiplies_words(kernels);
+  expect(is_near(found[1], for_q) && is_near(found[2], for_k, in_words) && is_near(found[3], for_v, in_words),
+         "attention's slopes");
   groups.scramble();  // the numbers then mean nothing, but the sanitizers see every access
   run();
 }

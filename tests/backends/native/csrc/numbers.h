@@ -36,8 +36,8 @@ struct Numbers {
   }
 };
 
-// For float32 and bfloat16.
-inline bool is_near(const Numbers& found, const std::vector<double>& expected) {
+// For float32 and bfloat16. `from_bfloats` says that float32 sums have terms that were rounded to bfloat16.
+inline bool is_near(const Numbers& found, const std::vector<double>& expected, bool from_bfloats = false) {
   for (size_t i = 0; i < expected.size(); ++i) {
     const bool is_wide = found.dtype == Dtype::kFloat32;
     uint32_t bits = 0;
@@ -45,7 +45,8 @@ inline bool is_near(const Numbers& found, const std::vector<double>& expected) {
     if (!is_wide) bits <<= 16;
     float value;
     std::memcpy(&value, &bits, 4);
-    if (!(std::abs(value - expected[i]) < (is_wide ? 1e-5 : 1e-2) * (1 + std::abs(expected[i])))) return false;
+    if (!(std::abs(value - expected[i]) < (is_wide && !from_bfloats ? 1e-5 : 1e-2) * (1 + std::abs(expected[i]))))
+      return false;
   }
   return true;
 }
