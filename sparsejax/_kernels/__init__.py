@@ -32,6 +32,8 @@ from sparsejax._kernels.row_wise import (
     linear,
     linear_grad,
     linear_with_values,
+    shift_change,
+    shift_slopes,
 )
 from sparsejax._kernels.rows import best_rows, sum_rows, take_rows
 
@@ -70,6 +72,8 @@ __all__ = [
     "reach_sites",
     "row_change",
     "row_slopes",
+    "shift_change",
+    "shift_slopes",
     "sort_sites",
     "sum_rows",
     "take_rows",

@@ -1,8 +1,8 @@
 """The kernels of the layers that treat each row alone.
 
 An activation's slope needs the values that went into it. So under a derivative the linear layer writes those too, and
-the layer norm runs again without it. `layer_change` never runs in a training step, where reverse mode turns it into its
-transpose, `layer_slopes`.
+the layer norm runs again without it. `layer_change` and `shift_change` never run in a training step, where reverse mode
+turns them into their transposes, `layer_slopes` and `shift_slopes`.
 """
 
 import dataclasses
@@ -11,7 +11,8 @@ from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
-from jax import ShapeDtypeStruct, lax
+import numpy as np
+from jax import ShapeDtypeStruct
 
 from sparsejax._core import faults
 from sparsejax._core.dtypes import accumulator_dtype
@@ -25,7 +26,6 @@ from sparsejax.backends.reference._row_wise import LayerParts
 Tangent = jax.Array | None
 LinearOperands = tuple[jax.Array, jax.Array, Epilogue, jax.Array]
 NormOperands = tuple[jax.Array, Epilogue, jax.Array]
-_HIGHEST = lax.Precision.HIGHEST, lax.Precision.HIGHEST
 _ROWS, _CHANNELS = 70, 19  # in the examples
 
 
@@ -94,9 +94,7 @@ def _linear_jvp(
     bare = Epilogue(epilogue.fault)
     terms = linear.linear_terms((features, kernel, bare, mask), tangents[:2], settings=settings, flipped=flipped)
     if (shift := tangents[2].shift) is not None:
-        # A shift is the kernel of an input that is always 1. As that, its gradient too is a sum of active rows only.
-        ones, exactly = jnp.ones((len(mask), 1), features.dtype), settings._replace(precision=_HIGHEST)
-        terms.append(linear(ones, shift[None].astype(features.dtype), bare, mask, settings=exactly, flipped=False))
+        terms.append(shift_change(shift, epilogue.fault, mask, settings=settings, dtype=features.dtype))
     if epilogue.activation == "identity":
         result = values = linear(*operands, settings=settings, flipped=flipped)
     else:
@@ -192,6 +190,34 @@ linear_grad: Kernel[jax.Array] = Kernel(
     transposes={
         0: functools.partial(_transposed_grad, flipped=True),
         1: functools.partial(_transposed_grad, flipped=False),
+    },
+)
+
+
+def _shift_change_examples() -> Iterator[Example]:
+    yield (examples.Numbers()(_CHANNELS), faults.NONE, _mask()), {"dtype": np.dtype(np.float32)}
+
+
+shift_change: Kernel[jax.Array] = Kernel(
+    reference.shift_change,
+    shapes=lambda shift, fault, mask, dtype: ShapeDtypeStruct((len(mask), shift.shape[0]), dtype),
+    empty=_zeros,
+    examples=_shift_change_examples,
+    transposes={0: lambda cotangent, _, *rest, settings, dtype: shift_slopes(cotangent, *rest, settings=settings)},
+)
+
+
+def _shift_slopes_examples() -> Iterator[Example]:
+    yield (examples.Numbers()(_ROWS, _CHANNELS), faults.NONE, _mask()), {}
+
+
+shift_slopes: Kernel[jax.Array] = Kernel(
+    reference.shift_slopes,
+    shapes=lambda cotangent, *_: ShapeDtypeStruct(cotangent.shape[1:], accumulator_dtype(cotangent.dtype)),
+    empty=_zeros,
+    examples=_shift_slopes_examples,
+    transposes={
+        0: lambda shift, rows, *rest, settings: shift_change(shift, *rest, settings=settings, dtype=rows.dtype)
     },
 )
 

@@ -92,6 +92,13 @@ def test_dtypes_promote(rng):
         assert sj.linear(x, kernel, residual=x.astype("f")).dtype == np.float32
 
 
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
+def test_a_float32_bias_gets_a_float32_sum(backend, dtype):
+    x, kernel = tensor(np.ones((257, 1), dtype)), np.ones((1, 1), dtype)
+    pullback = jax.vjp(lambda bias: sj.linear(x, kernel, bias=bias).features, np.zeros(1, "f"))[1]
+    assert_equal(*pullback(np.full((257, 1), 256, dtype)), [257 * 256])  # which neither dtype holds
+
+
 def test_second_derivatives(rng):
     rows, kernel, scale = normal(rng, 4, 3), normal(rng, 3, 3), normal(rng, 3)
     grid = sj.make_grid(column(range(4)), mask=np.arange(4) != 1)

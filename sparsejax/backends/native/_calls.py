@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -37,6 +38,7 @@ def table(isa: str) -> Table:
         reference.moments: moments,
         reference.normalise: normalise,
         reference.affine_slopes: affine_slopes,
+        reference.shift_slopes: shift_slopes,
         reference.row_slopes: row_slopes,
         reference.attend: attend,
         reference.attention_slopes: attention_slopes,
@@ -166,6 +168,13 @@ def affine_slopes(
     isa: str, call: Call, cotangent: jax.Array, affine: Affine, fault: jax.Array, rows: SampleRows
 ) -> Pair:
     return _on_affine("affine_slopes", isa, call.results, [cotangent], affine, fault, rows)
+
+
+def shift_slopes(isa: str, call: Call, cotangent: jax.Array, fault: jax.Array, mask: jax.Array) -> jax.Array:
+    """The slope of a norm's bias does not depend on the norm."""
+    unused = jnp.ones((1, cotangent.shape[1]), call.results.dtype)
+    affine = Affine(cotangent, Statistics(unused, unused, unused, unused))
+    return _on_affine("affine_slopes", isa, (unused, unused), [cotangent], affine, fault, SampleRows(mask))[0][0]
 
 
 def row_slopes(

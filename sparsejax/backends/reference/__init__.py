@@ -26,6 +26,8 @@ from sparsejax.backends.reference._row_wise import (
     linear,
     linear_grad,
     linear_with_values,
+    shift_change,
+    shift_slopes,
 )
 from sparsejax.backends.reference._rows import best_rows, sum_rows, take_rows
 from sparsejax.backends.reference._sites import reach_sites, sort_sites
@@ -62,6 +64,8 @@ __all__ = [
     "reach_sites",
     "row_change",
     "row_slopes",
+    "shift_change",
+    "shift_slopes",
     "sort_sites",
     "sum_rows",
     "take_rows",

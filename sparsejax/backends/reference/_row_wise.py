@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from sparsejax._core.dtypes import accumulator_dtype
@@ -45,6 +46,16 @@ def linear_grad(call: Call, features: jax.Array, cotangent: jax.Array, fault: ja
     """`features [N, I]` and `cotangent [N, O]` give `[I, O]`."""
     sums = _product(call, _active(features, mask), 0, _active(cotangent, mask), 0)
     return Epilogue(fault, dtype=features.dtype).finish(sums)
+
+
+def shift_change(call: Call, shift: jax.Array, fault: jax.Array, mask: jax.Array, *, dtype: np.dtype) -> jax.Array:
+    """`shift [C]` in each active row of `[N, C]`."""
+    return Epilogue(fault, dtype=dtype).finish(jnp.broadcast_to(shift[None], (len(mask), len(shift))), mask)
+
+
+def shift_slopes(call: Call, cotangent: jax.Array, fault: jax.Array, mask: jax.Array) -> jax.Array:
+    """Its transpose: `[C]`, the sum of the active rows."""
+    return Epilogue(fault).finish(_widened(cotangent, mask).sum(0))
 
 
 def layer_norm(call: Call, features: jax.Array, epilogue: Epilogue, mask: jax.Array, *, epsilon: float) -> jax.Array:
