@@ -87,7 +87,8 @@ def layer_norm(
         backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
 
     Returns:
-        The normalised tensor, with the grid, plans and dtype of `x`, and zeros in the padding.
+        The normalised tensor, with the grid and plans of `x`, and zeros in the padding. Its dtype is that of `x`,
+        promoted with that of any `residual`.
 
     Example:
         >>> x = sj.sparse_tensor(np.float32([[1, 3], [9, 5]]), [[7], [2]], capacity=3)

@@ -132,7 +132,7 @@ class LayerNorm(_Norm):
     Args:
         epsilon: added to the variance, by default 1e-5.
         use_scale, use_bias: whether the layer has those parameters.
-        dtype: the result's dtype, by default the input's.
+        dtype: the result's dtype. By default, the promoted dtype of the input and the parameters.
         param_dtype: the parameters' dtype, by default float32.
         scale_init, bias_init: functions of `(key, shape, dtype)`. By default the scale is 1 and the bias 0.
         parent, name: as for any Linen module.

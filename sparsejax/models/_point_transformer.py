@@ -25,7 +25,7 @@ from sparsejax.models import _checks
 from sparsejax.models._blocks import upstream_norm
 from sparsejax.models._recording import saveable
 from sparsejax.models._transformer_block import GELU, TransformerBlock
-from sparsejax.nn._row_wise import run_part
+from sparsejax.nn._parts import run_part
 
 
 @saveable
@@ -91,7 +91,7 @@ class PointTransformerV3(nn.SparseModule):
         self.rngs, self.deterministic = nnx.data(rngs["dropout"].fork() if shuffles else None), False
 
         dtype = None if dtype is None else arguments.float_dtype("dtype", dtype)
-        linear = functools.partial(nn.Linear, dtype=dtype, rngs=rngs)
+        linear = functools.partial(nnx.Linear, dtype=dtype, rngs=rngs)
         block = functools.partial(
             TransformerBlock,
             mlp_ratio=mlp_ratio,
@@ -154,7 +154,7 @@ class PointTransformerV3(nn.SparseModule):
                 levels.append((x, patches))
             for s, size in reversed(list(enumerate(self.dec_patch_size))):
                 stage, (skip, patches) = self.dec[f"dec{s}"], levels[s]
-                coarse, skip = _gelu(stage["up"]["proj"](x)), _gelu(stage["up"]["proj_skip"](skip))
+                coarse, skip = _projected(stage["up"]["proj"], x), _projected(stage["up"]["proj_skip"], skip)
                 copies = sum_pool(coarse.features, levels[s + 1][0].plans[f"down{s + 1}"].inverse())
                 x = _blocks(stage, skip + copies, patches(size), first_reads=skip)
         grid = x.grid if self.enc_mode else with_fault(given.grid, levels[-1][0].grid._fault)
@@ -177,7 +177,10 @@ class PointTransformerV3(nn.SparseModule):
         return along if shuffle is None else [one_of(along, number) for number in shuffle]
 
 
-def _gelu(x: SparseTensor) -> SparseTensor:
+def _projected(layers: nn.Sequential, x: SparseTensor) -> SparseTensor:
+    """The layers in turn, and GELU."""
+    for layer in layers.layers if type(layers) is nn.Sequential else [layers]:
+        x = run_part(layer, x)
     return apart(x, None, GELU)
 
 
@@ -199,7 +202,7 @@ def _pooled(down: nnx.Dict, x: SparseTensor, depth: jax.Array, stride: int) -> t
         spread = jnp.where(too_small, grid.coords * stride, grid.coords)
         spread_grid = make_grid(spread, grid.batch, batch_size=grid.batch_size, mask=grid.mask, capacity=grid.capacity)
         x = SparseTensor(x.features, with_fault(spread_grid, grid._fault))
-    return _gelu(down["norm"](down["pool"](x))), jnp.where(too_small, depth, depth - levels)
+    return _projected(down["norm"], down["pool"](x)), jnp.where(too_small, depth, depth - levels)
 
 
 @dataclasses.dataclass

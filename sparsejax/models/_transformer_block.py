@@ -1,7 +1,6 @@
 """The block of Point Transformer V3."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from jax.typing import DTypeLike
@@ -13,7 +12,8 @@ from sparsejax._core import arguments
 from sparsejax._values.groups import Groups
 from sparsejax._values.tensor import Key, SparseTensor
 from sparsejax.models import _checks
-from sparsejax.nn._row_wise import run_part
+from sparsejax.nn._base import has_own_call
+from sparsejax.nn._parts import run_part
 
 GELU = "exact_gelu"
 
@@ -57,8 +57,8 @@ class TransformerBlock(nn.SparseModule):
         hidden = int(features * arguments.number("mlp_ratio", mlp_ratio, 1 / features))
         rate = arguments.number("drop_path", drop_path, 0, 1)
 
-        linear = functools.partial(nn.Linear, dtype=dtype, rngs=rngs)
-        norm = functools.partial(nn.LayerNorm, features, dtype=dtype, rngs=rngs)
+        linear = functools.partial(nnx.Linear, dtype=dtype, rngs=rngs)
+        norm = functools.partial(nnx.LayerNorm, features, epsilon=1e-5, use_fast_variance=False, dtype=dtype, rngs=rngs)
         conv = nn.SubMConv3d(features, features, 3, indice_key=indice_key, dtype=dtype, rngs=rngs)
         self.cpe = nnx.List[Any]([conv, linear(features, features), norm()])
         self.norm1, self.norm2 = nnx.List([norm()]), nnx.List([norm()])
@@ -75,23 +75,28 @@ class TransformerBlock(nn.SparseModule):
         """
         (conv, linear, norm), (norm1,), (norm2,), (mlp,) = self.cpe, self.norm1, self.norm2, self.mlp
 
-        def before(norm: nn.LayerNorm, x: SparseTensor) -> SparseTensor:
+        def before(norm: nnx.LayerNorm, x: SparseTensor) -> SparseTensor:
             return run_part(norm, x) if self.pre_norm else x
 
-        def after(norm: nn.LayerNorm, x: SparseTensor) -> SparseTensor:
+        def after(norm: nnx.LayerNorm, x: SparseTensor) -> SparseTensor:
             return x if self.pre_norm else run_part(norm, x)
 
         x = run_part(norm, run_part(linear, conv(x if conv_input is None else conv_input)), residual=x)
-        x = after(norm1, self._plus_branch(x, self.attn, before(norm1, x), groups))
+        x = after(norm1, self._plus_attention(x, before(norm1, x), groups))
         hidden = run_part(mlp["fc1"], before(norm2, x), activation=GELU)
-        return after(norm2, self._plus_branch(x, mlp["fc2"], hidden))
+        if self._drops_rows():
+            return after(norm2, x + self._dropped(run_part(mlp["fc2"], hidden)))
+        return after(norm2, run_part(mlp["fc2"], hidden, residual=x))
 
-    def _plus_branch(
-        self, x: SparseTensor, last: Callable[..., object], given: SparseTensor, *more: Groups
-    ) -> SparseTensor:
-        """`x` plus the result of a branch's `last` layer, which does the sum itself unless rows may skip the branch."""
+    def _plus_attention(self, x: SparseTensor, given: SparseTensor, groups: Groups) -> SparseTensor:
+        if self._drops_rows() or not has_own_call(self.attn):
+            return x + self._dropped(self.attn(given, groups))
+        return self.attn(given, groups, residual=x)
+
+    def _drops_rows(self) -> bool:
+        """If it does not, a branch's last layer can add the shortcut itself."""
         drop = self.drop_path
-        if type(drop) is nnx.Dropout and (drop.deterministic or not drop.rate):
-            return run_part(last, given, *more, residual=x)
-        change = run_part(last, given, *more)
-        return x + change.with_features(drop(change.features))
+        return type(drop) is not nnx.Dropout or bool(drop.rate and not drop.deterministic)
+
+    def _dropped(self, change: SparseTensor) -> SparseTensor:
+        return change.with_features(self.drop_path(change.features))

@@ -1,6 +1,5 @@
 """The attention layer."""
 
-import functools
 import math
 
 import jax
@@ -19,13 +18,13 @@ from sparsejax._values.grid import Grid, same_sites, with_fault
 from sparsejax._values.groups import Groups, sample_groups, single_groups
 from sparsejax._values.tensor import SparseTensor
 from sparsejax.nn._base import SparseModule, own_call, scoped, tensor_argument
-from sparsejax.nn._row_wise import Linear, run_part, split_result
+from sparsejax.nn._parts import run_part, split_result
 
 
 class Attention(SparseModule):
     """Self-attention with several heads, within groups of rows.
 
-    It has two `Linear`s. `qkv` gives the queries, keys and values, in columns laid out `[3, heads, depth]`, and
+    It has two `nnx.Linear`s. `qkv` gives the queries, keys and values, in columns laid out `[3, heads, depth]`, and
     `proj` mixes the heads' results.
 
     Args:
@@ -71,10 +70,18 @@ class Attention(SparseModule):
         self.rotary, self.rotary_base = bool(rotary), arguments.number("rotary_base", rotary_base, 1)
         self.precision = precision
 
-        linear = functools.partial(
-            Linear, self.features, dtype=dtype, param_dtype=param_dtype, precision=precision, rngs=rngs
-        )
-        self.qkv, self.proj = linear(3 * self.features, use_bias=qkv_bias), linear(self.features)
+        def linear(outputs: int, use_bias: bool) -> nnx.Linear:
+            return nnx.Linear(
+                self.features,
+                outputs,
+                use_bias=use_bias,
+                dtype=None if dtype is None else arguments.float_dtype("dtype", dtype),
+                param_dtype=arguments.float_dtype("param_dtype", param_dtype),
+                precision=precision,  # type: ignore[arg-type]
+                rngs=rngs,
+            )
+
+        self.qkv, self.proj = linear(3 * self.features, qkv_bias), linear(self.features, True)
 
     @own_call
     @scoped

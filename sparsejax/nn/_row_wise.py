@@ -1,8 +1,6 @@
 """The layers that treat each row alone. They are Flax's own, and also take a tensor."""
 
-import functools
-from collections.abc import Callable
-from typing import cast, overload
+from typing import overload
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +9,10 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from sparsejax._core import arguments
-from sparsejax._core.dtypes import promoted
-from sparsejax._ops.ending import Activation, Residual, apart
-from sparsejax._ops.row_wise import layer_norm, linear
-from sparsejax._values.tensor import SparseTensor, floating_tensor
-from sparsejax.nn._base import Initializer, SparseModule, has_own_call, own_call, scoped, tensor_argument
+from sparsejax._ops.ending import Activation, Residual
+from sparsejax._values.tensor import SparseTensor
+from sparsejax.nn._base import Initializer, SparseModule, own_call, scoped, tensor_argument
+from sparsejax.nn._parts import run_plain
 
 
 class Linear(SparseModule, nnx.Linear):
@@ -85,16 +82,7 @@ class Linear(SparseModule, nnx.Linear):
         """
         if not isinstance(x, SparseTensor):
             return super().__call__(_plain_array(x, residual, activation))
-        return self._on_columns(x, slice(None), residual, activation)
-
-    def _on_columns(
-        self, x: SparseTensor, columns: slice, residual: Residual = None, activation: Activation = None
-    ) -> SparseTensor:
-        x = floating_tensor("x", tensor_argument(x, self.in_features, "in_features"))
-        kernel, bias = self.kernel[:, columns], None if self.bias is None else self.bias[columns]
-        if self.dtype is not None:
-            x, kernel = x.astype(self.dtype), kernel.astype(self.dtype)
-        return linear(x, kernel, bias=bias, residual=residual, activation=activation, precision=self.precision)
+        return run_plain(self, tensor_argument(x, self.in_features, "in_features"), residual, activation)
 
 
 class LayerNorm(SparseModule, nnx.LayerNorm):
@@ -106,7 +94,8 @@ class LayerNorm(SparseModule, nnx.LayerNorm):
         num_features: the channels.
         epsilon: added to the variance. The default is torch's, and that of the other norms here. Flax's is 1e-6.
         use_scale, use_bias: whether the layer has those parameters.
-        dtype: the result's dtype, by default the input's. The statistics are float32 or wider in any case.
+        dtype: the dtype of the input and the result. By default, the promoted dtype of the input and the parameters.
+            The statistics are float32 or wider in any case.
         param_dtype: the parameters' dtype, by default float32.
         scale_init, bias_init: functions of `(key, shape, dtype)`. By default the scale is 1 and the bias 0.
         rngs: the `nnx.Rngs` that initialise the parameters.
@@ -164,36 +153,7 @@ class LayerNorm(SparseModule, nnx.LayerNorm):
         """
         if not isinstance(x, SparseTensor):
             return super().__call__(_plain_array(x, residual, activation))
-        x = floating_tensor("x", tensor_argument(x, self.num_features, "num_features"))
-        scale, bias = (None if each is None else each[...] for each in (self.scale, self.bias))
-        norm = functools.partial(layer_norm, scale=scale, bias=bias, epsilon=self.epsilon)
-        if self.dtype is None or self.dtype == x.dtype:
-            return norm(x, residual=residual, activation=activation)
-        # Widened before and narrowed after, so that the result is rounded once.
-        features, _ = promoted(x.features, jnp.zeros((), self.dtype))
-        return apart(norm(x.with_features(features)).astype(self.dtype), residual, activation)
-
-
-def run_part(
-    layer: Callable[..., object],
-    x: SparseTensor,
-    *more: object,
-    residual: Residual = None,
-    activation: Activation = None,
-) -> SparseTensor:
-    """`activation(layer(x) + residual)`, for a part of a model. A user may have put any layer in its place."""
-    if has_own_call(layer):
-        return cast(SparseTensor, layer(x, *more, residual=residual, activation=activation))
-    y = layer(x, *more) if more or isinstance(layer, SparseModule) else x.map(cast(Callable[..., jax.Array], layer))
-    return apart(cast(SparseTensor, y), residual, activation)
-
-
-def split_result(layer: Callable[..., object], x: SparseTensor, parts: int) -> list[jax.Array]:
-    """Equal runs of the result's channels. A `Linear` writes each apart, which saves copying them."""
-    if not (isinstance(layer, Linear) and has_own_call(layer)):
-        return jnp.split(run_part(layer, x).features, parts, axis=1)
-    size = layer.out_features // parts
-    return [layer._on_columns(x, slice(part * size, (part + 1) * size)).features for part in range(parts)]
+        return run_plain(self, tensor_argument(x, self.num_features, "num_features"), residual, activation)
 
 
 def _plain_array(x: object, residual: Residual, activation: Activation) -> jax.Array:

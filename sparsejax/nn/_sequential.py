@@ -7,20 +7,24 @@ from typing import Any, cast
 
 from flax import linen, nnx
 
-from sparsejax._core.epilogue import activation_name
+from sparsejax._core.epilogue import ROW_ACTIVATIONS, activation_name
 from sparsejax._values.tensor import SparseTensor
+from sparsejax.nn._attention import Attention
 from sparsejax.nn._base import SparseModule, has_own_call, named_modules, scoped, tensor_argument
 from sparsejax.nn._folding import folded
 from sparsejax.nn._norms import Foldable, _Norm
+from sparsejax.nn._row_wise import LayerNorm, Linear
 
 Layer = Callable[..., Any]
+_ENDED = _Norm | Foldable | Linear | LayerNorm | Attention  # their calls take a residual and an activation
 
 
 class Sequential(SparseModule):
     """Runs layers in turn.
 
-    A norm and an `nnx.relu` or `nnx.hard_swish` after it run as one kernel. In evaluation mode, a `BatchNorm` and its
-    activation are folded into the convolution before them. In training on a GPU, that convolution takes its statistics.
+    A norm or a `Linear` and an `nnx.relu` or `nnx.hard_swish` after it run as one kernel. `Linear` and `LayerNorm` also
+    take on `nnx.silu` and `nnx.gelu`. In evaluation mode, a `BatchNorm` and its activation are folded into the
+    convolution before them. In training on a GPU, that convolution takes its statistics.
 
     Args:
         *layers: modules or functions. A `SparseModule` gets the tensor. Anything else (`nnx.relu`, `nnx.Linear`,
@@ -79,6 +83,9 @@ def _run_next(layers: Sequence[Layer], x: SparseTensor, options: Mapping[str, An
         return run(x, None, activation), 3 if activation else 2
     if isinstance(first, _Norm) and has_own_call(first) and (activation := activation_name(second)):
         return call(x, activation=activation), 2
+    if isinstance(first, Linear | LayerNorm) and has_own_call(first) and isinstance(x, SparseTensor):
+        activation = activation_name(second, ROW_ACTIVATIONS)
+        return call(x, activation=activation), 2 if activation else 1
     return call(x), 1
 
 
@@ -89,8 +96,8 @@ def _with_options(layer: Layer, options: Mapping[str, object]) -> Layer:
 
 def _takes(layer: Layer, name: str) -> bool:
     """Whether `layer(x, name=...)` is a call that the layer has a use for."""
-    if name in ("residual", "activation") and isinstance(layer, _Norm | Foldable) and has_own_call(layer):
-        return False  # they are for one norm, not for every one
+    if name in ("residual", "activation") and isinstance(layer, _ENDED) and has_own_call(layer):
+        return False  # they are for one layer, not for every one
     call = layer.__call__ if isinstance(layer, nnx.Module) else layer
     if getattr(call, "__func__", None) is Sequential.__call__:
         return any(_takes(inner, name) for inner in cast(Sequential, layer).layers)

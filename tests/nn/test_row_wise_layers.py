@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import linen as flax_linen
 from flax import nnx
@@ -42,21 +43,46 @@ def test_a_layers_dtype_is_its_results(x, name, sizes):
     out = getattr(nn, name)(*sizes, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))(x)
     assert out.dtype == jnp.bfloat16
     wide = getattr(nnx, name)(*sizes, rngs=nnx.Rngs(0))
-    if name == "Linear":  # which rounds its operands
-        x = x.astype(jnp.bfloat16).astype("f")
+    x = x.astype(jnp.bfloat16).astype("f")
+    if name == "Linear":
         wide.kernel[...] = wide.kernel[...].astype(jnp.bfloat16).astype("f")
     assert_close(out.features[:20], wide(x.features[:20]))
 
 
-def test_a_block_runs_whatever_layers_stand_in_its_own_ones_places(x):
-    """As after fine-tuning with adapters, or from a pickle of an earlier release."""
+def test_a_block_runs_whatever_stands_in_a_parts_place(x):
+    class Halved(nnx.Linear):
+        def __call__(self, rows):
+            return super().__call__(rows) / 2
+
     block, groups = models.TransformerBlock(8, 2, rngs=nnx.Rngs(0)), sj.sample_groups(x.grid)
     expected = nnx.jit(lambda block: block(x, groups).features)(block)
-    for _, layer in nnx.iter_modules(block):
-        if isinstance(layer, nn.Linear | nn.LayerNorm):
-            object.__setattr__(layer, "__class__", getattr(nnx, type(layer).__name__))
-    block.attn.qkv = nnx.LoRA(8, 2, 24, base_module=block.attn.qkv, rngs=nnx.Rngs(1))  # it starts by adding zeros
+    mlp, attention = block.mlp[0], block.attn
+
+    # Each change is made up for, so that only a part that is passed over gives another result.
+    attention.qkv.kernel[...] -= 1
+    attention.qkv = nnx.LoRA(8, 1, 24, base_module=attention.qkv, rngs=nnx.Rngs(1))
+    attention.qkv.lora_a[...], attention.qkv.lora_b[...] = jnp.ones((8, 1)), jnp.ones((1, 24))
+    object.__setattr__(attention.proj, "__class__", Halved)
+    mlp["fc2"].dot_general = lambda *arguments, **options: jax.lax.dot_general(*arguments, **options) / 2
+    for layer in (attention.proj, mlp["fc2"]):
+        layer.kernel[...] *= 2
+    conv = nn.SubMConv3d(8, 32, 1, use_bias=False, rngs=nnx.Rngs(0))
+    conv.kernel[...] = mlp["fc1"].kernel[...][None, None, None]
+    mlp["fc1"] = conv
     assert_close(nnx.jit(lambda block: block(x, groups).features)(block), expected)
+
+
+def test_a_block_multiplies_and_normalises_only_in_kernels(x):
+    block = models.TransformerBlock(8, 2, rngs=nnx.Rngs(0))
+    program = str(jax.make_jaxpr(lambda x: block(x, sj.sample_groups(x.grid)))(x))
+    assert "sparsejax_linear" in program and not any(name in program for name in ("dot_general", "rsqrt", "erf"))
+
+
+def test_integer_features_and_arrays_are_taken_as_flax_takes_them(x):
+    layer, whole = nn.Linear(8, 3, rngs=nnx.Rngs(0)), x.astype(np.int32)
+    expected = np.asarray(whole.features) @ np.asarray(layer.kernel[...], np.float64)
+    assert_close(layer(whole).features, expected)
+    assert_close(nn.Sequential(layer, nnx.relu)(whole.features.astype("f")), np.maximum(expected, 0))
 
 
 def test_bad_input_is_named(x):
