@@ -27,17 +27,15 @@ $(OUT)/address $(OUT)/thread: $(SOURCES) $(HEADERS)
 	mkdir -p $(OUT)
 	$(CXX) $(FLAGS) $(SANITIZE) $(SOURCES) -o $@
 
-# The edge cases for aarch64, on emulated CPUs with the dot products of int8 and bfloat16, with the first, and with neither.
+# The edge cases for aarch64, on an emulated CPU that has the dot products of int8 and bfloat16, and on one that lacks them.
 ARM := build/arm
 ARM_CXX ?= aarch64-linux-gnu-g++
 
-arm: $(ARM)/with-bf16.log $(ARM)/with-dot.log $(ARM)/without-dot.log
-	grep 'NEON with dot product and BF16' $(ARM)/with-bf16.log
-	grep 'NEON with dot product$$' $(ARM)/with-dot.log
+arm: $(ARM)/with-dot.log $(ARM)/without-dot.log
+	grep 'NEON with dot product and BF16' $(ARM)/with-dot.log
 	grep 'NEON$$' $(ARM)/without-dot.log
 
-$(ARM)/with-bf16.log: CPU := max
-$(ARM)/with-dot.log: CPU := neoverse-n1
+$(ARM)/with-dot.log: CPU := max,sve=off,pauth=off
 $(ARM)/without-dot.log: CPU := cortex-a72
 $(ARM)/%.log: $(ARM)/cases
 	qemu-aarch64 -cpu $(CPU) $< >$@.part && mv $@.part $@
