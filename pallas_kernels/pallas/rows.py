@@ -22,6 +22,7 @@ _BLOCK, _WARPS = 4096, 16  # 8 numbers for each thread
 _JOINED_BLOCK = _BLOCK // 2  # a join reads up to four arrays, and ptxas spills some of a larger one
 LONGEST_VECTOR = _BLOCK
 _WIDEST = 64
+_TALLEST_SUM = 128  # each of a thread's rows takes an index and a mask, and ptxas spills those of a taller block
 _ENOUGH_PROGRAMS = 512
 
 
@@ -101,6 +102,7 @@ def map_vectors(vectors: Any, *, function: Callable[[Any], Any], out: Any, name:
 def row_parts(size: int, channels: int, segments: int) -> Parts:
     """Enough chunks to fill the chip."""
     height, width = _block_shape(channels)
+    height = min(height, _TALLEST_SUM)
     programs = min(pl.cdiv(size, height), pl.cdiv(_ENOUGH_PROGRAMS, pl.cdiv(channels, width)))
     return Parts(height, programs + segments - 1)
 
