@@ -5,6 +5,7 @@ import functools
 import itertools
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
@@ -39,12 +40,20 @@ def outside_any_trace() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def on_one_device() -> Iterator[None]:
-    """Leaves every trace and mesh, and keeps the absent device that a program may be being compiled for."""
+def outside_every_trace(function: Callable[[], T]) -> T:
+    """Runs it with no trace, named axis or mesh. JAX keeps those for each thread, and has no public way to leave all.
+
+    It keeps the default device, and the absent one that a program may be being compiled for.
+    """
     mesh = jax.sharding.AbstractMesh((), (), abstract_device=jax.sharding.get_abstract_mesh().abstract_device)
-    with jax.core.eval_context(), _without_eager_folding(), jax.set_mesh(None), jax.sharding.use_abstract_mesh(mesh):
-        yield
+    device = jax.default_device.value
+
+    def run() -> T:
+        with jax.default_device(device), jax.sharding.use_abstract_mesh(mesh):
+            return function()
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(run).result()
 
 
 def _without_eager_folding() -> contextlib.AbstractContextManager[None]:
@@ -260,8 +269,7 @@ def marker_primitive(name: str) -> core.Primitive:
 @functools.cache
 def _kept_effects() -> frozenset[core.Effect]:
     """Those of a debug callback, which JAX lets into loops, `remat` and custom derivatives, and never drops."""
-    with on_one_device():
-        return frozenset(jax.make_jaxpr(lambda: jax.debug.callback(print))().effects)
+    return frozenset(outside_every_trace(jax.make_jaxpr(lambda: jax.debug.callback(print))).effects)
 
 
 def is_probe_of_linens_scan() -> bool:

@@ -152,6 +152,23 @@ def test_the_probe_runs_on_a_gpu_that_is_here(monkeypatch):
     assert "wrong numbers" in _compilers.probe(lambda: _compilers.interpreter())
 
 
+def test_the_probe_runs_inside_a_named_axis(monkeypatch):
+    monkeypatch.setattr(_devices, "present_gpu", lambda: jax.devices("cpu")[1])
+    problems = []
+
+    def probed(vector):
+        problems.append(_compilers.probe(lambda: _compilers.interpreter()))
+        return vector
+
+    mesh = jax.make_mesh((2,), ("samples",))
+    for mapped in (
+        jax.vmap(probed, axis_name="samples"),
+        jax.shard_map(probed, mesh=mesh, in_specs=jax.P(), out_specs=jax.P()),
+    ):
+        jax.eval_shape(mapped, np.ones(2, "f"))
+    assert problems == [None, None]
+
+
 def test_a_gpu_that_is_here_is_not_judged_by_its_name(monkeypatch):
     card = types.SimpleNamespace(device_kind="NVIDIA RTX 5000 Ada Generation", compute_capability="8.9")
     monkeypatch.setattr(_devices, "_own_gpu", lambda: card)

@@ -41,8 +41,10 @@ def compiler_of(lowering, capability):
 
 def compiled(lowering, capability, call, operands):
     """The PTX, the grid and the launch arguments of a function that launches one kernel."""
-    with jax_compat.on_one_device(), jax_compat.without_pallas_deprecation():
-        lowered = offline.lower(offline.GPUS[capability], capability, lambda *each: call(*each), *operands)
+    with jax_compat.without_pallas_deprecation():
+        lowered = jax_compat.outside_every_trace(
+            lambda: offline.lower(offline.GPUS[capability], capability, lambda *each: call(*each), *operands)
+        )
     text = lowered.as_text()
     if lowering == "triton":
         (launch,) = triton_launches(text)

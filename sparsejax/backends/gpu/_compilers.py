@@ -68,17 +68,20 @@ def _probe(
 ) -> str | None:
     """JAX's own lowering takes the default device for the GPU, so the answer depends on that too."""
     try:
-        from pallas_kernels.pallas.probe import copy
-
-        with jax_compat.on_one_device(), jax_compat.without_pallas_deprecation(), jax.disable_jit(False):
-            kernel = jax.jit(functools.partial(copy, compiler=compiler()))
-            if device is None:
-                kernel.trace(_PROBE).lower(lowering_platforms=("cuda",))
-            else:
-                vector = jax.device_put(_PROBE, device)
-                if not np.array_equal(jax.device_get(kernel(vector)), _PROBE):
-                    return f"a test kernel gives wrong numbers on {gpu}"
+        is_right = jax_compat.outside_every_trace(lambda: _copies(compiler(), device))
     except Exception as error:  # its kind differs from release to release
         cause = " ".join(str(error).split())[:300]
         return f"a test kernel fails for {gpu} with JAX {jax.__version__} ({cause})"
-    return None
+    return None if is_right else f"a test kernel gives wrong numbers on {gpu}"
+
+
+def _copies(compiler: "Compiler", device: jax.Device | None) -> bool:
+    """Whether the test kernel gives its input back. With no device, it is only lowered."""
+    from pallas_kernels.pallas.probe import copy
+
+    with jax_compat.without_pallas_deprecation(), jax.disable_jit(False):
+        kernel = jax.jit(functools.partial(copy, compiler=compiler))
+        if device is None:
+            kernel.trace(_PROBE).lower(lowering_platforms=("cuda",))
+            return True
+        return np.array_equal(jax.device_get(kernel(jax.device_put(_PROBE, device))), _PROBE)
