@@ -18,7 +18,7 @@ LAYERS = [
     ("_values",),
     ("_kernels",),
     ("backends",),
-    ("_store",),
+    ("_store", "_row_check"),
     ("_core",),
 ]
 DEPTHS = {package: depth for depth, packages in enumerate(LAYERS) for package in packages}
@@ -76,8 +76,9 @@ def test_the_gpu_kernels_see_arrays_only_and_have_one_user():
 
 def test_the_unstable_parts_of_jax_have_few_users():
     """The two ends of the lowering to Triton work on MLIR, and only a program for a GPU imports them."""
+    core = {f"sparsejax/_core/{name}.py" for name in ("jax_compat", "jax_watching")}
     lowering = {f"sparsejax/backends/gpu/triton/{name}.py" for name in ("_lowering", "_worker")}
-    assert importers("sparsejax", UNSTABLE_JAX) == {"sparsejax/_core/jax_compat.py", *lowering}
+    assert importers("sparsejax", UNSTABLE_JAX) == {*core, *lowering}
     assert not importers("sparsejax", ("jax._src",)) | importers("pallas_kernels", UNSTABLE_JAX)
 
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -237,7 +237,21 @@ def is_literal(variable: object) -> bool:
 
 def expansion(equation: Equation) -> Callable[..., Any] | None:
     """What computes the equation in plainer primitives, if it is of the kind that newer JAX expands as it lowers."""
-    return equation.primitive.to_lojax if equation.primitive.name == "call_hi_primitive" else None
+    return equation.primitive.to_lojax if is_high_level(equation.primitive) else None
+
+
+def is_high_level(primitive: core.Primitive) -> bool:
+    return primitive.name == "call_hi_primitive"
+
+
+def solver(parameters: Mapping[str, Any], operands: Sequence[T]) -> tuple[object, list[T]]:
+    """The jaxpr that a `custom_linear_solve` runs, and which of its operands that gets.
+
+    They are the constants of four jaxprs, and then the right-hand side.
+    """
+    lengths = parameters["const_lengths"]
+    start = lengths.matvec + lengths.vecmat
+    return parameters["jaxprs"].solve, [*operands[start : start + lengths.solve], *operands[sum(lengths) :]]
 
 
 def opaque_primitive(name: str) -> core.Primitive:

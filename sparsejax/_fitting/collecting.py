@@ -87,11 +87,7 @@ class Collector:
         return self.run(equation.params.get("call_jaxpr") or equation.params["call"], operands, earlier)
 
     def _linear_solve(self, equation: Equation, operands: Arrays, earlier: Arrays) -> Collected:
-        """The operands are the constants of four jaxprs, and then the right-hand side."""
-        lengths = equation.params["const_lengths"]
-        start = lengths.matvec + lengths.vecmat
-        constants, right = operands[start : start + lengths.solve], operands[sum(lengths) :]
-        return self.run(equation.params["jaxprs"].solve, [*constants, *right], earlier)
+        return self.run(*jax_compat.solver(equation.params, operands), earlier)
 
     def _remat(self, equation: Equation, operands: Arrays, earlier: Arrays) -> Collected:
         """After `grad`, it is only a barrier, which keeps XLA from reusing the forward pass's arrays."""

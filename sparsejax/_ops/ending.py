@@ -13,7 +13,7 @@ from sparsejax._core.epilogue import ACTIVATIONS, FUNCTIONS, ROW_ACTIVATIONS, ac
 from sparsejax._core.tracing import mesh_jit
 from sparsejax._values.grid import Grid
 from sparsejax._values.recipe import Finish, Recipe
-from sparsejax._values.tensor import SparseTensor, common_grid, floating_tensor, from_recipe
+from sparsejax._values.tensor import SparseTensor, common_grid, floating_tensor, from_recipe, mapped
 from sparsejax.backends._settings import Settings, requested_settings
 
 Activation: TypeAlias = str | Callable[[jax.Array], jax.Array] | None
@@ -61,7 +61,7 @@ def apart(y: SparseTensor, residual: Residual, activation: Activation) -> Sparse
     name = activation_name(function, ROW_ACTIVATIONS)
     if name and name not in ACTIVATIONS and jnp.issubdtype(y.dtype, jnp.floating):  # `map` fuses the others
         return y.with_features(_activated(y.features, y.grid, name, requested_settings(None)))
-    return y if function is None else y.map(function)
+    return y if function is None else mapped(y, function, "activation")
 
 
 @mesh_jit("name", "settings")

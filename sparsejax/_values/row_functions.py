@@ -7,17 +7,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from sparsejax._core import arguments
 from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.faults import Record
 from sparsejax._core.rows import clipped_rows
 from sparsejax._core.tracing import mesh_jit
+from sparsejax._row_check import call_on_rows
 from sparsejax._values.grid import Grid, finish_rows
 
 Operator = Callable[[jax.Array, jax.Array], jax.Array]
 
 
+def on_each_row(
+    name: str, function: Callable[[jax.Array], jax.Array], features: jax.Array, active: jax.Array, fault: Record
+) -> jax.Array:
+    """A user's function of `features [rows, C]`. The rows of its result that are not `active` may hold anything."""
+    result = call_on_rows(name, function, _with_harmless_padding(features, active, fault))
+    return arguments.features(f"the result of {name}", result, (len(features), "C"))
+
+
 @mesh_jit()
-def with_harmless_padding(features: jax.Array, active: jax.Array, fault: Record) -> jax.Array:
+def _with_harmless_padding(features: jax.Array, active: jax.Array, fault: Record) -> jax.Array:
     """`features [rows, C]` for a function of each row, with a copy of the first `active` row in all the others.
 
     Zeros would not do. Where the function has no finite slope, as a norm has none at 0, the zero cotangent of a

@@ -21,7 +21,7 @@ from sparsejax._values.make_grid import checked_range, make_grid, site_arguments
 from sparsejax._values.merge import merge_sites, reducible
 from sparsejax._values.plan import Plan
 from sparsejax._values.recipe import Recipe
-from sparsejax._values.row_functions import Operator, combined, with_harmless_padding
+from sparsejax._values.row_functions import Operator, combined, on_each_row
 from sparsejax._values.segments import REDUCTIONS, take_rows
 from sparsejax.backends._settings import requested_settings
 
@@ -80,10 +80,13 @@ class SparseTensor(PyTree):
         even where `fn` has no derivative at zero.
 
         Args:
-            fn: from `[capacity, C]` to `[capacity, C']`. It must treat each row alone.
+            fn: from `[capacity, C]` to `[capacity, C']`. It is called once, and may have state, as a dropout has.
 
         Returns:
             A new tensor with this one's grid and plans.
+
+        Raises:
+            ValueError: `fn` mixes rows, as a mean over them or Flax's `BatchNorm` does, and so would count the padding.
 
         Example:
             >>> x = sj.sparse_tensor(np.float32([[4], [16]]), [[7], [2]], capacity=3)
@@ -92,15 +95,7 @@ class SparseTensor(PyTree):
         """
         if not callable(fn):
             raise TypeError(f"fn must be a function of the features; got {type(fn).__name__}")
-        grid = single_grid("the tensor", self.grid)
-        if (name := activation_name(fn)) and jnp.issubdtype(self.dtype, jnp.floating):
-            if (recipe := recipe_of(self)) and recipe.is_open:
-                return from_recipe(self, dataclasses.replace(recipe, activation=name))
-            return self.with_features(finish_rows(self.features, grid, name))
-        result = fn(with_harmless_padding(self.features, grid.mask, grid._fault))
-        return self.with_features(
-            finish_rows(arguments.features("the result of fn", result, (grid.capacity, "C")), grid)
-        )
+        return mapped(self, fn, "fn")
 
     def with_features(self, features: ArrayLike) -> "SparseTensor":
         """Replaces the features. For a function of each row, `map` also keeps the padding out of its gradients.
@@ -316,6 +311,16 @@ def single_tensor(name: str, x: object) -> SparseTensor:
 def floating_tensor(name: str, x: SparseTensor) -> SparseTensor:
     arguments.float_dtype(f"the features of {name}", single_tensor(name, x).features.dtype)
     return x
+
+
+def mapped(x: SparseTensor, function: Callable[[jax.Array], jax.Array], name: str) -> SparseTensor:
+    """`x.map(function)`, whose errors call the function `name`."""
+    grid = single_grid("the tensor", x.grid)
+    if (activation := activation_name(function)) and jnp.issubdtype(x.dtype, jnp.floating):
+        if (recipe := recipe_of(x)) and recipe.is_open:
+            return from_recipe(x, dataclasses.replace(recipe, activation=activation))
+        return x.with_features(finish_rows(x.features, grid, activation))
+    return x.with_features(finish_rows(on_each_row(name, function, x.features, grid.mask, grid._fault), grid))
 
 
 def from_recipe(like: SparseTensor, recipe: Recipe) -> SparseTensor:

@@ -99,4 +99,6 @@ class TransformerBlock(nn.SparseModule):
         return type(drop) is not nnx.Dropout or bool(drop.rate and not drop.deterministic)
 
     def _dropped(self, change: SparseTensor) -> SparseTensor:
-        return change.with_features(self.drop_path(change.features))
+        if type(self.drop_path) is not nnx.Dropout:
+            return run_part(self.drop_path, change)
+        return change.with_features(self.drop_path(change.features))  # which spares `map` its passes over the rows

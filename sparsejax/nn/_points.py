@@ -18,7 +18,7 @@ from sparsejax._ops.neighbor_conv import neighbor_conv
 from sparsejax._values.make_grid import MOST_AXES
 from sparsejax._values.neighbor_plan import NeighborPlan
 from sparsejax._values.point_plan import default_offset, described_window, finite_rows, point_plan, point_window
-from sparsejax._values.row_functions import with_harmless_padding
+from sparsejax._values.row_functions import on_each_row
 from sparsejax.nn._base import GeneratingModule, scoped
 from sparsejax.nn._conv import uniform
 from sparsejax.nn._observer import plan_ready
@@ -129,7 +129,7 @@ class _PointConv(GeneratingModule):
         if self.activation is None:
             return out
         # An activation such as `where(out > 0, out, 0)` would hide a fault's NaN, so the fault is applied again.
-        out = self.activation(with_harmless_padding(out, real, plan._fault))
+        out = on_each_row("activation", self.activation, out, real, plan._fault)
         return compiled_finish(Epilogue(plan._fault), out, real)
 
     def _check_window(self, plan: NeighborPlan) -> None:
@@ -153,7 +153,7 @@ class PointConv(_PointConv):
         offset: shifts the window, in voxels: a number or `[D]`. By default 0 for an odd size and -0.5 for an even one.
         normalize: divides each output by its number of edges.
         use_bias: whether to add `bias` to every output, also to one without edges.
-        activation: a function of the features `[M, out_features]`, applied after the bias.
+        activation: a function of each row of the features `[M, out_features]`, applied after the bias.
         capacity: the number of edges, or as a float the edges for each input. By default, exactly those needed. Where
             the positions are traced it must be given, or be set by `auto_jit` or `fit_capacities`.
         rngs: the `nnx.Rngs` that initialise the parameters.
@@ -180,7 +180,7 @@ class PointConvTranspose(_PointConv):
         offset: shifts the window, in voxels: a number or `[D]`. By default 0 for an odd size and -0.5 for an even one.
         normalize: divides each input by its number of edges.
         use_bias: whether to add `bias` to every output, also to one without edges.
-        activation: a function of the features `[M, out_features]`, applied after the bias.
+        activation: a function of each row of the features `[M, out_features]`, applied after the bias.
         capacity: the number of edges, or as a float the edges for each input. By default, exactly those needed. Where
             the positions are traced it must be given, or be set by `auto_jit` or `fit_capacities`.
         rngs: the `nnx.Rngs` that initialise the parameters.

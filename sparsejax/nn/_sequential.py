@@ -5,12 +5,12 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
-from flax import linen, nnx
+from flax import nnx
 
 from sparsejax._core.epilogue import ROW_ACTIVATIONS, activation_name
-from sparsejax._values.tensor import SparseTensor
+from sparsejax._values.tensor import SparseTensor, mapped
 from sparsejax.nn._attention import Attention
-from sparsejax.nn._base import SparseModule, has_own_call, named_modules, scoped, tensor_argument
+from sparsejax.nn._base import SparseModule, has_own_call, scoped, tensor_argument
 from sparsejax.nn._folding import folded
 from sparsejax.nn._norms import Foldable, _Norm
 from sparsejax.nn._row_wise import LayerNorm, Linear
@@ -28,8 +28,8 @@ class Sequential(SparseModule):
 
     Args:
         *layers: modules or functions. A `SparseModule` gets the tensor. Anything else (`nnx.relu`, `nnx.Linear`,
-            `nnx.Dropout`) runs through `SparseTensor.map`: it gets the features `[capacity, C]`, and must treat each
-            row alone. After a layer that returns an array, such as `GlobalPool`, it gets that array.
+            `nnx.Dropout`) runs through `SparseTensor.map`: it gets the features `[capacity, C]`, and is refused
+            if it mixes rows. After a layer that returns an array, such as `GlobalPool`, it gets that array.
 
     Example:
         >>> x = sj.sparse_tensor(np.float32([[1], [3], [8]]), [[0], [1], [4]])
@@ -43,11 +43,6 @@ class Sequential(SparseModule):
         for position, layer in enumerate(layers):
             if not callable(layer) or isinstance(layer, type):
                 raise TypeError(f"layers[{position}] must be a module or a function; got {layer!r}")
-            if _counts_padding(layer):
-                raise TypeError(
-                    f"layers[{position}] is or holds Flax's BatchNorm, which would count padding rows; "
-                    "use sparsejax.nn.BatchNorm"
-                )
         self.layers = nnx.List(layers)
 
     @scoped
@@ -67,17 +62,20 @@ class Sequential(SparseModule):
             if position and not isinstance(x, SparseTensor):
                 x, taken = _with_options(layers[position], options)(x), 1
             else:
-                x, taken = _run_next(layers[position : position + 3], x, options)
+                x, taken = _run_next(layers, position, x, options)
             position += taken
         return x
 
 
-def _run_next(layers: Sequence[Layer], x: SparseTensor, options: Mapping[str, Any]) -> tuple[Any, int]:
-    """Runs the first layer, and with it any of the others that its kernel can take on. Also says how many ran."""
-    first, (second, third) = layers[0], (*layers, None, None)[1:3]
+def _run_next(layers: Sequence[Layer], position: int, x: SparseTensor, options: Mapping[str, Any]) -> tuple[Any, int]:
+    """Runs that layer, and with it any after it that its kernel can take on. Also says how many ran."""
+    first, second, third = (*layers[position:], None, None)[:3]
+    assert first is not None
     call = _with_options(first, options)
     if not isinstance(first, SparseModule):
-        return tensor_argument(x).map(call), 1
+        return mapped(
+            tensor_argument(x), call, f"layers[{position}] ({getattr(first, '__name__', type(first).__name__)})"
+        ), 1
     if call is first and (run := folded(first, second, options.get("use_running_average"))):
         activation = activation_name(third)
         return run(x, None, activation), 3 if activation else 2
@@ -106,11 +104,3 @@ def _takes(layer: Layer, name: str) -> bool:
     except (TypeError, ValueError):  # the latter if it has no signature
         return False
     return True
-
-
-def _counts_padding(layer: object) -> bool:
-    if isinstance(layer, SparseModule):
-        return False
-    inner: list[object] = [*named_modules(layer).values()] if isinstance(layer, nnx.Module) else [layer]
-    inner += [value for module in inner if isinstance(module, nnx.bridge.ToNNX) for value in vars(module).values()]
-    return any(isinstance(module, nnx.BatchNorm | linen.BatchNorm) for module in inner)
