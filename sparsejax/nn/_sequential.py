@@ -10,13 +10,14 @@ from flax import nnx
 from sparsejax._core.epilogue import ROW_ACTIVATIONS, activation_name
 from sparsejax._values.tensor import SparseTensor, mapped
 from sparsejax.nn._attention import Attention
-from sparsejax.nn._base import SparseModule, has_own_call, scoped, tensor_argument
+from sparsejax.nn._base import SparseModule, has_own_call, named_modules, scoped, tensor_argument
 from sparsejax.nn._folding import folded
 from sparsejax.nn._norms import Foldable, _Norm
 from sparsejax.nn._row_wise import LayerNorm, Linear
 
 Layer = Callable[..., Any]
 _ENDED = _Norm | Foldable | Linear | LayerNorm | Attention  # their calls take a residual and an activation
+_MODES = ("use_running_average", "deterministic")  # the attributes that `model.eval()` sets
 
 
 class Sequential(SparseModule):
@@ -51,13 +52,14 @@ class Sequential(SparseModule):
 
         Args:
             x: has features `[capacity, C]`, with the channels that the first layer takes.
-            **options: each goes to the layers whose call takes it, as `use_running_average` goes to the norms and
-                `deterministic` to `nnx.Dropout`. One that no layer takes is an error.
+            **options: each goes to the layers whose call takes it. The modes `use_running_average` and `deterministic`
+                also reach every norm and dropout inside a block. An option that no layer takes is an error, and so is
+                any other that a block would keep from a layer inside it.
         """
         for name in options:
-            if not any(_takes(layer, name) for layer in self.layers):
+            if not any(_takes(layer, name) or _has_mode(layer, name) for layer in self.layers):
                 raise TypeError(f"no layer of this Sequential takes the argument {name!r}")
-        layers, position = list(self.layers), 0
+        layers, position = [_in_mode(*each, options) for each in enumerate(self.layers)], 0
         while position < len(layers):
             if position and not isinstance(x, SparseTensor):
                 x, taken = _with_options(layers[position], options)(x), 1
@@ -96,11 +98,43 @@ def _takes(layer: Layer, name: str) -> bool:
     """Whether `layer(x, name=...)` is a call that the layer has a use for."""
     if name in ("residual", "activation") and isinstance(layer, _ENDED) and has_own_call(layer):
         return False  # they are for one layer, not for every one
-    call = layer.__call__ if isinstance(layer, nnx.Module) else layer
-    if getattr(call, "__func__", None) is Sequential.__call__:
-        return any(_takes(inner, name) for inner in cast(Sequential, layer).layers)
+    if _is_sequential(layer):
+        return any(_takes(inner, name) or _has_mode(inner, name) for inner in cast(Sequential, layer).layers)
+    parameters = _parameters(layer)
+    return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+
+
+def _in_mode(position: int, layer: Layer, options: Mapping[str, object]) -> Layer:
+    """The layer, or a view of it in which the modules inside have the modes that its call would not hand on."""
+    if not isinstance(layer, nnx.Module) or _is_sequential(layer):
+        return layer
+    stopped = {name: value for name, value in options.items() if value is not None and name not in _parameters(layer)}
+    for name in stopped.keys() - {*_MODES, "plan"}:  # a layer that gets no plan builds the same one
+        inside = [path for path, inner in named_modules(layer).items() if name in _parameters(inner)]
+        if inside and not _takes(layer, name):
+            raise TypeError(
+                f"{name}= would not reach layers.{position}.{inside[0]}, since the call of {type(layer).__name__} does "
+                "not take it"
+            )
+    modes = {name: value for name, value in stopped.items() if _has_mode(layer, name)}
+    return cast(Layer, nnx.with_attributes(layer, **modes)) if modes else layer  # type: ignore[arg-type]
+
+
+def _has_mode(layer: Layer, name: str) -> bool:
+    modules = named_modules(layer).values() if name in _MODES and isinstance(layer, nnx.Module) else ()
+    return any(hasattr(module, name) for module in modules)
+
+
+def _is_sequential(layer: object) -> bool:
+    return type(layer).__call__ is Sequential.__call__
+
+
+def _parameters(layer: object) -> dict[str, inspect.Parameter]:
+    """Those of its call that can be passed by name, after the input."""
     try:
-        inspect.signature(call).bind_partial(None, **{name: None})
-    except (TypeError, ValueError):  # the latter if it has no signature
-        return False
-    return True
+        signature = inspect.signature(layer.__call__ if isinstance(layer, nnx.Module) else layer)  # type: ignore[arg-type,operator]
+        given = signature.bind_partial(None).arguments
+    except (AttributeError, TypeError, ValueError):  # it is not callable, or has no signature
+        return {}
+    unnamed = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.VAR_POSITIONAL)
+    return {name: each for name, each in signature.parameters.items() if name not in given and each.kind not in unnamed}
