@@ -5,17 +5,18 @@ Flax's own bridge would build the model in training mode, and keep random weight
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-from flax import core, linen, nnx, traverse_util
+import numpy as np
+from flax import errors, linen, nnx
 
+from sparsejax._core.jax_compat import outside_any_trace
+from sparsejax._core.tracing import is_concrete
 from sparsejax.linen._twin import is_trial, run_twin
-from sparsejax.nn._base import named_modules
-
-Path = tuple[Hashable, ...]
+from sparsejax.linen._variables import Path, collections_of, constants_of, load, store, sync_constants
+from sparsejax.nn._base import change_class
 
 
 def wrap(nnx_class: Callable[..., nnx.Module], *args: Any, name: str | None = None, **kwargs: Any) -> linen.Module:
@@ -23,7 +24,8 @@ def wrap(nnx_class: Callable[..., nnx.Module], *args: Any, name: str | None = No
 
     `train` puts the model in training or evaluation mode, and is passed on if its `__call__` has such an argument.
     `"params"` and `"batch_stats"` have the layout of `nnx.to_pure_dict`, so weights carry over both ways. JAX
-    arrays that are plain attributes go into `"constants"`.
+    arrays outside any variable, and NumPy arrays that are random, go into `"constants"`. The model's random streams get
+    their keys from `apply`. A module among the arguments is copied, and its weights are the initial ones.
 
     Args:
         nnx_class: the model's class, or a function that builds it. It gets `rngs` if it takes them.
@@ -44,6 +46,7 @@ def wrap(nnx_class: Callable[..., nnx.Module], *args: Any, name: str | None = No
         )
     if "rngs" in kwargs:
         raise TypeError("wrap takes no rngs: the model gets those of init and apply")
+    args, kwargs = jax.tree.map(lambda leaf: leaf, (args, kwargs), is_leaf=_is_not_container)  # the caller's may change
     return Wrapped(nnx_class, args, tuple(kwargs.items()), name=name)
 
 
@@ -56,24 +59,31 @@ class Wrapped(linen.Module):
 
     @linen.compact
     def __call__(self, *args: object, train: bool, **kwargs: object) -> Any:
-        model = _built(self)
+        names = _stream_names(self)
+        streams = {name: self.make_rng(name) for name in names}
+        model = _built(self, nnx.Rngs(**{"default": self.make_rng(names[0]) if names else 0} | streams))
+        sync_constants(self, model, functools.cache(lambda: _random_constants(self)))
+        _seed_streams(self, model)
         model.train() if train else model.eval()
-        if train and not is_trial(self) and not _stream_names(self) and _drops_out(model):
-            raise ValueError("the model has dropout, so with train=True pass apply a new key: rngs={'dropout': key}")
         if "train" in inspect.signature(type(model).__call__).parameters:
             kwargs["train"] = train
 
-        for collection, variables in _collections(model).items():
+        for collection, variables in collections_of(model).items():
             if self.is_initializing() and not self.variables.get(collection):
-                _store(self, collection, variables)
-            _load(self, collection, variables)
+                store(self, collection, variables)
+            load(self, collection, variables)
+        before = _values(model)
         result = run_twin(self, model, *args, **kwargs)
-        for collection, variables in _collections(model).items():
-            # Linen raises if the statistics are not mutable, as it does for its own norms.
-            wanted = self.is_mutable_collection(collection) or (train and collection == "batch_stats")
-            if wanted and not is_trial(self):
-                _store(self, collection, variables)
+        if not is_trial(self):
+            required = _written(before, _values(model), train)
+            for collection, variables in collections_of(model).items():
+                if self.is_mutable_collection(collection) or collection in required:
+                    store(self, collection, variables)  # Linen raises if that is not mutable, as for its own layers
         return result
+
+
+def _is_not_container(node: object) -> bool:
+    return type(node) not in (list, tuple, dict)
 
 
 def _stream_names(module: linen.Module) -> list[str]:
@@ -81,11 +91,57 @@ def _stream_names(module: linen.Module) -> list[str]:
     return list(module.scope.rngs)
 
 
-def _built(module: Wrapped) -> nnx.Module:
-    names, build = _stream_names(module), functools.partial(module.build, *module.args, **dict(module.kwargs))
-    streams = {name: module.make_rng(name) for name in names}
-    rngs = nnx.Rngs(**{"default": module.make_rng(names[0]) if names else 0} | streams)
-    return build(rngs=rngs) if _takes_rngs(module.build) else build()
+def _built(module: Wrapped, rngs: nnx.Rngs) -> nnx.Module:
+    """A copy, since the model may hold modules that are the caller's."""
+    build = functools.partial(module.build, *module.args, **dict(module.kwargs))
+    return nnx.clone(build(rngs=rngs) if _takes_rngs(module.build) else build())
+
+
+def _random_constants(module: Wrapped) -> set[Path]:
+    """Those that come out otherwise when the model is built again."""
+    with outside_any_trace():
+        first, second = (constants_of(_built(module, nnx.Rngs(seed))) for seed in (0, 1))
+        known = (path for path in first if is_concrete(first[path], second[path]))
+        return first.keys() - {path for path in known if np.array_equal(first[path], second[path], equal_nan=True)}
+
+
+class MissingKeyError(errors.InvalidRngError, ValueError):
+    """Linen's error for a key that `apply` was not given."""
+
+
+class _StreamWithoutKey(nnx.RngStream):
+    def __call__(self) -> jax.Array:
+        name = "dropout" if self.tag == "default" else self.tag
+        raise MissingKeyError(f"the model draws random numbers, so pass apply a new key: rngs={{{name!r}: key}}")
+
+
+def _seed_streams(module: Wrapped, model: nnx.Module) -> None:
+    """The model is built anew for each call, so a stream with a seed of its own would repeat its numbers."""
+    names = _stream_names(module)
+    for stream in [node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.RngStream)]:
+        if names:
+            key = module.make_rng(stream.tag if stream.tag in names else names[0])
+            key = key if jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
+            stream.key.set_value(jax.random.split(key, stream.key.shape))
+        elif not is_trial(module):
+            change_class(stream, _StreamWithoutKey)
+
+
+Values = dict[str, dict[Path, object]]  # by collection
+
+
+def _values(model: nnx.Module) -> Values:
+    collections = collections_of(model).items()
+    return {name: {path: each.get_value() for path, each in variables.items()} for name, variables in collections}
+
+
+def _written(before: Values, after: Values, train: bool) -> set[str]:
+    """The collections whose new values would be a loss. Intermediates are kept only if asked for, as in Linen."""
+    changed = {name for name, old in before.items() if any(after[name].get(path) is not old[path] for path in old)}
+    if train:
+        return (changed | {"batch_stats"}) - {"params", "intermediates"}
+    # A transformation inside the model, such as `nnx.remat`, replaces every value whether or not it was written.
+    return set() if "params" in changed else changed - {"intermediates"}
 
 
 def _takes_rngs(build: Callable[..., object]) -> bool:
@@ -99,60 +155,3 @@ def _takes_rngs(build: Callable[..., object]) -> bool:
         if "rngs" in parameters or all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
             return "rngs" in parameters
     return bool(functions)
-
-
-def _drops_out(model: nnx.Module) -> bool:
-    layers = named_modules(model).values()
-    return any(isinstance(layer, nnx.Dropout) and layer.rate and layer.rngs is not None for layer in layers)
-
-
-class _Constant(NamedTuple):
-    """An array that is a plain attribute. It may be random, so it is stored like a variable."""
-
-    holder: nnx.Pytree
-    name: str
-
-    def get_value(self) -> jax.Array:
-        return getattr(self.holder, self.name)
-
-    def set_value(self, value: jax.Array) -> None:
-        setattr(self.holder, self.name, value)
-
-
-Variables = dict[Path, nnx.Variable | _Constant]
-
-
-def _collections(model: nnx.Module) -> dict[str, Variables]:
-    collections: dict[str, Variables] = {}
-    for path, node in nnx.iter_graph(model):
-        if isinstance(node, nnx.Variable) and not isinstance(node, nnx.RngState):
-            kind = next((base for base in (nnx.Param, nnx.BatchStat) if isinstance(node, base)), type(node))
-            collections.setdefault(nnx.variable_name_from_type(kind, allow_register=True), {})[path] = node
-        elif isinstance(node, nnx.Pytree):
-            for name in (name for name, value in vars(node).items() if isinstance(value, jax.Array)):
-                collections.setdefault("constants", {})[*path, name] = _Constant(node, name)
-    return collections
-
-
-def _store(module: linen.Module, collection: str, variables: Variables) -> None:
-    values = {path: variable.get_value() for path, variable in variables.items()}
-    for name, value in traverse_util.unflatten_dict(values).items():
-        module.put_variable(collection, name, value)
-
-
-def _load(module: linen.Module, collection: str, variables: Variables) -> None:
-    stored = traverse_util.flatten_dict(core.unfreeze(linen.meta.unbox(module.variables.get(collection, {}))))
-    by_name = {_name(path): value for path, value in stored.items()}  # checkpoints turn a list's indices into strings
-    for path, variable in variables.items():
-        if (name := _name(path)) not in by_name:
-            raise ValueError(f"variables[{collection!r}] has no {_name((*module.path, *path))}")
-        if jnp.shape(by_name[name]) != jnp.shape(variable.get_value()):
-            raise ValueError(
-                f"{_name((*module.path, *path))} in variables[{collection!r}] must have shape "
-                f"{list(jnp.shape(variable.get_value()))}; got {list(jnp.shape(by_name[name]))}"
-            )
-        variable.set_value(jnp.asarray(by_name[name]))
-
-
-def _name(path: Path) -> str:
-    return "/".join(map(str, path))

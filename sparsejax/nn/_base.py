@@ -94,7 +94,7 @@ def is_users(module: nnx.Module) -> bool:
     return type(module).__module__.partition(".")[0] not in ("sparsejax", "flax")
 
 
-def change_class(module: nnx.Module, kind: type[nnx.Module]) -> None:
+def change_class(module: nnx.Pytree, kind: type[nnx.Pytree]) -> None:
     """Converts a layer in place, so that every holder of it sees the change."""
     object.__setattr__(module, "__class__", kind)
 

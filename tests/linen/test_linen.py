@@ -170,7 +170,7 @@ def test_wrap_keeps_an_array_that_is_a_plain_attribute(x):
             return x * self.gain
 
     out, variables = linen.wrap(Random).init_with_output(KEY, x, train=False)
-    assert_equal(linen.wrap(Random).apply(variables, x, train=False).features, out.features)
+    assert_equal(jax.jit(lambda x: linen.wrap(Random).apply(variables, x, train=False))(x).features, out.features)
 
 
 def test_a_training_norm_under_vmap(x):
