@@ -87,6 +87,11 @@ def array(name: str, value: ArrayLike, shape: Sequence[int | str] | None = None)
     return value
 
 
+def owned(tree: T) -> T:
+    """With a copy of each NumPy array, for what is kept after the caller may have refilled its buffers."""
+    return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, tree)
+
+
 def whole_rows(name: str, value: T) -> T:
     """Refuses an array whose rows are sharded on an explicit mesh. Under `vmap` this sees one sample's."""
     if isinstance(value, jax.Array) and value.ndim and (axes := jax_compat.explicit_mesh_axes(value)[0]):
@@ -141,6 +146,15 @@ def booleans(name: str, value: ArrayLike, shape: Sequence[int | str]) -> Any:
     if value.dtype != np.bool_:
         raise TypeError(f"{name} must be boolean; got {value.dtype}")
     return value
+
+
+def samples(batch: ArrayLike | None, rows: int, batch_size: int) -> Array:
+    """The argument `batch`, which may be left out only where there is nothing to guess."""
+    if batch is not None:
+        return integers("batch", batch, (rows,))
+    if batch_size > 1 and rows:
+        raise ValueError(f"batch must say which sample each row is in, since batch_size is {batch_size}; got None")
+    return np.zeros(rows, np.int32)
 
 
 def integers(name: str, value: ArrayLike, shape: Sequence[int | str] | None = None) -> Any:

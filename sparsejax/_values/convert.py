@@ -63,8 +63,10 @@ def collate(
         if not isinstance(sample, Sequence) or len(sample) != 2:
             raise TypeError(f"samples[{i}] must be a pair (features, coords); got {type(sample).__name__}")
         ndim, channels = (coords[0].shape[1], features[0].shape[1]) if i else ("D", "C")
-        coords.append(arguments.integers(f"coords of samples[{i}]", sample[1], ("N", ndim)))
-        features.append(arguments.features(f"features of samples[{i}]", sample[0], (len(coords[i]), channels)))
+        sites = arguments.integers(f"coords of samples[{i}]", sample[1], ("N", ndim))
+        rows = arguments.features(f"features of samples[{i}]", sample[0], (len(sites), channels))
+        coords.append(arguments.owned(sites))
+        features.append(arguments.owned(rows))
     if not coords:
         raise ValueError("samples must hold at least one (features, coords); got none")
     if batch_size is not None and arguments.integer("batch_size", batch_size, 1) < len(coords):

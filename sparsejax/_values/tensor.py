@@ -232,7 +232,8 @@ def sparse_tensor(
         features: `[N, C]`, a row for each row of `coords`. Convolutions need floats.
         coords: integers `[N, D]` within ±2^30, with `D` from 1 to 4. No site may appear twice, unless `duplicates`
             allows it.
-        batch: integers `[N]` below `batch_size`, each row's sample, in any order. By default every row is in sample 0.
+        batch: integers `[N]` below `batch_size`, each row's sample, in any order. By default every row is in sample 0,
+            but to merge `duplicates` in several samples it must be given.
         batch_size: the number of samples, by default 1.
         spatial_shape: the lattice's extent along each of the `D` axes, so that coordinates run from 0 to below it. By
             default the lattice has no border, and coordinates may be negative.
@@ -377,7 +378,7 @@ def _arithmetic(symbol: str, operator: Operator, *operands: ArrayLike) -> Sparse
 
 def _feature_rows(features: ArrayLike, grid: Grid) -> jax.Array:
     try:
-        return jnp.asarray(arguments.features("features", features, (*grid.mask.shape, "C")))
+        return jnp.asarray(arguments.owned(arguments.features("features", features, (*grid.mask.shape, "C"))))
     except ValueError as error:
         raise (StackError if grid.mask.ndim > 1 else ValueError)(*error.args) from None
 

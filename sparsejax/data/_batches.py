@@ -154,7 +154,8 @@ def _checked_sample(name: str, sample: Sample) -> Arrays:
         raise TypeError(f"{name} must be a dict with at least one array; got {type(sample).__name__}")
     for key in sample.keys() & {"batch", "mask"}:
         raise ValueError(f"{name} has the key {key!r}, which a batch has for itself; rename it")
-    arrays = {key: np.asarray(arguments.array(f"{name}[{key!r}]", value)) for key, value in sample.items()}
+    # Copies, since a loader may refill its buffers for the next sample.
+    arrays = {key: np.array(arguments.array(f"{name}[{key!r}]", value)) for key, value in sample.items()}
     if any(not array.ndim for array in arrays.values()) or len(set(map(len, arrays.values()))) > 1:
         shapes = {key: list(array.shape) for key, array in arrays.items()}
         raise ValueError(f"the arrays of {name} must have equally many rows; got the shapes {shapes}")

@@ -83,7 +83,7 @@ def copy_as(name: str, value: Weight, dtype: DTypeLike) -> jax.Array:
     """A copy in the dtype that JAX has for `dtype`. Floats may round, but not overflow, and integers stay exact."""
     dtype = jax.dtypes.canonicalize_dtype(dtype)
     if value.dtype == dtype or not is_concrete(value):
-        return jnp.array(value, dtype)
+        return jnp.array(arguments.owned(value), dtype)  # JAX reads a NumPy array some time after the call
     given = np.asarray(value)
     with np.errstate(all="ignore"):
         new = given.astype(dtype)

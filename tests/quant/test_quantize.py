@@ -232,3 +232,20 @@ def test_padding_nan_faults_and_dtypes(x):
 def test_bad_arguments_are_named(x, message, call):
     with pytest.raises((TypeError, ValueError), match=f"^{message}"):
         call(nn.SubMConv2d(2, 2, rngs=nnx.Rngs(0)), x)
+
+
+def test_samples_may_come_in_one_refilled_buffer():
+    class Net(nnx.Module):
+        def __init__(self):
+            self.conv = nn.SubMConv1d(1, 1, 1, use_bias=False, rngs=nnx.Rngs(0))
+
+        def __call__(self, features):
+            return self.conv(sj.sparse_tensor(features, [[0]])).features
+
+    def samples(buffer):
+        for value in (100, 50):
+            buffer[...] = value
+            yield (buffer,)
+
+    large = np.float32([[100]])
+    np.testing.assert_allclose(quant.quantize(Net(), samples(large.copy()))(large), Net()(large), rtol=0.02)
