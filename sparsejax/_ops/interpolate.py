@@ -36,7 +36,7 @@ def interpolate(
             x64 on, or as NumPy arrays outside `jit`.
         voxel_size: a voxel's side, in the points' units: a positive number, or one for each axis.
         origin: the position of voxel 0's low corner: a number, or one for each axis. By default 0.
-        batch: integers `[P]`, each point's sample. By default all are in sample 0.
+        batch: integers `[P]`, each point's sample. It is needed if the grid has several.
 
     Returns:
         `[P, C]` in the features' dtype. It is NaN if the grid has a fault, if a traced `batch` is out of range, or
@@ -44,7 +44,7 @@ def interpolate(
     """
     grid = floating_tensor("x", x).grid
     points = arguments.reals("points", points, ("P", grid.ndim))
-    batch = np.zeros(len(points), np.int32) if batch is None else arguments.integers("batch", batch, (len(points),))
+    batch = arguments.samples(batch, len(points), grid.batch_size)
     cells, offsets, finite, blurred, bad_lattice = lattice_cells(points, voxel_size, origin)
     batch = numpy_for(batch).asarray(batch)
     bad_sample = faults.record_row(Kind.SAMPLE, finite & ((batch < 0) | (batch >= grid.batch_size)), grid.batch_size)

@@ -46,7 +46,7 @@ def voxelize(
         features: floats `[N, C]`, a row for each point. For `"max"`, `"min"` and `"first"` they may be integers.
         voxel_size: a voxel's side, in the points' units: a positive number, or one for each axis.
         origin: the position of voxel 0's low corner: a number, or one for each axis. By default 0.
-        batch: integers `[N]` below `batch_size`, each point's sample. By default all are in sample 0.
+        batch: integers `[N]` below `batch_size`, each point's sample. It is needed if there are several.
         batch_size: the number of samples, by default 1.
         mask: bool `[N]`. Points where it is false are left out. By default none is.
         spatial_shape: the lattice's extent in voxels along each axis. Points outside it are left out. By default the
@@ -102,7 +102,7 @@ def group_points(
         voxel_size: a voxel's side, in the points' units: a positive number, or one for each axis.
         max_points: the most points that a voxel keeps. They are its first, and the later ones are left out.
         origin: the position of voxel 0's low corner: a number, or one for each axis. By default 0.
-        batch: integers `[N]` below `batch_size`, each point's sample. By default all are in sample 0.
+        batch: integers `[N]` below `batch_size`, each point's sample. It is needed if there are several.
         batch_size: the number of samples, by default 1.
         mask: bool `[N]`. Points where it is false are left out. By default none is.
         spatial_shape: the lattice's extent in voxels along each axis. Points outside it are left out. By default the

@@ -66,7 +66,7 @@ class Grid(PyTree, Recorder):
 
         Args:
             coords: integers `[Q, ndim]`, the sites to find. They may repeat, and may lie outside the lattice.
-            batch: integers `[Q]`, each site's sample. By default all are in sample 0.
+            batch: integers `[Q]`, each site's sample. It is needed if the grid has several.
 
         Returns:
             int32 `[Q]`: each site's row, or -1 if it is not active. `SparseTensor.gather` takes these.
@@ -77,7 +77,7 @@ class Grid(PyTree, Recorder):
             [2, -1, 0]
         """
         coords = arguments.integers("coords", coords, ("Q", single_grid("grid", self).ndim))
-        batch = np.zeros(len(coords), np.int32) if batch is None else arguments.integers("batch", batch, (len(coords),))
+        batch = arguments.samples(batch, len(coords), self.batch_size)
         return _lookup(self._index, coords, batch)
 
     def _details(self, fault: np.ndarray, position: tuple[int, ...]) -> str:

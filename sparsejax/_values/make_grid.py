@@ -61,6 +61,7 @@ def make_grid(
         ([[7], [2], [3], [0]], [True, True, True, False])
     """
     coords = arguments.integers("coords", coords, ("N", "D"))
+    batch = np.zeros(len(coords), np.int32) if batch is None else batch  # safe, since rows that meet are a fault
     batch, mask, batch_size, spatial_shape = site_arguments("coords", coords, batch, mask, batch_size, spatial_shape)
     if capacity is None:
         capacity = capacities.default_rows(len(coords)) if is_concrete(coords) else len(coords)
@@ -87,10 +88,11 @@ def site_arguments(
     rows, ndim = arguments.whole_rows(name, sites).shape
     if not 1 <= ndim <= MOST_AXES:
         raise ValueError(f"{name} must have 1 to {MOST_AXES} columns; got shape {list(sites.shape)}")
+    batch_size = arguments.integer("batch_size", batch_size, 1, COORDINATE_LIMIT)
     return (
-        np.zeros(rows, np.int32) if batch is None else arguments.integers("batch", batch, (rows,)),
+        arguments.samples(batch, rows, batch_size),
         np.ones(rows, bool) if mask is None else arguments.booleans("mask", mask, (rows,)),
-        arguments.integer("batch_size", batch_size, 1, COORDINATE_LIMIT),
+        batch_size,
         None if spatial_shape is None else arguments.per_axis("spatial_shape", spatial_shape, ndim, 1),
     )
 

@@ -70,3 +70,18 @@ def test_the_error_names_the_argument(name, call):
     x = sj.sparse_tensor(FEATURES, SITES)
     with pytest.raises((TypeError, ValueError), match=name):
         call(x, sj.submanifold_plan(x.grid, 3))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: x.grid.lookup([[0]]),
+        lambda x: sj.interpolate(x, [[0.5]], 1),
+        lambda x: sj.sparse_tensor(x.features, x.coords, batch_size=2, duplicates="sum"),
+        lambda x: sj.voxelize(x.features, x.features, 1, batch_size=2),
+        lambda x: sj.group_points(x.features, x.features, 1, max_points=1, batch_size=2),
+    ],
+)
+def test_a_sample_is_never_guessed(call):
+    with pytest.raises(ValueError, match=r"^batch must say which sample"):
+        call(sj.sparse_tensor(np.float32([[1], [9]]), [[0], [0]], [0, 1], batch_size=2))
