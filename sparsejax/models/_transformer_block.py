@@ -65,7 +65,7 @@ class TransformerBlock(nn.SparseModule):
         self.mlp = nnx.List([nnx.Dict(fc1=linear(features, hidden), fc2=linear(hidden, features))])
         self.drop_path = nnx.Dropout(rate, broadcast_dims=(1,), rngs=rngs if rate else None)
 
-    def __call__(self, x: SparseTensor, groups: Groups, *, conv_input: SparseTensor | None = None) -> SparseTensor:
+    def __call__(self, x: SparseTensor, groups: Groups, conv_input: SparseTensor | None = None) -> SparseTensor:
         """Features `[capacity, features]` on the grid of `x`.
 
         Args:

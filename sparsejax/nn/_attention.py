@@ -86,7 +86,7 @@ class Attention(SparseModule):
     @own_call
     @scoped
     def __call__(
-        self, x: SparseTensor, groups: Groups | None = None, *, residual: Residual = None, activation: Activation = None
+        self, x: SparseTensor, groups: Groups | None = None, residual: Residual = None, activation: Activation = None
     ) -> SparseTensor:
         """Features `[capacity, features]` on the grid of `x`, with its kept plans.
 

@@ -181,7 +181,7 @@ class _SubMConv(_Conv):
         _, self.stride, self.padding, self.dilation = geometry.submanifold_window(self.ndim, kernel_size, dilation)
 
     @own_call
-    def __call__(self, x: SparseTensor, *, plan: Plan | None = None) -> SparseTensor:
+    def __call__(self, x: SparseTensor, plan: Plan | None = None) -> SparseTensor:
         """Features `[capacity, out_features]` on the grid of `x`, with its kept plans.
 
         Args:
@@ -223,7 +223,7 @@ class _SparseConv(_Conv, GeneratingModule):
         self.capacity = capacities.checked(capacity)
 
     @own_call
-    def __call__(self, x: SparseTensor, *, plan: Plan | None = None, out_grid: Grid | None = None) -> SparseTensor:
+    def __call__(self, x: SparseTensor, plan: Plan | None = None, out_grid: Grid | None = None) -> SparseTensor:
         """Features `[rows out, out_features]` on the output sites, with the kept plans of `x`.
 
         Args:
@@ -294,7 +294,7 @@ class _SparseInverseConv(_Conv):
         super().__init__(in_features, out_features, kernel_size, indice_key, **common)
 
     @own_call
-    def __call__(self, x: SparseTensor, *, plan: Plan | None = None) -> SparseTensor:
+    def __call__(self, x: SparseTensor, plan: Plan | None = None) -> SparseTensor:
         """Features `[rows out, out_features]` on the paired layer's input grid, with the kept plans of `x`.
 
         Args:

@@ -51,7 +51,7 @@ capacity: the output's rows, padding included, or as a float a share of the inpu
 indice_key: a str or int under which the output keeps the plan, for a `SparseInverseConv${D}d` to run backwards."""
 
 _GENERATING_CALL = """\
-`layer(x, *, plan=None, out_grid=None)` takes a `SparseTensor` with features `[rows in, in_features]`, and gives
+`layer(x, plan=None, out_grid=None)` takes a `SparseTensor` with features `[rows in, in_features]`, and gives
 one with `[rows out, out_features]`, sorted by sample and coordinates. `out_grid` chooses the output's sites and
 rows instead, and `plan` is run in place of the layer's own. Too many sites for `capacity` raise a
 `CapacityError`, or under `jit` give NaN and a fault that `sparsejax.check` raises."""
@@ -67,7 +67,7 @@ padding: ignored, as in spconv, since the window is always centred.
 indice_key: a str or int under which the output keeps the plan. Later layers with the same key, window and sites
     reuse it, and so save building it.""",
     call="""\
-`layer(x, *, plan=None)` takes a `SparseTensor` with features `[capacity, in_features]`, and gives one with
+`layer(x, plan=None)` takes a `SparseTensor` with features `[capacity, in_features]`, and gives one with
 `[capacity, out_features]` on the same grid. A `plan` is run in place of the layer's own.""",
     example="""\
 >>> y = nn.SubMConv${D}d(2, 8, 3, rngs=nnx.Rngs(0))(x)
@@ -118,7 +118,7 @@ its features, so the result can be joined to a skip connection. It generates not
 kernel_size: that of the paired layer: an int, or one for each axis.
 indice_key: that of the paired convolution or pool, which must have run before.""",
     call="""\
-`layer(x, *, plan=None)` takes a `SparseTensor` with features `[rows in, in_features]` on the paired layer's
+`layer(x, plan=None)` takes a `SparseTensor` with features `[rows in, in_features]` on the paired layer's
 output grid, and gives one with `[rows out, out_features]` on its input grid. A `plan` is run as it is, so pass
 `plan.inverse()`.""",
     example="""\

@@ -155,7 +155,6 @@ class BatchNorm(_Norm, Foldable):
         self,
         x: SparseTensor,
         use_running_average: bool | None = None,
-        *,
         residual: Residual = None,
         activation: Activation = None,
     ) -> SparseTensor:
@@ -342,7 +341,7 @@ class GroupNorm(_Norm):
 
     @own_call
     @scoped
-    def __call__(self, x: SparseTensor, *, residual: Residual = None, activation: Activation = None) -> SparseTensor:
+    def __call__(self, x: SparseTensor, residual: Residual = None, activation: Activation = None) -> SparseTensor:
         """The normalised features `[capacity, num_features]`, on the same grid.
 
         Args:

@@ -88,7 +88,6 @@ class _PointConv(GeneratingModule):
         in_positions: ArrayLike,
         out_positions: ArrayLike,
         voxel_size: ArrayLike,
-        *,
         importance: ArrayLike | None = None,
         plan: NeighborPlan | None = None,
     ) -> jax.Array:

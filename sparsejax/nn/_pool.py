@@ -58,7 +58,7 @@ class _Pool(SparseModule, GeneratingModule):
         self.indice_key = key_argument(indice_key)
 
     @scoped
-    def __call__(self, x: SparseTensor, *, plan: Plan | None = None, out_grid: Grid | None = None) -> SparseTensor:
+    def __call__(self, x: SparseTensor, plan: Plan | None = None, out_grid: Grid | None = None) -> SparseTensor:
         """Features `[rows out, C]` on the output sites, with the kept plans of `x`.
 
         Args:
@@ -151,7 +151,7 @@ class UpsamplingNearest(SparseModule, GeneratingModule):
 
     @scoped
     def __call__(
-        self, x: SparseTensor, *, mask: ArrayLike | None = None, plan: Plan | None = None, out_grid: Grid | None = None
+        self, x: SparseTensor, mask: ArrayLike | None = None, plan: Plan | None = None, out_grid: Grid | None = None
     ) -> SparseTensor:
         """Features `[rows out, C]`, by default on every child of every site.
 

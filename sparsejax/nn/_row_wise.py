@@ -62,15 +62,13 @@ class Linear(SparseModule, nnx.Linear):
         )
 
     @overload  # type: ignore[override]
-    def __call__(
-        self, x: SparseTensor, *, residual: Residual = None, activation: Activation = None
-    ) -> SparseTensor: ...
+    def __call__(self, x: SparseTensor, residual: Residual = None, activation: Activation = None) -> SparseTensor: ...
     @overload
     def __call__(self, x: jax.Array) -> jax.Array: ...
     @own_call
     @scoped
     def __call__(
-        self, x: SparseTensor | jax.Array, *, residual: Residual = None, activation: Activation = None
+        self, x: SparseTensor | jax.Array, residual: Residual = None, activation: Activation = None
     ) -> SparseTensor | jax.Array:
         """Features `[capacity, out_features]`, on the same grid.
 
@@ -133,15 +131,13 @@ class LayerNorm(SparseModule, nnx.LayerNorm):
         )
 
     @overload  # type: ignore[override]
-    def __call__(
-        self, x: SparseTensor, *, residual: Residual = None, activation: Activation = None
-    ) -> SparseTensor: ...
+    def __call__(self, x: SparseTensor, residual: Residual = None, activation: Activation = None) -> SparseTensor: ...
     @overload
     def __call__(self, x: jax.Array) -> jax.Array: ...
     @own_call
     @scoped
     def __call__(
-        self, x: SparseTensor | jax.Array, *, residual: Residual = None, activation: Activation = None
+        self, x: SparseTensor | jax.Array, residual: Residual = None, activation: Activation = None
     ) -> SparseTensor | jax.Array:
         """The normalised features `[capacity, num_features]`, on the same grid.
 

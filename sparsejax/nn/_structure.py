@@ -32,7 +32,7 @@ class Prune(SparseModule, GeneratingModule):
 
     @scoped
     def __call__(
-        self, x: SparseTensor, keep: ArrayLike, score: ArrayLike | None = None, *, top: ArrayLike | None = None
+        self, x: SparseTensor, keep: ArrayLike, score: ArrayLike | None = None, top: ArrayLike | None = None
     ) -> SparseTensor:
         """Features `[capacity, C]` on the kept sites, sorted by sample and coordinates, without `plans`.
 

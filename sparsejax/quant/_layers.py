@@ -161,7 +161,6 @@ class FoldedNorm(Foldable):
         self,
         x: SparseTensor,
         use_running_average: bool | None = None,
-        *,
         residual: Residual = None,
         activation: Activation = None,
     ) -> SparseTensor:
