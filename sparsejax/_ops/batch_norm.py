@@ -121,6 +121,8 @@ def batch_norm_from(
         raise ValueError("use_running_average=True needs running=(mean, var); got None")
     momentum, epsilon = arguments.number("momentum", momentum, 0, 1), arguments.number("epsilon", epsilon, 0)
     groups, name = index_groups(axis_index_groups), tuple(axis_name) if isinstance(axis_name, list) else axis_name
+    if groups is not None and name is None:
+        raise ValueError(f"axis_index_groups={axis_index_groups} needs an axis_name")
     axis = None if use_running_average or name is None else _Axis(name, groups)
     method = Method(None if use_running_average or axis else unpooled, False, epsilon, requested_settings(None))
     statistics, running = _statistics(x.features, x.grid, moments, running, method, axis, momentum)

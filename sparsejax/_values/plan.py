@@ -296,6 +296,8 @@ def capacity_bound(
     ndim = arguments.instance("grid", grid, Grid).ndim
     window = geometry.make_window(ndim, kernel_size, stride, padding, dilation)
     extra = geometry.make_output_padding(ndim, output_padding)
+    if any(extra) and not transposed:
+        raise ValueError(f"output_padding={output_padding} needs transposed=True")
     shape = geometry.output_shape(grid.spatial_shape, window, transposed, extra)
     return geometry.site_bound(grid, window, transposed, shape)
 

@@ -61,7 +61,7 @@ class SubMConv(_Conv):
     Args:
         features: the output's channels.
         kernel_size, dilation: the window's size and the step between its taps: each an int, or one for each axis.
-        padding: ignored, as in spconv, since the window is always centred.
+        padding: `"SAME"`, or integers, which have no effect, as in spconv: the window is always centred.
         indice_key: a str or int under which the output keeps the plan, for later layers on these sites to reuse.
         groups: splits the channels into this many independent runs.
         use_bias: whether to add `bias` to each active output row.
@@ -74,7 +74,7 @@ class SubMConv(_Conv):
 
     _: dataclasses.KW_ONLY
     dilation: Ints = 1
-    padding: object = None
+    padding: Ints | str | None = None
 
     @linen.compact
     def __call__(self, x: SparseTensor, *, plan: Plan | None = None) -> SparseTensor:

@@ -20,6 +20,8 @@ from sparsejax._values.tensor import SparseTensor
 from sparsejax.nn._base import SparseModule, own_call, scoped, tensor_argument
 from sparsejax.nn._parts import run_part, split_result
 
+_ROTARY_BASE = 10_000.0
+
 
 class Attention(SparseModule):
     """Self-attention with several heads, within groups of rows.
@@ -56,7 +58,7 @@ class Attention(SparseModule):
         qkv_bias: bool = True,
         scale: float | None = None,
         rotary: bool = False,
-        rotary_base: float = 10_000.0,
+        rotary_base: float = _ROTARY_BASE,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         precision: lax.PrecisionLike = None,
@@ -68,6 +70,8 @@ class Attention(SparseModule):
             raise ValueError(f"num_heads={num_heads} must divide features={features}")
         self.scale = None if scale is None else arguments.number("scale", scale, -math.inf)
         self.rotary, self.rotary_base = bool(rotary), arguments.number("rotary_base", rotary_base, 1)
+        if self.rotary_base != _ROTARY_BASE and not self.rotary:
+            raise ValueError(f"rotary_base={rotary_base} needs rotary=True")
         self.precision = precision
 
         def linear(outputs: int, use_bias: bool) -> nnx.Linear:

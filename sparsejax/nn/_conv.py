@@ -164,7 +164,7 @@ class _Conv(SparseModule):
 
 
 class _SubMConv(_Conv):
-    """A submanifold convolution: the output sites are the input sites. `padding` is ignored, as in spconv."""
+    """A submanifold convolution: the output sites are the input sites."""
 
     def __init__(
         self,
@@ -173,12 +173,27 @@ class _SubMConv(_Conv):
         kernel_size: Ints = 3,
         *,
         dilation: Ints = 1,
-        padding: object = None,
+        padding: Ints | str | None = None,
         indice_key: Key | None = None,
         **common: Unpack[_Common],
     ) -> None:
         super().__init__(in_features, out_features, kernel_size, indice_key, **common)
         _, self.stride, self.padding, self.dilation = geometry.submanifold_window(self.ndim, kernel_size, dilation)
+        self._check_padding(padding)
+
+    def _check_padding(self, padding: Ints | str | None) -> None:
+        """spconv takes integers and ignores them, so ported code has any. Flax's other forms ask for another window."""
+        if isinstance(padding, str):
+            same = tuple(
+                dilation * (size - 1) // 2 for size, dilation in zip(self.kernel_size, self.dilation, strict=True)
+            )
+            if padding.upper() != "SAME" or same != self.padding:
+                raise ValueError(
+                    f"padding={padding!r} would move the window, which in a submanifold layer has padding={self.padding}. "
+                    f"For another, use SparseConv{self.ndim}d with an integer padding, and call it with out_grid=x.grid."
+                )
+        elif padding is not None:
+            arguments.per_axis("padding", padding, self.ndim, 0)
 
     @own_call
     def __call__(self, x: SparseTensor, plan: Plan | None = None) -> SparseTensor:

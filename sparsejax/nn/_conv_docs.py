@@ -63,7 +63,7 @@ output sums the active inputs in the window that is centred on it.""",
     arguments="""\
 kernel_size: the window's size: an int, or one for each axis. An even size has its extra tap on the high side.
 dilation: the step between taps: an int, or one for each axis.
-padding: ignored, as in spconv, since the window is always centred.
+padding: `"SAME"`, or integers, which have no effect, as in spconv: the window is always centred.
 indice_key: a str or int under which the output keeps the plan. Later layers with the same key, window and sites
     reuse it, and so save building it.""",
     call="""\

@@ -10,6 +10,12 @@ from support.oracle import channel, column
 FEATURES = channel([1, 2])
 
 CALLS = [
+    ("padding='CAUSAL'", lambda x, plan: nn.SubMConv1d(1, 1, padding="CAUSAL", rngs=nnx.Rngs(0))),
+    ("padding='SAME'", lambda x, plan: nn.SubMConv1d(1, 1, 2, dilation=2, padding="SAME", rngs=nnx.Rngs(0))),
+    ("padding", lambda x, plan: nn.SubMConv1d(1, 1, padding=[(2, 0)], rngs=nnx.Rngs(0))),
+    ("rotary_base", lambda x, plan: nn.Attention(2, 1, rotary_base=100, rngs=nnx.Rngs(0))),
+    ("axis_index_groups", lambda x, plan: sj.batch_norm(x, axis_index_groups=[[0]])),
+    ("output_padding", lambda x, plan: sj.capacity_bound(x.grid, 3, output_padding=1)),
     ("momentum", lambda x, plan: nn.BatchNorm(1, momentum=2, rngs=nnx.Rngs(0))),
     ("num_features", lambda x, plan: nn.BatchNorm(2, rngs=nnx.Rngs(0))(x)),
     ("in_features", lambda x, plan: nn.SubMConv1d(2, 2, rngs=nnx.Rngs(0))(x)),
@@ -41,3 +47,8 @@ def test_the_error_names_the_argument(name, call):
 def test_a_window_past_the_limit_is_refused_before_its_weights_are_made():
     with pytest.raises(ValueError, match=r"kernel_size=.*limit is 2\^27"):
         nn.SubMConv3d(1, 1, 2**21, rngs=None)
+
+
+@pytest.mark.parametrize("padding", [0, 1, (2, 0), "SAME"])
+def test_a_submanifold_layer_takes_spconvs_padding_and_stays_centred(padding):
+    assert nn.SubMConv2d(1, 1, padding=padding, rngs=nnx.Rngs(0)).padding == (1, 1)
