@@ -34,7 +34,7 @@ class Attention(SparseModule):
         num_heads: it must divide `features`. A head's depth is the quotient.
         qkv_bias: whether `qkv` has a bias.
         scale: multiplies the scores, by default `1 / sqrt(depth)`.
-        rotary: whether to turn queries and keys by their coordinates, so that scores depend on the offset between two
+        rotary: if true, turns queries and keys by their coordinates, so that scores depend on the offset between two
             sites. Each axis in turn gets `n = depth // (2 * ndim)` pairs of neighbouring channels, of which pair `i`
             turns by `coordinate / rotary_base ** (i / n)`. Any other channels stay as they are.
         rotary_base: see `rotary`.
@@ -57,7 +57,7 @@ class Attention(SparseModule):
         *,
         qkv_bias: bool = True,
         scale: float | None = None,
-        rotary: bool = False,
+        rotary: bool | None = None,
         rotary_base: float = _ROTARY_BASE,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
@@ -70,7 +70,7 @@ class Attention(SparseModule):
             raise ValueError(f"num_heads={num_heads} must divide features={features}")
         self.scale = None if scale is None else arguments.number("scale", scale, -math.inf)
         self.rotary, self.rotary_base = bool(rotary), arguments.number("rotary_base", rotary_base, 1)
-        if self.rotary_base != _ROTARY_BASE and not self.rotary:
+        if self.rotary_base != _ROTARY_BASE and rotary is None:
             raise ValueError(f"rotary_base={rotary_base} needs rotary=True")
         self.precision = precision
 

@@ -189,8 +189,8 @@ class _SubMConv(_Conv):
             )
             if padding.upper() != "SAME" or same != self.padding:
                 raise ValueError(
-                    f"padding={padding!r} would move the window, which in a submanifold layer has padding={self.padding}. "
-                    f"For another, use SparseConv{self.ndim}d with an integer padding, and call it with out_grid=x.grid."
+                    f"padding={padding!r} would move the window, which in a submanifold layer has {self.padding}. "
+                    f"For another, use SparseConv{self.ndim}d with integer padding, and call it with out_grid=x.grid."
                 )
         elif padding is not None:
             arguments.per_axis("padding", padding, self.ndim, 0)
