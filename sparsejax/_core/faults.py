@@ -56,6 +56,7 @@ class Kind(enum.IntEnum):
     TOP = enum.auto()
     SPACING = enum.auto()
     ROW = enum.auto()
+    POSITIONS = enum.auto()
 
 
 _OVERFLOWS = (Kind.CAPACITY, Kind.EDGES)
@@ -83,6 +84,8 @@ _MESSAGES = {
     Kind.SPACING: "point {value} is so far from 0 that float32 numbers lie more than a voxel apart there; subtract an "
     "origin from the points while they are float64, before they enter jit",
     Kind.ROW: "entry {value} of rows is below -1 or not below the capacity, {limit}",
+    Kind.POSITIONS: "plan was made for other positions or another voxel_size: point {value} differs, counting "
+    "in_positions and then out_positions",
 }
 
 Record = jax.Array | np.ndarray  # NumPy's while the values that decide it are concrete

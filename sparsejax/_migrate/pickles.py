@@ -68,7 +68,7 @@ def _upgraded_neighbor_plan(state: State) -> State:
         return sorted_plan(index, taps, splits, fault, state["num_inputs"], state["kernel_volume"], Settings(None))
 
     if "_edges" in state:
-        return {"_window": None} | state
+        return {"_window": None, "_places": None} | state
     lists = (state[name] for name in ("index", "kernel_index", "row_splits", "_fault"))
     return vars(_for_each_stacked(resorted, state["index"])(*lists))
 

@@ -43,6 +43,7 @@ class NeighborPlan(PyTree, Recorder):
     num_inputs: int = static()
     kernel_volume: int = static()
     _window: PointWindow | None = static(default=None)  # of a plan from `point_plan`
+    _places: jax.Array | None = None  # int32 [num_inputs + num_outputs, D]; the same, where its points were
 
     @property
     def capacity(self) -> int:

@@ -16,12 +16,13 @@ from sparsejax._core.faults import Kind, Record
 from sparsejax._core.ledger import Source
 from sparsejax._core.positions import lattice_arguments, spacing_fault, too_coarse
 from sparsejax._core.search_keys import search_keys
-from sparsejax._core.tracing import eager_jit, is_concrete, numpy_for
+from sparsejax._core.tracing import eager_jit, eagerly_if_concrete, is_concrete, numpy_for
 from sparsejax._values.make_grid import MOST_AXES, sort_sites
 from sparsejax._values.neighbor_plan import NeighborPlan, PointWindow, sorted_plan
 from sparsejax.backends._settings import Settings, requested_settings
 
 _REACH = 0.51  # of the kernel's size, either way
+_PADDING = np.float32(2.0**126)  # the place of a point that is not finite
 
 
 def point_plan(
@@ -100,7 +101,41 @@ def point_plan(
     fault = faults.report(faults.record(Kind.VOXEL_SIZE, ~sound), *blurred)
     fault = room.report(needed, rows, fault, Kind.EDGES)
     plan = sorted_plan(index, taps, splits, fault, len(points), math.prod(sizes), settings)
-    return dataclasses.replace(plan, _window=described_window(sizes, transposed, offset))
+    window = described_window(sizes, transposed, offset)
+    return dataclasses.replace(plan, _window=window, _places=_places(points, centres, voxel_size))
+
+
+def on_positions(plan: NeighborPlan, in_positions: Array, out_positions: Array, voxel_size: ArrayLike) -> NeighborPlan:
+    """The plan, faulty if it is from `point_plan` on other positions or voxels."""
+    if plan._places is None:
+        return plan
+    if plan._places.shape[1] != in_positions.shape[1]:
+        raise ValueError(f"plan is of points with {plan._places.shape[1]} axes; got {in_positions.shape[1]}")
+    moved = _moved(plan._places, _places(in_positions, out_positions, voxel_size))
+    fault = faults.report(moved, inherited=plan._fault)
+    return plan if faults.known_sound(fault) else dataclasses.replace(plan, _fault=fault)
+
+
+def _places(points: Array, centres: Array, voxel_size: ArrayLike) -> jax.Array:
+    """The bits of all the positions in voxels, in float32. A plan holds no floats, which a user's cast would round."""
+    size = lattice_arguments(voxel_size, "offset", 0, points.shape[1], np.float32)[0]
+    with np.errstate(over="ignore"), eagerly_if_concrete(points, centres):
+        narrowed = [each.astype(np.float32) for each in (points, centres)]
+    return _bits_in_voxels(narrowed, size)
+
+
+@eager_jit()
+def _bits_in_voxels(positions: list[jax.Array], size: jax.Array) -> jax.Array:
+    places = lax.stop_gradient(jnp.concatenate(positions) / size)
+    return lax.bitcast_convert_type(jnp.where(finite_rows(places)[:, None], places, _PADDING), np.int32)
+
+
+@eager_jit()
+def _moved(*places: jax.Array) -> Record:
+    """It allows for a few roundings, since the positions may have been computed again by another program."""
+    planned, given = (lax.bitcast_convert_type(each, np.float32) for each in places)
+    is_near = abs(planned - given) <= 2.0**-20 * jnp.maximum(abs(planned), 1)
+    return faults.record_row(Kind.POSITIONS, ~is_near.all(1))
 
 
 def finite_rows(positions: Array) -> jax.Array:

@@ -17,7 +17,14 @@ from sparsejax._core.positions import lattice_arguments
 from sparsejax._ops.neighbor_conv import neighbor_conv
 from sparsejax._values.make_grid import MOST_AXES
 from sparsejax._values.neighbor_plan import NeighborPlan
-from sparsejax._values.point_plan import default_offset, described_window, finite_rows, point_plan, point_window
+from sparsejax._values.point_plan import (
+    default_offset,
+    described_window,
+    finite_rows,
+    on_positions,
+    point_plan,
+    point_window,
+)
 from sparsejax._values.row_functions import on_each_row
 from sparsejax.nn._base import GeneratingModule, scoped
 from sparsejax.nn._conv import uniform
@@ -98,8 +105,8 @@ class _PointConv(GeneratingModule):
             in_positions, out_positions: `[N, D]` and `[M, D]`. Those that are not finite are padding.
             voxel_size: the size of a tap's cell: a number, or `[D]`.
             importance: a factor for each input, `[N]`, or in the transpose for each output, `[M]`.
-            plan: from `make_plan` on these positions and this `voxel_size`, which saves the search. One of another
-                `kernel_size`, `offset` or direction is refused.
+            plan: from `make_plan` on these positions and this `voxel_size`, which saves the search. Any other is
+                refused, or if only traced values show that, the result is NaN.
         """
         in_positions = arguments.reals("in_positions", in_positions, ("N", len(self.kernel_size)))
         out_positions = arguments.reals("out_positions", out_positions, ("M", len(self.kernel_size)))
@@ -107,12 +114,11 @@ class _PointConv(GeneratingModule):
         if importance is not None:
             owners = out_positions if self.transposed else in_positions
             importance = arguments.reals("importance", importance, (len(owners),))
-        plan = self.make_plan(in_positions, out_positions, voxel_size) if plan is None else plan
-        arguments.instance("plan", plan, NeighborPlan)
-        wanted = len(in_positions), len(out_positions), math.prod(self.kernel_size)
-        if (got := (plan.num_inputs, plan.num_outputs, plan.kernel_volume)) != wanted:
-            raise ValueError(f"plan must have (inputs, outputs, taps) = {wanted}; got {got}")
-        self._check_window(plan)
+        if plan is None:
+            plan = self.make_plan(in_positions, out_positions, voxel_size)
+        else:
+            self._check_plan(arguments.instance("plan", plan, NeighborPlan), len(in_positions), len(out_positions))
+            plan = on_positions(plan, in_positions, out_positions, voxel_size)
         plan_ready(self, plan)
 
         out = neighbor_conv(
@@ -131,7 +137,10 @@ class _PointConv(GeneratingModule):
         out = on_each_row("activation", self.activation, out, real, plan._fault)
         return compiled_finish(Epilogue(plan._fault), out, real)
 
-    def _check_window(self, plan: NeighborPlan) -> None:
+    def _check_plan(self, plan: NeighborPlan, inputs: int, outputs: int) -> None:
+        sizes = inputs, outputs, math.prod(self.kernel_size)
+        if (planned := (plan.num_inputs, plan.num_outputs, plan.kernel_volume)) != sizes:
+            raise ValueError(f"plan must have (inputs, outputs, taps) = {sizes}; got {planned}")
         if plan._window is None:  # a list of the user's own
             return
         own = described_window(self.kernel_size, self.transposed, self.offset)

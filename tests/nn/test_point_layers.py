@@ -97,3 +97,17 @@ def test_an_activation_neither_sees_padding_nor_hides_a_fault():
 def test_bad_arguments_are_named(name, call):
     with pytest.raises((TypeError, ValueError), match=name):
         call(sj.neighbor_plan([0], [0], [0, 1], num_inputs=1, kernel_volume=1))
+
+
+def test_a_plan_of_other_positions_is_a_fault(rng, backend):
+    layer, features = nn.PointConv(1, 1, (3, 3), rngs=nnx.Rngs(0)), normal(rng, 9, 1)
+    points = np.concatenate([1000 + rng.random((8, 2)), [[np.nan, 0]]])  # float64, which jit narrows
+    plan, moved = layer.make_plan(points, points, 0.3), points + np.float32(np.arange(9)[:, None] == 5) / 100
+    jitted = jax.jit(lambda *given: layer(features, *given, plan=plan))
+    assert_close(jitted(points, points, 0.3), layer(features, points, points, 0.3))
+    for given, point in (((moved, points, 0.3), 5), ((points, moved, 0.3), 14), ((points, points, 0.31), 0)):
+        with pytest.raises(sj.GridError, match=f"plan was made for other positions.*point {point} "):
+            layer(features, *given, plan=plan)
+        assert np.isnan(jitted(*given)[:8]).all()
+    with pytest.raises(sj.GridError, match="other positions"):
+        sj.auto_jit(lambda moved: layer(features, moved, moved, 0.3, plan=plan).argmax())(np.float32(moved))
