@@ -11,7 +11,6 @@ from jax.typing import DTypeLike
 
 from sparsejax._core import arguments
 from sparsejax._core.dtypes import accumulator_dtype
-from sparsejax._core.rows import clipped_rows
 from sparsejax._ops.attention import attention
 from sparsejax._ops.ending import Activation, Residual
 from sparsejax._values.grid import Grid, same_sites, with_fault
@@ -123,13 +122,21 @@ def _rotated(heads: jax.Array, grid: Grid, base: float) -> jax.Array:
         raise ValueError(
             f"rotary needs two channels for each of {grid.ndim} axes, but features // num_heads is {depth}"
         )
-    # Only offsets matter, and far from the origin a float would lose them.
-    corners = jax.ops.segment_min(grid.coords, jnp.where(grid.mask, grid.batch, grid.batch_size), grid.batch_size)
-    positions = jnp.where(grid.mask[:, None], grid.coords - clipped_rows(corners, grid.batch), 0).astype(dtype)
-    frequencies = (base ** -(np.arange(pairs) / pairs)).astype(dtype)
-    angles = (positions[:, :, None] * frequencies[None, None]).reshape(rows, 1, grid.ndim * pairs)
+    angles = _angles(grid.coords, base ** -(np.arange(pairs) / pairs), dtype).reshape(rows, 1, grid.ndim * pairs)
     turning = 2 * grid.ndim * pairs
     even, odd = jnp.unstack(heads[..., :turning].astype(dtype).reshape(rows, count, turning // 2, 2), axis=3)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     turned = jnp.stack([even * cos - odd * sin, even * sin + odd * cos], 3).reshape(rows, count, turning)
     return jnp.concatenate([turned.astype(heads.dtype), heads[..., turning:]], 2)
+
+
+def _angles(coords: jax.Array, frequencies: np.ndarray, dtype: DTypeLike) -> jax.Array:
+    """`coords [N, D]` times `frequencies [F]`, less whole turns, as `[N, D, F]`.
+
+    Far from the origin a float product would lose the offsets between sites, which are all that matter. So most of it
+    is taken in int32, in units of 2^-32 turns, where it wraps just as an angle does.
+    """
+    unit = 2 * np.pi / 2**32
+    fraction, whole = (each[None, None] for each in np.modf(frequencies / unit))
+    wrapped = coords[:, :, None] * whole.astype(np.int32)
+    return (wrapped.astype(dtype) + coords[:, :, None].astype(dtype) * fraction.astype(dtype)) * np.array(unit, dtype)

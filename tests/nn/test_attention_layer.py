@@ -1,5 +1,7 @@
 """The attention layer, against NumPy."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -38,3 +40,18 @@ def test_the_layer_refuses_groups_of_other_sites_and_heads_too_small_to_turn():
     assert np.isnan(out.features).all() and not out.grid.ok
     with pytest.raises(ValueError, match="rotary needs two channels"):
         nn.Attention(2, 2, rotary=True, rngs=nnx.Rngs(0))(x)
+
+
+@pytest.mark.parametrize("grouping", ["windows", "patches"])
+def test_a_far_site_costs_the_others_no_digits(rng, backend, grouping):
+    layer, features = nn.Attention(8, 1, rotary=True, rngs=nnx.Rngs(0)), 3 * normal(rng, 9, 8)
+
+    @jax.jit
+    def near_rows(start, far):
+        x = sj.sparse_tensor(features, jnp.append(start + jnp.arange(8), far)[:, None])
+        groups = sj.window_groups(x.grid, 4) if grouping == "windows" else sj.patch_groups(x.grid, 4)
+        return layer(x, groups).features[:8]
+
+    expected = near_rows(0, 100)
+    assert_close(near_rows(0, -(2**26)) if grouping == "windows" else near_rows(0, 2**26), expected)
+    assert_close(near_rows(2**29, 2**29 + 100), expected)
