@@ -3,7 +3,7 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import jax
@@ -46,8 +46,24 @@ class _Slot(NamedTuple):
     variable: nnx.Variable
 
 
+class _Skipped(NamedTuple):
+    """The parts of a model that keep their values."""
+
+    paths: tuple[str, ...]
+    variables: set[int]  # by `id`, since a shared one has several names
+
+    def holds(self, name: str) -> bool:
+        return any(_is_under(name, path) for path in self.paths)
+
+
 def load_state_dict(
-    model: Model, state: Mapping[str, ArrayLike], *, source: str, layout: str | None = None, rename: Rename = None
+    model: Model,
+    state: Mapping[str, ArrayLike],
+    *,
+    source: str,
+    layout: str | None = None,
+    rename: Rename = None,
+    skip: Iterable[str] = (),
 ) -> Model:
     """Fills the model's parameters and statistics from another library's state, in place, and returns the model.
 
@@ -62,7 +78,9 @@ def load_state_dict(
         layout: for spconv `"KRSC"` (the default), `"RSKC"`, `"RSCK"`, or `"2.1"` for that version's mixture of the
             first two; for fVDB `"0.3"`, `"0.4"` or `"0.6"`; for TorchSparse its `kmap_mode`, `"hashmap_on_the_fly"`
             (the default) or `"hashmap"`.
-        rename: a mapping or a function from a name in `state` to the model's, or to `None` to skip it.
+        rename: a mapping or a function from a name in `state` to the model's, or to `None` to drop it.
+        skip: dotted paths of the model's modules or variables that keep their values, such as a new head. Any entries
+            of `state` for them are passed over.
 
     Raises:
         ValueError: an entry is missing, unused, misshapen or beyond the model's dtype, or a layer's window would be
@@ -77,11 +95,14 @@ def load_state_dict(
     layout = checked_layout(source, layout)
     entries = _renamed(state, rename)
     slots = dict(_slots(arguments.instance("model", model, nnx.Module), source, ""))
+    kept = _skipped(model, slots, skip)
     loaded: dict[int, tuple[nnx.Variable, str, jax.Array]] = {}
     unused = []
     for name, (label, value) in entries.items():
         owner, dot, last = name.rpartition(".")
         layer = getattr(slots.get(f"{owner}{dot}kernel"), "module", None)
+        if kept.holds(name) or (name in slots and id(slots[name].variable) in kept.variables):
+            continue
         if last == "offset" and isinstance(layer, _PointConv):
             _check_offset(label, host_array(label, value), layer)
         elif name in slots:
@@ -92,17 +113,41 @@ def load_state_dict(
                 raise ValueError(f"{first} and {label} differ, but load into the same variable")
         elif last != "num_batches_tracked":
             unused.append(label)
+    filled = loaded.keys() | kept.variables
     # A variable's first name is torch's.
-    missing = {id(slot.variable): name for name, slot in reversed(slots.items()) if id(slot.variable) not in loaded}
+    missing = {id(slot.variable): name for name, slot in reversed(slots.items()) if id(slot.variable) not in filled}
     if missing or unused:
         raise ValueError(
             f"state does not fit the model: missing {sorted(missing.values())}, unused [{', '.join(unused)}]; "
-            "rename= maps or skips entries"
+            "rename= maps or drops entries, and skip= leaves parts of the model as they are"
         )
     for variable, _, new in loaded.values():
         variable.set_value(new)
     _seed_abstract_streams(model)
     return model
+
+
+def _skipped(model: nnx.Module, slots: Mapping[str, _Slot], skip: Iterable[str]) -> _Skipped:
+    """A path may be spelled as in a state, or as in Flax, which puts `layers` before a `Sequential`'s numbers."""
+    if isinstance(skip, str) or not isinstance(skip, Iterable):
+        raise TypeError(f"skip must be a sequence of dotted paths; got {skip!r}")
+    paths = tuple(arguments.instance("an entry of skip", path, str) for path in skip)
+    nodes = ((".".join(map(str, path)), node) for path, node in nnx.iter_graph(model))
+    named = [*nodes, *((name, slot.variable) for name, slot in slots.items())]
+    loadable, variables = {id(slot.variable) for slot in slots.values()}, set()
+    for path in paths:
+        under = [(name, node) for name, node in named if _is_under(name, path)]
+        if not under:
+            raise ValueError(f"skip has {path!r}, which is no part of the model")
+        for name, variable in ((name, node) for name, node in under if id(node) in loadable):
+            if isinstance(variable.get_value(), jax.ShapeDtypeStruct):
+                raise ValueError(f"skip has {path!r}, but {name} has no value to keep; build it outside nnx.eval_shape")
+            variables.add(id(variable))
+    return _Skipped(paths, variables)
+
+
+def _is_under(name: str, path: str) -> bool:
+    return name == path or name.startswith(f"{path}.")
 
 
 def _seed_abstract_streams(model: nnx.Module) -> None:

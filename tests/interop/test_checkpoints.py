@@ -264,3 +264,33 @@ def test_open3ds_offset_must_be_the_layers():
 def test_bad_arguments_are_named(name, source, layout, axes):
     with pytest.raises(ValueError, match=f"^{name}"):
         import_kernel(np.ones((2,) * axes), source, layout=layout)
+
+
+def with_head():
+    rngs = nnx.Rngs(0)
+    return nnx.Dict(
+        body=nn.Sequential(*(nnx.Linear(1, 1, rngs=rngs) for _ in range(2))), head=nnx.Linear(1, 5, rngs=rngs)
+    )
+
+
+@pytest.mark.parametrize("skip", [["head", "body.1"], ["head.weight", "head.bias", "body.layers.1"]])
+@pytest.mark.parametrize("head", [{}, {"head.weight": np.ones((20, 1))}], ids=["no head", "another head"])
+def test_skipped_parts_keep_their_values(skip, head):
+    state = {"body.0.weight": np.full((1, 1), 7), "body.0.bias": np.ones(1), "body.1.bias": np.ones(1)}
+    model, fresh = load_state_dict(with_head(), state | head, source="spconv", skip=skip), with_head()
+    assert model["body"].layers[0].kernel[0, 0] == 7 and not model["body"].layers[1].bias[0]
+    assert_equal(model["head"].kernel[...], fresh["head"].kernel[...])
+
+
+@pytest.mark.parametrize(
+    ("message", "build", "skip"),
+    [
+        ("skip has 'hea', which is no part", with_head, ["hea"]),
+        ("skip must be a sequence", with_head, "head"),
+        ("has no value to keep", lambda: nnx.eval_shape(with_head), ["head"]),
+        (r"missing \['body.*skip=", with_head, ["head"]),
+    ],
+)
+def test_skip_refuses(message, build, skip):
+    with pytest.raises((TypeError, ValueError), match=message):
+        load_state_dict(build(), {}, source="spconv", skip=skip)
