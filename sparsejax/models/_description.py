@@ -124,7 +124,8 @@ def _outline(node: Any, path: tuple[str, ...], seen: dict[int, str]) -> Iterator
         yield path, f"shared with {seen[id(node)]}"
     elif isinstance(node, nnx.Pytree):
         yield path, type(node)
-        children = {name: child for name, child in sorted(vars(node).items()) if not name.startswith("_pytree__")}
+        records = ("_pytree__", "_arguments")  # Flax's, and ours, which gains the default of any new argument
+        children = {name: child for name, child in sorted(vars(node).items()) if not name.startswith(records)}
     elif isinstance(node, nnx.Variable):
         yield path, type(node)
         children = node.get_metadata()

@@ -48,6 +48,9 @@ class PointTransformerV3(nn.SparseModule):
         drop_path: the `drop_path` of the blocks rises from 0 to this on the way down, and falls again on the way up.
         shuffle_orders: whether, in training, each stage takes the curves in a random order.
         enc_mode: leaves out the way up, so that the output is the coarsest stage's.
+        depth: the first stage's curves fill `2**depth` cells on each axis, and a coordinate beyond that is a fault. By
+            default it follows from the batch's greatest coordinate, as upstream. With a depth, a sample's result in
+            evaluation does not depend on the rest of its batch.
         dtype: the dtype to compute in. Parameters are float32.
         rngs: the `nnx.Rngs` that initialise the parameters. Dropping and shuffling draw from its `dropout` stream.
 
@@ -56,6 +59,8 @@ class PointTransformerV3(nn.SparseModule):
         >>> model.enc["enc4"]["block1"].attn.qkv.kernel.shape
         (512, 1536)
     """
+
+    depth: int | None = None
 
     def __init__(
         self,
@@ -78,11 +83,14 @@ class PointTransformerV3(nn.SparseModule):
         drop_path: float = 0.3,
         shuffle_orders: bool = True,
         enc_mode: bool = False,
+        depth: int | None = None,
         dtype: DTypeLike | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         self.in_features, self.order = arguments.integer("in_features", in_features, 1), _orders(order)
         self.stride, self.enc_mode = _strides(stride), _checks.flag("enc_mode", enc_mode)
+        if depth is not None:
+            self.depth = arguments.integer("depth", depth, 0, curves.deepest(3, 1))
         pools, drop_path = len(self.stride), arguments.number("drop_path", drop_path, 0, 1)
         down = _stages("enc", pools + 1, enc_depths, enc_channels, enc_num_head, enc_patch_size)
         up = [] if enc_mode else _stages("dec", pools, dec_depths, dec_channels, dec_num_head, dec_patch_size)
@@ -143,7 +151,8 @@ class PointTransformerV3(nn.SparseModule):
         with jax.named_scope(type(self).__name__):
             # With a border, a pool would drop the last cells of an odd extent. The model's keys stay inside it.
             x = SparseTensor(x.features, dataclasses.replace(x.grid, spatial_shape=None))
-            stem, depth, levels = self.embedding["stem"], default_depth(x.grid), []
+            depth = default_depth(x.grid) if self.depth is None else jnp.int32(self.depth)
+            stem, levels = self.embedding["stem"], []
             x = stem["norm"](stem["conv"](x), activation=GELU)
             for s, size in enumerate(self.enc_patch_size):
                 stage = self.enc[f"enc{s}"]

@@ -260,3 +260,19 @@ def test_it_pickles(rng):
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         blank(Model, 2, **SMALL | options)
+
+
+@pytest.mark.parametrize("options", [{"order": "hilbert"}, {"order": "z", "stride": (32,)}], ids=["curve", "pool"])
+def test_with_a_depth_a_sample_does_not_depend_on_its_batch(rng, options):
+    coords, features = np.concatenate([random_sites(rng, 20, (6, 6, 6), 1)[0], [[60, 0, 0]]]), normal(rng, 21, 2)
+    model = Model(2, **SMALL | options, depth=6, rngs=nnx.Rngs(0))
+    model.eval()
+
+    @nnx.jit
+    def run(model, coords, mask):
+        return model(sj.sparse_tensor(features, coords, np.arange(21) // 20, batch_size=2, mask=mask))
+
+    alone, beside = (run(model, coords, np.arange(21) < rows) for rows in (20, 21))
+    assert_close(beside.features[:20], alone.features[:20])
+    with pytest.raises(sj.GridError, match="depth=6 is too small"):
+        sj.check(run(model, coords + 4, np.ones(21, bool)))
