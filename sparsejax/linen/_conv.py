@@ -18,7 +18,7 @@ from sparsejax._values.plan import Plan
 from sparsejax._values.tensor import Key, SparseTensor, single_tensor
 from sparsejax.linen._twin import NO_RNGS, fields_of, parameter, run_twin
 from sparsejax.nn._base import Initializer
-from sparsejax.nn._conv import uniform
+from sparsejax.nn._initialisers import uniform
 
 
 class _Conv(linen.Module):

@@ -10,8 +10,9 @@ from flax import nnx
 
 from sparsejax._core.arguments import Ints
 from sparsejax._values.tensor import Key, SparseTensor
-from sparsejax.nn._base import has_own_call, own_call
+from sparsejax.nn._base import Initializer, has_own_call, own_call
 from sparsejax.nn._folding import folded
+from sparsejax.nn._initialisers import uniform
 from sparsejax.nn._sequential import Layer
 
 Shortcut = Callable[[], SparseTensor] | None
@@ -114,6 +115,7 @@ class BasicBlock(nn.SparseModule):
         use_bias: whether `conv1` and `conv2` have a bias.
         indice_key: under which they share their plan, with each other and with other blocks on the same sites.
         dtype: the dtype to compute in. Parameters are float32.
+        kernel_init: a function of `(key, shape, dtype)` for the convolutions, by default uniform in ±1/√fan_in.
         rngs: the `nnx.Rngs` that initialise the parameters.
     """
 
@@ -125,10 +127,20 @@ class BasicBlock(nn.SparseModule):
         use_bias: bool = False,
         indice_key: Key | None = None,
         dtype: DTypeLike | None = None,
+        kernel_init: Initializer | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         def conv(inputs: int, size: int, use_bias: bool, key: Key | None) -> nn.SubMConv3d:
-            return nn.SubMConv3d(inputs, out_features, size, use_bias=use_bias, indice_key=key, dtype=dtype, rngs=rngs)
+            return nn.SubMConv3d(
+                inputs,
+                out_features,
+                size,
+                use_bias=use_bias,
+                indice_key=key,
+                dtype=dtype,
+                kernel_init=kernel_init,
+                rngs=rngs,
+            )
 
         self.conv1, self.bn1 = conv(in_features, 3, use_bias, indice_key), upstream_norm(out_features, rngs)
         self.conv2, self.bn2 = conv(out_features, 3, use_bias, indice_key), upstream_norm(out_features, rngs)
@@ -151,6 +163,11 @@ class BasicBlock(nn.SparseModule):
 def upstream_norm(channels: int, rngs: nnx.Rngs) -> nn.BatchNorm:
     """Pointcept's and OpenPCDet's, whose momentum is 0.01 in torch's terms."""
     return nn.BatchNorm(channels, momentum=0.99, epsilon=1e-3, rngs=rngs)
+
+
+def upstream_linear(inputs: int, outputs: int, *, dtype: DTypeLike | None, rngs: nnx.Rngs) -> nnx.Linear:
+    """With torch's initial weights."""
+    return nnx.Linear(inputs, outputs, dtype=dtype, kernel_init=uniform(inputs), bias_init=uniform(inputs), rngs=rngs)
 
 
 def upstream_unit(kind: Callable[..., Any], *sizes: Ints, rngs: nnx.Rngs, **options: object) -> ConvNormReLU:

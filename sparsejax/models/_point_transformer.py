@@ -22,7 +22,7 @@ from sparsejax._values.groups import Groups, default_depth, one_of, patch_groups
 from sparsejax._values.make_grid import make_grid
 from sparsejax._values.tensor import SparseTensor
 from sparsejax.models import _checks
-from sparsejax.models._blocks import upstream_norm
+from sparsejax.models._blocks import upstream_linear, upstream_norm
 from sparsejax.models._recording import saveable
 from sparsejax.models._transformer_block import GELU, TransformerBlock
 from sparsejax.nn._parts import run_part
@@ -99,7 +99,7 @@ class PointTransformerV3(nn.SparseModule):
         self.rngs, self.deterministic = nnx.data(rngs["dropout"].fork() if shuffles else None), False
 
         dtype = None if dtype is None else arguments.float_dtype("dtype", dtype)
-        linear = functools.partial(nnx.Linear, dtype=dtype, rngs=rngs)
+        linear = functools.partial(upstream_linear, dtype=dtype, rngs=rngs)
         block = functools.partial(
             TransformerBlock,
             mlp_ratio=mlp_ratio,

@@ -20,6 +20,9 @@ from sparsejax._values.tensor import SparseTensor, concat
 from sparsejax.models import _checks
 from sparsejax.models._blocks import BasicBlock, upstream_unit
 from sparsejax.models._recording import saveable
+from sparsejax.nn._initialisers import normal
+
+_SUBMANIFOLD_INIT = normal(0.02)  # upstream's, whose truncation at ±2 has no effect; its other layers keep torch's
 
 
 @saveable
@@ -74,13 +77,15 @@ class SpUNet(nn.SparseModule):
         unit = functools.partial(upstream_unit, dtype=dtype, rngs=rngs)
 
         def stage(level: int, inputs: int, width: int, blocks: int) -> nnx.Dict:
-            block = functools.partial(BasicBlock, indice_key=f"subm{level}", dtype=dtype, rngs=rngs)
+            block = functools.partial(
+                BasicBlock, indice_key=f"subm{level}", dtype=dtype, kernel_init=_SUBMANIFOLD_INIT, rngs=rngs
+            )
             return nnx.Dict({f"block{i}": block(width if i else inputs, width) for i in range(blocks)})
 
         # The width of each level, finest first: on the way down, and on the way up.
         down = (arguments.integer("base_channels", base_channels, 1), *channels[:stages])
         up = channels[stages - 1 :][::-1]
-        self.conv_input = unit(nn.SubMConv3d, in_features, down[0], 5)
+        self.conv_input = unit(nn.SubMConv3d, in_features, down[0], 5, kernel_init=_SUBMANIFOLD_INIT)
         self.down, self.enc, self.up, self.dec = (nnx.List[Any]() for _ in range(4))
         for s in range(stages):
             self.down.append(unit(nn.SparseConv3d, down[s], down[s + 1], 2, stride=2, indice_key=f"down{s}"))
@@ -89,7 +94,8 @@ class SpUNet(nn.SparseModule):
                 self.up.append(unit(nn.SparseInverseConv3d, up[s + 1], up[s], 2, indice_key=f"down{s}"))
                 self.dec.append(stage(s, up[s] + down[s], up[s], layers[-1 - s]))
         width = down[-1] if enc_mode else up[0]
-        self.final = nnx.data(nn.SubMConv3d(width, num_classes, 1, dtype=dtype, rngs=rngs) if num_classes else None)
+        head = functools.partial(nn.SubMConv3d, kernel_init=_SUBMANIFOLD_INIT, bias_init=nnx.initializers.zeros)
+        self.final = nnx.data(head(width, num_classes, 1, dtype=dtype, rngs=rngs) if num_classes else None)
 
     def __call__(self, x: SparseTensor) -> SparseTensor:
         """The logits `[capacity, num_classes]`, on the sites and rows of `x` and with its `plans`.

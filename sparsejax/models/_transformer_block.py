@@ -12,7 +12,9 @@ from sparsejax._core import arguments
 from sparsejax._values.groups import Groups
 from sparsejax._values.tensor import Key, SparseTensor
 from sparsejax.models import _checks
+from sparsejax.models._blocks import upstream_linear
 from sparsejax.nn._base import has_own_call
+from sparsejax.nn._initialisers import uniform
 from sparsejax.nn._parts import run_part
 
 GELU = "exact_gelu"
@@ -53,11 +55,21 @@ class TransformerBlock(nn.SparseModule):
     ) -> None:
         self.pre_norm, qkv_bias = _checks.flag("pre_norm", pre_norm), _checks.flag("qkv_bias", qkv_bias)
         scale = None if qk_scale is None else arguments.number("qk_scale", qk_scale, 0)
-        self.attn = nn.Attention(features, num_heads, qkv_bias=qkv_bias, scale=scale, dtype=dtype, rngs=rngs)
+        as_torch = uniform(arguments.integer("features", features, 1))
+        self.attn = nn.Attention(
+            features,
+            num_heads,
+            qkv_bias=qkv_bias,
+            scale=scale,
+            dtype=dtype,
+            kernel_init=as_torch,
+            bias_init=as_torch,
+            rngs=rngs,
+        )
         hidden = int(features * arguments.number("mlp_ratio", mlp_ratio, 1 / features))
         rate = arguments.number("drop_path", drop_path, 0, 1)
 
-        linear = functools.partial(nnx.Linear, dtype=dtype, rngs=rngs)
+        linear = functools.partial(upstream_linear, dtype=dtype, rngs=rngs)
         norm = functools.partial(nnx.LayerNorm, features, epsilon=1e-5, use_fast_variance=False, dtype=dtype, rngs=rngs)
         conv = nn.SubMConv3d(features, features, 3, indice_key=indice_key, dtype=dtype, rngs=rngs)
         self.cpe = nnx.List[Any]([conv, linear(features, features), norm()])

@@ -16,7 +16,7 @@ from sparsejax._ops.ending import Activation, Residual
 from sparsejax._values.grid import Grid, same_sites, with_fault
 from sparsejax._values.groups import Groups, sample_groups, single_groups
 from sparsejax._values.tensor import SparseTensor
-from sparsejax.nn._base import SparseModule, own_call, scoped, tensor_argument
+from sparsejax.nn._base import Initializer, SparseModule, own_call, scoped, tensor_argument
 from sparsejax.nn._parts import run_part, split_result
 
 _ROTARY_BASE = 10_000.0
@@ -40,6 +40,7 @@ class Attention(SparseModule):
         dtype: the dtype to compute in. By default, the promoted dtype of the input and the parameters.
         param_dtype: the dtype of the parameters.
         precision: of the matrix products, as in `jax.lax.dot`.
+        kernel_init, bias_init: functions of `(key, shape, dtype)`, for both linear layers. By default Flax's.
         rngs: the `nnx.Rngs` that initialise the parameters.
 
     Example:
@@ -61,6 +62,8 @@ class Attention(SparseModule):
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         precision: lax.PrecisionLike = None,
+        kernel_init: Initializer | None = None,
+        bias_init: Initializer | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         self.features = arguments.integer("features", features, 1)
@@ -81,6 +84,8 @@ class Attention(SparseModule):
                 dtype=None if dtype is None else arguments.float_dtype("dtype", dtype),
                 param_dtype=arguments.float_dtype("param_dtype", param_dtype),
                 precision=precision,  # type: ignore[arg-type]
+                kernel_init=kernel_init or nnx.initializers.lecun_normal(),
+                bias_init=bias_init or nnx.initializers.zeros,
                 rngs=rngs,
             )
 

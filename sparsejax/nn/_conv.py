@@ -27,6 +27,7 @@ from sparsejax._values.recipe import Finish, Recipe
 from sparsejax._values.tensor import Key, SparseTensor, recipe_of
 from sparsejax.nn._base import GeneratingModule, Initializer, SparseModule, own_call, scoped, tensor_argument
 from sparsejax.nn._conv_docs import INVERSE, ORDINARY, SUBMANIFOLD, TRANSPOSED, documented
+from sparsejax.nn._initialisers import uniform
 from sparsejax.nn._observer import convolve, is_watched, plan_ready
 from sparsejax.nn._plans import find_plan, key_argument, on_grid, on_output
 
@@ -40,22 +41,6 @@ class _Common(TypedDict, total=False):
     kernel_init: Initializer | None
     bias_init: Initializer | None
     rngs: Required[nnx.Rngs]
-
-
-def uniform(fan_in: int) -> Initializer:
-    bound = 1 / math.sqrt(fan_in)
-
-    def initialise(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
-        # The generator takes seconds to compile for each shape, so all shapes are cut from a few flat sizes.
-        size = 4 ** max((math.prod(shape).bit_length() + 1) // 2, 8)
-        return _cut(jax.random.uniform(key, (size,), jnp.float32, -bound, bound), shape, dtype)
-
-    return initialise
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _cut(flat: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
-    return flat[: math.prod(shape)].reshape(shape).astype(dtype)
 
 
 class StandIn(nnx.Pytree):

@@ -27,7 +27,7 @@ from sparsejax._values.point_plan import (
 )
 from sparsejax._values.row_functions import on_each_row
 from sparsejax.nn._base import GeneratingModule, scoped
-from sparsejax.nn._conv import uniform
+from sparsejax.nn._initialisers import uniform
 from sparsejax.nn._observer import plan_ready
 
 
