@@ -60,11 +60,12 @@ class Kind(enum.IntEnum):
 
 
 _OVERFLOWS = (Kind.CAPACITY, Kind.EDGES)
-_REMEDY = "raise capacity=, or leave it out and use auto_jit or nn.fit_capacities"
+_REMEDY = "raise capacity=, or leave it out and use {fitter}"
 _MESSAGES = {
     Kind.CAPACITY: "{value} rows are needed, but capacity is {limit}; " + _REMEDY,
-    Kind.DUPLICATE: "coords has a duplicate site: row {value} repeats row {limit}; to merge them, use "
-    "sparse_tensor(..., duplicates=), or reindex for the rows of a tensor",
+    Kind.DUPLICATE: "coords has a duplicate site: row {value} repeats row {limit}. If those are padding or of "
+    "different samples, pass mask= and batch=. To merge them, use voxelize(coords, features, 1), which also returns "
+    "each row's new row, for your labels; or reindex for the rows of a tensor",
     Kind.COORDINATE: "row {value} has coords beyond ±2^30",
     Kind.BORDER: "row {value} has coords outside spatial_shape",
     Kind.SAMPLE: "row {value} of batch is negative or not below batch_size={limit}",
@@ -177,6 +178,11 @@ def hand_over_if_concrete(fault: Record) -> None:
         hand_over(fault)
 
 
+def fitters(mark: int) -> str:
+    """What would find the capacity of a call with this mark. `fit_capacities` fits layers, and no function."""
+    return "auto_jit, or the fit_capacities of nn or linen" if mark else "auto_jit"
+
+
 def beyond_any_capacity(needed: int, layer: str | None = None) -> CapacityError:
     where = f"in layer {layer!r}, " if layer else ""
     message = f"{where}at least {needed} rows or edges are needed, but the limit of any capacity is 2^30"
@@ -223,7 +229,7 @@ def raise_recorded(fault: Record, where: str = "", find_layers: LayerFinder | No
     mark, kind = divmod(marked_kind, _KINDS)
     if not kind:
         return
-    message = _MESSAGES[Kind(kind)].format(value=value, limit=limit) + where
+    message = _MESSAGES[Kind(kind)].format(value=value, limit=limit, fitter=fitters(mark)) + where
     if kind not in _OVERFLOWS:
         raise GridError(message)
     layers = find_layers(mark, limit) if find_layers and mark else ()

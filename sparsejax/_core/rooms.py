@@ -59,8 +59,7 @@ def ask(operation: str, capacity: object, source: Source) -> Room:
         if source.bound > source.rows and not claim.is_for_shapes:
             raise ValueError(
                 f"capacity= is needed: the input of {operation} is traced, and its {source.rows} rows may generate up "
-                f"to {source.bound}. Pass capacity=, or use auto_jit in place of jit, or for a model call "
-                "nn.fit_capacities."
+                f"to {source.bound}. Pass capacity=, or use {faults.fitters(claim.mark)}."
             )
         rows = min(source.bound, source.rows)
     return Room(rows, source, claim.mark)

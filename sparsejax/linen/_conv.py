@@ -17,7 +17,7 @@ from sparsejax._values.grid import Grid
 from sparsejax._values.plan import Plan
 from sparsejax._values.tensor import Key, SparseTensor, single_tensor
 from sparsejax.linen._twin import NO_RNGS, fields_of, parameter, run_twin
-from sparsejax.nn._base import Initializer
+from sparsejax.nn._base import Initializer, public_errors
 from sparsejax.nn._initialisers import uniform
 
 
@@ -95,6 +95,7 @@ class _GeneratingConv(_Conv):
     capacity: Capacity = None
 
     @linen.compact
+    @public_errors
     def __call__(self, x: SparseTensor, *, plan: Plan | None = None, out_grid: Grid | None = None) -> SparseTensor:
         """Features `[rows out, features]` on the sites that `x` reaches.
 

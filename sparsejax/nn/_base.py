@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import zlib
 from collections.abc import Callable
 from typing import TypeVar, cast
@@ -106,6 +107,28 @@ def scoped(call: Function) -> Function:
     def run(self: nnx.Module, *args: object, **kwargs: object) -> object:
         with jax.named_scope(type(self).__name__):
             return call(self, *args, **kwargs)
+
+    return cast(Function, run)
+
+
+def public_errors(method: Function) -> Function:
+    """For a method of a private base class, whose name Python would give if the arguments did not fit."""
+    signature = inspect.signature(method)
+    parameters = list(signature.parameters.values())[1:]
+    positional = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+
+    @functools.wraps(method)
+    def run(self: object, *args: object, **kwargs: object) -> object:
+        name = type(self).__name__ if method.__name__ == "__init__" else f"the call of {type(self).__name__}"
+        if len(args) > len(positional):
+            raise TypeError(
+                f"{name} takes only {', '.join(positional)} by position; got {len(args)}, so name the others"
+            )
+        try:
+            signature.bind(self, *args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{name}: {error}") from None
+        return method(self, *args, **kwargs)
 
     return cast(Function, run)
 

@@ -25,7 +25,15 @@ from sparsejax._values.grid import Grid
 from sparsejax._values.plan import Plan, single_plan, submanifold_plan, window_plan
 from sparsejax._values.recipe import Finish, Recipe
 from sparsejax._values.tensor import Key, SparseTensor, recipe_of
-from sparsejax.nn._base import GeneratingModule, Initializer, SparseModule, own_call, scoped, tensor_argument
+from sparsejax.nn._base import (
+    GeneratingModule,
+    Initializer,
+    SparseModule,
+    own_call,
+    public_errors,
+    scoped,
+    tensor_argument,
+)
 from sparsejax.nn._conv_docs import INVERSE, ORDINARY, SUBMANIFOLD, TRANSPOSED, documented
 from sparsejax.nn._initialisers import uniform
 from sparsejax.nn._observer import convolve, is_watched, plan_ready
@@ -59,6 +67,7 @@ class _Conv(SparseModule):
 
     ndim: ClassVar[int]
 
+    @public_errors
     def __init__(
         self,
         in_features: int,
@@ -151,6 +160,7 @@ class _Conv(SparseModule):
 class _SubMConv(_Conv):
     """A submanifold convolution: the output sites are the input sites."""
 
+    @public_errors
     def __init__(
         self,
         in_features: int,
@@ -181,6 +191,7 @@ class _SubMConv(_Conv):
             arguments.per_axis("padding", padding, self.ndim, 0)
 
     @own_call
+    @public_errors
     def __call__(self, x: SparseTensor, plan: Plan | None = None) -> SparseTensor:
         """Features `[capacity, out_features]` on the grid of `x`, with its kept plans.
 
@@ -204,6 +215,7 @@ class _SparseConv(_Conv, GeneratingModule):
     _transposed: ClassVar[bool] = False
     output_padding: Ints = 0
 
+    @public_errors
     def __init__(
         self,
         in_features: int,
@@ -223,6 +235,7 @@ class _SparseConv(_Conv, GeneratingModule):
         self.capacity = capacities.checked(capacity)
 
     @own_call
+    @public_errors
     def __call__(self, x: SparseTensor, plan: Plan | None = None, out_grid: Grid | None = None) -> SparseTensor:
         """Features `[rows out, out_features]` on the output sites, with the kept plans of `x`.
 
@@ -251,6 +264,7 @@ class _SparseConvTranspose(_SparseConv):
 
     _transposed = True
 
+    @public_errors
     def __init__(
         self,
         in_features: int,
@@ -282,6 +296,7 @@ class _SparseConvTranspose(_SparseConv):
 class _SparseInverseConv(_Conv):
     """Runs the plan kept under `indice_key` backwards, which restores that layer's input sites and rows."""
 
+    @public_errors
     def __init__(
         self,
         in_features: int,
@@ -294,6 +309,7 @@ class _SparseInverseConv(_Conv):
         super().__init__(in_features, out_features, kernel_size, indice_key, **common)
 
     @own_call
+    @public_errors
     def __call__(self, x: SparseTensor, plan: Plan | None = None) -> SparseTensor:
         """Features `[rows out, out_features]` on the paired layer's input grid, with the kept plans of `x`.
 

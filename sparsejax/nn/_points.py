@@ -26,7 +26,7 @@ from sparsejax._values.point_plan import (
     point_window,
 )
 from sparsejax._values.row_functions import on_each_row
-from sparsejax.nn._base import GeneratingModule, scoped
+from sparsejax.nn._base import GeneratingModule, public_errors, scoped
 from sparsejax.nn._initialisers import uniform
 from sparsejax.nn._observer import plan_ready
 
@@ -36,6 +36,7 @@ class _PointConv(GeneratingModule):
 
     transposed: ClassVar[bool]
 
+    @public_errors
     def __init__(
         self,
         in_features: int,
@@ -89,6 +90,7 @@ class _PointConv(GeneratingModule):
         )
 
     @scoped
+    @public_errors
     def __call__(
         self,
         features: ArrayLike,

@@ -19,7 +19,7 @@ from sparsejax._values.plan import Plan, window_plan
 from sparsejax._values.resample import factor_window, refine
 from sparsejax._values.segments import REDUCTIONS
 from sparsejax._values.tensor import Key, SparseTensor
-from sparsejax.nn._base import GeneratingModule, SparseModule, scoped, tensor_argument
+from sparsejax.nn._base import GeneratingModule, SparseModule, public_errors, scoped, tensor_argument
 from sparsejax.nn._observer import plan_ready
 from sparsejax.nn._plans import find_plan, key_argument, on_output
 
@@ -40,6 +40,7 @@ class _AsMaxPool(TypedDict, total=False):
 
 
 class _Pool(SparseModule, GeneratingModule):
+    @public_errors
     def __init__(
         self,
         kernel_size: Ints,
@@ -58,6 +59,7 @@ class _Pool(SparseModule, GeneratingModule):
         self.indice_key = key_argument(indice_key)
 
     @scoped
+    @public_errors
     def __call__(self, x: SparseTensor, plan: Plan | None = None, out_grid: Grid | None = None) -> SparseTensor:
         """Features `[rows out, C]` on the output sites, with the kept plans of `x`.
 

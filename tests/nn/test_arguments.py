@@ -1,5 +1,7 @@
 """Bad input to a layer gets an error that names the argument."""
 
+import jax
+import numpy as np
 import pytest
 from flax import nnx
 
@@ -52,3 +54,40 @@ def test_a_window_past_the_limit_is_refused_before_its_weights_are_made():
 @pytest.mark.parametrize("padding", [0, 1, (2, 0), "SAME"])
 def test_a_submanifold_layer_takes_spconvs_padding_and_stays_centred(padding):
     assert nn.SubMConv2d(1, 1, padding=padding, rngs=nnx.Rngs(0)).padding == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("message", "call"),
+    [
+        (
+            "SparseConv3d takes only in_features, out_features, kernel_size by",
+            lambda rngs: nn.SparseConv3d(1, 1, 3, 2, rngs=rngs),
+        ),
+        ("SparseConvTranspose1d takes only", lambda rngs: nn.SparseConvTranspose1d(1, 1, 3, 2, rngs=rngs)),
+        ("MaxPool takes only kernel_size by position", lambda rngs: nn.MaxPool(2, 2)),
+        ("SubMConv2d: .*'bias'", lambda rngs: nn.SubMConv2d(1, 1, bias=False, rngs=rngs)),
+        ("SparseInverseConv1d: .*'indice_key'", lambda rngs: nn.SparseInverseConv1d(1, 1, 2, rngs=rngs)),
+        ("PointConv: .*'dtype'", lambda rngs: nn.PointConv(1, 1, dtype=float, rngs=rngs)),
+        ("the call of SubMConv1d: .*'out_grid'", lambda rngs: nn.SubMConv1d(1, 1, rngs=rngs)(None, out_grid=None)),
+    ],
+)
+def test_arguments_that_do_not_fit_name_the_public_class(message, call):
+    with pytest.raises(TypeError, match=f"^{message}"):
+        call(nnx.Rngs(0))
+
+
+def test_fit_capacities_is_advised_only_for_a_layer():
+    x = sj.sparse_tensor(np.ones((1, 2), np.float32), [[0]])
+    for capacity in (None, 1):
+        with pytest.raises(ValueError, match=r"use auto_jit(?!.*fit_capacities)"):
+            sj.check(jax.jit(lambda x, rows=capacity: sj.channel_to_space(x, 2, capacity=rows))(x))
+        with pytest.raises(ValueError, match="fit_capacities"):
+            sj.check(jax.jit(nn.UpsamplingNearest(2, capacity=capacity).__call__)(x))
+
+
+def test_the_advice_for_a_duplicate_site_keeps_the_labels_with_their_rows():
+    features, coords = np.float32([[1], [2], [5]]), np.array([[7], [2], [7]])
+    with pytest.raises(sj.GridError, match=r"voxelize\(coords, features, 1\)"):
+        sj.sparse_tensor(features, coords)
+    x, rows = sj.voxelize(coords, features, 1)
+    assert x.coords[rows].tolist() == coords.tolist() and x.gather(rows)[:, 0].tolist() == [3, 2, 3]
