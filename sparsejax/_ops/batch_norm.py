@@ -44,6 +44,7 @@ def batch_norm(
     axis_index_groups: Sequence[Sequence[int]] | None = None,
     residual: Residual = None,
     activation: Activation = None,
+    backend: str | None = None,
 ) -> tuple[SparseTensor, Running | None]:
     """`(x - mean) / sqrt(var + epsilon) * scale + bias`, with each channel's statistics over the batch's active rows.
 
@@ -63,6 +64,7 @@ def batch_norm(
         residual: a tensor on the same sites, or floats `[capacity, C]`, to add to the result. By default none.
         activation: a function of each row, applied last. By default none. `jax.nn.relu` and `jax.nn.hard_swish`, or
             their names `"relu"` and `"h_swish"`, run in the norm's own pass over the rows.
+        backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
 
     Returns:
         The normalised tensor, with the grid, plans and dtype of `x`, and the new running `(mean, var)`, or `None`
@@ -90,6 +92,7 @@ def batch_norm(
         axis_index_groups=axis_index_groups,
         residual=residual,
         activation=activation,
+        backend=backend,
     )
 
 
@@ -107,6 +110,7 @@ def batch_norm_from(
     axis_index_groups: Sequence[Sequence[int]] | None,
     residual: Residual,
     activation: Activation,
+    backend: str | None = None,
 ) -> tuple[SparseTensor, Running | None]:
     """`batch_norm`, from the `moments` of the active rows if the convolution that wrote them has taken those."""
     channels = floating_tensor("x", x).features.shape[1:]
@@ -124,10 +128,10 @@ def batch_norm_from(
     if groups is not None and name is None:
         raise ValueError(f"axis_index_groups={axis_index_groups} needs an axis_name")
     axis = None if use_running_average or name is None else _Axis(name, groups)
-    method = Method(None if use_running_average or axis else unpooled, False, epsilon, requested_settings(None))
+    method = Method(None if use_running_average or axis else unpooled, False, epsilon, requested_settings(backend))
     statistics, running = _statistics(x.features, x.grid, moments, running, method, axis, momentum)
     finish = Normalising(x.features, statistics, parameters, method)
-    return ended(x, finish, residual, activation), running
+    return ended(x, finish, residual, activation, backend=backend), running
 
 
 def index_groups(groups: object) -> tuple[tuple[int, ...], ...] | None:

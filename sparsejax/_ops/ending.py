@@ -29,6 +29,7 @@ def ended(
     channels: int | None = None,
     repeatable: bool = True,
     takes: Sequence[str] = ACTIVATIONS,
+    backend: str | None = None,
 ) -> SparseTensor:
     """`activation(y + residual)`, of which the kernel that writes `y` takes on as much as it can.
 
@@ -39,28 +40,29 @@ def ended(
         channels: those of `y`, by default those of `like`.
         repeatable: whether the kernel is cheap enough to run twice, so that the result may keep its `Recipe`.
         takes: the activations that the kernel can apply.
+        backend: the caller's, for an activation that has a kernel of its own.
     """
     function, shortcut = (
         _function(activation),
         _shortcut(residual, like, like.shape[1] if channels is None else channels),
     )
     if shortcut is not None and shortcut.dtype != like.dtype:
-        return apart(like.with_features(finish(like.grid, None, "identity")), shortcut, function)
+        return apart(like.with_features(finish(like.grid, None, "identity")), shortcut, function, backend)
     if shortcut is not None:
         like = SparseTensor(like.features, *common_grid([like, shortcut], "x and residual"))
     name = activation_name(function, takes)
     recipe = Recipe(finish, like.grid, None if shortcut is None else shortcut.features, activation=name or "identity")
     y = from_recipe(like, recipe) if repeatable else like.with_features(recipe.run())
-    return apart(y, None, None if name else function)
+    return apart(y, None, None if name else function, backend)
 
 
-def apart(y: SparseTensor, residual: Residual, activation: Activation) -> SparseTensor:
+def apart(y: SparseTensor, residual: Residual, activation: Activation, backend: str | None = None) -> SparseTensor:
     """`activation(y + residual)`, a step at a time."""
     function, shortcut = _function(activation), _shortcut(residual, y, y.shape[1])
     y = y if shortcut is None else y + shortcut
     name = activation_name(function, ROW_ACTIVATIONS)
     if name and name not in ACTIVATIONS and jnp.issubdtype(y.dtype, jnp.floating):  # `map` fuses the others
-        return y.with_features(_activated(y.features, y.grid, name, requested_settings(None)))
+        return y.with_features(_activated(y.features, y.grid, name, requested_settings(backend)))
     return y if function is None else mapped(y, function, "activation")
 
 

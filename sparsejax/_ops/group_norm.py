@@ -23,6 +23,7 @@ def group_norm(
     epsilon: float = 1e-5,
     residual: Residual = None,
     activation: Activation = None,
+    backend: str | None = None,
 ) -> SparseTensor:
     """`(x - mean) / sqrt(var + epsilon) * scale + bias`, with statistics for each sample and group of channels.
 
@@ -37,6 +38,7 @@ def group_norm(
         residual: a tensor on the same sites, or floats `[capacity, C]`, to add to the result. By default none.
         activation: a function of each row, applied last. By default none. `jax.nn.relu` and `jax.nn.hard_swish`, or
             their names `"relu"` and `"h_swish"`, run in the norm's own pass over the rows.
+        backend: a key of `backend_status()`. By default, that of `default_backend`, or else the best for the platform.
 
     Returns:
         The normalised tensor, with the grid, plans and dtype of `x`, and zeros in the padding.
@@ -44,10 +46,10 @@ def group_norm(
     channels = floating_tensor("x", x).features.shape[1]
     groups, epsilon = group_count(num_groups, channels), arguments.number("epsilon", epsilon, 0)
     parameters = checked_parameters(scale, bias, channels)
-    method = Method(_Groups(groups), True, epsilon, requested_settings(None))
+    method = Method(_Groups(groups), True, epsilon, requested_settings(backend))
     statistics = measured_statistics(x.features, x.grid, method)
     finish = Normalising(x.features, statistics, parameters, method)
-    return ended(x, finish, residual, activation)
+    return ended(x, finish, residual, activation, backend=backend)
 
 
 def group_count(num_groups: int, channels: int) -> int:

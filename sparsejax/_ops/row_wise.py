@@ -62,7 +62,16 @@ def linear(
         return _linear(features, matrix, epilogue, grid.mask, settings)
 
     like = x.with_features(features)
-    return ended(like, finish, residual, activation, channels=matrix.shape[1], repeatable=False, takes=ROW_ACTIVATIONS)
+    return ended(
+        like,
+        finish,
+        residual,
+        activation,
+        channels=matrix.shape[1],
+        repeatable=False,
+        takes=ROW_ACTIVATIONS,
+        backend=backend,
+    )
 
 
 def layer_norm(
@@ -103,7 +112,7 @@ def layer_norm(
         epilogue = Epilogue(grid._fault, *parameters, residual, activation=activation)
         return _layer_norm(features, epilogue, grid.mask, epsilon, settings)
 
-    return ended(x, finish, residual, activation, repeatable=False, takes=ROW_ACTIVATIONS)
+    return ended(x, finish, residual, activation, repeatable=False, takes=ROW_ACTIVATIONS, backend=backend)
 
 
 @mesh_jit("settings")
