@@ -64,14 +64,12 @@ def _walk(
     def body(turn: Value) -> tuple[None, list[Value], list[Value]]:
         run = slice(reach[0][turn], reach[1][turn])
         outside = add("Or", add("Less", slots[run], first[turn]), add("Not", add("Less", slots[run], end[turn])))
-        scores = add(
-            "MatMul", add("Transpose", query[turn], perm=(1, 0, 2)), add("Transpose", key[run], perm=(1, 2, 0))
-        )
+        scores = add("Transpose", query[turn], perm=(1, 0, 2)) @ add("Transpose", key[run], perm=(1, 2, 0))
         scores += outside.astype(key.dtype) * np.finfo(key.dtype).min
         if totals:
             out = add("ReduceLogSumExp", scores, [2])
         else:
-            out = add("MatMul", add("Softmax", scores), add("Transpose", value[run], perm=(1, 0, 2)))
+            out = add("Softmax", scores) @ add("Transpose", value[run], perm=(1, 0, 2))
         return None, [], [add("Transpose", out, perm=(1, 0, 2))]
 
     return fitted(graph.loop(body, blocks)[1][0].reshape(-1, heads, 1 if totals else depth), size)

@@ -91,14 +91,14 @@ def _product(groups: int, rows: Value, weights: Value) -> Value:
     """`[*batch, rows, groups * inputs]` and `[*batch, inputs, outputs]` give `[*batch, rows, outputs]`."""
     add, (*batch, inputs, outputs) = rows.graph.add, weights.shape
     if groups == 1:
-        result = add("MatMul", rows, weights)
+        result = rows @ weights
     elif (inputs, outputs) == (1, groups):
         result = rows * weights
     else:
         swap = (0, 2, 1, 3) if batch else (1, 0, 2)
         rows = add("Transpose", rows.reshape(*batch, -1, groups, inputs), perm=swap)
         weights = add("Transpose", weights.reshape(*batch, inputs, groups, -1), perm=swap)
-        result = add("Transpose", add("MatMul", rows, weights), perm=swap).reshape(*batch, -1, outputs)
+        result = add("Transpose", rows @ weights, perm=swap).reshape(*batch, -1, outputs)
     return result.shaped(*batch, None, outputs)
 
 

@@ -11,6 +11,8 @@ import onnx
 from jax.typing import DTypeLike
 from onnx import helper, numpy_helper
 
+from sparsejax.backends.onnx._support import check_supported
+
 OPSET = 21
 Shape = tuple[int, ...]
 Operand = Any  # a `Value`; numbers, which count as int64 if they are Python's; or `None` for an omitted input
@@ -65,11 +67,23 @@ class Value:
         """For integers that are not negative."""
         return self.combined("Div", other)
 
+    def __matmul__(self, other: "Value") -> "Value":
+        """Of two matrices, or two stacks of them.
+
+        Older runtimes fuse a `MatMul` with a transposition or a factor beside it, into a node that they lack for
+        float64. An extra axis, which costs no copy, keeps those apart.
+        """
+        add = self.graph.add
+        if self.dtype != np.float64:
+            return add("MatMul", self, other)
+        return add("Squeeze", add("MatMul", add("Unsqueeze", self, [0]), add("Unsqueeze", other, [0])), [0])
+
     def combined(self, op_type: str, *others: Operand) -> "Value":
         """A node on this and other values, or on numbers, which take this dtype."""
         return self.graph.add(op_type, self, *(o if isinstance(o, Value) else np.array(o, self.dtype) for o in others))
 
     def described(self, name: str | None = None) -> onnx.ValueInfoProto:
+        check_supported("Identity", self.dtype)  # which is how a value enters or leaves a graph
         return helper.make_tensor_value_info(name or self.name, element_type(self.dtype), self.shape)
 
 
@@ -118,26 +132,23 @@ class Graph:
         return self.add_many(op_type, operands, [helper.make_attribute(*each) for each in attributes.items()], 1)[0]
 
     def add_many(
-        self,
-        op_type: str,
-        operands: Sequence[Operand],
-        attributes: Sequence[onnx.AttributeProto],
-        outputs: int,
-        label: str = "",
+        self, op_type: str, operands: Sequence[Operand], attributes: Sequence[onnx.AttributeProto], outputs: int
     ) -> list[Value]:
         """A node. Its outputs count as having the dtype of its first input, but for the few in `_RESULT_DTYPES`."""
         values = [each if each is None or isinstance(each, Value) else self.constant(each) for each in operands]
         names, given = tuple(each.name if each else "" for each in values), [each for each in values if each]
         key = op_type, names, tuple(each.SerializeToString() for each in attributes), outputs
+        operand_dtype = given[op_type == "Where"].dtype
+        check_supported(op_type, operand_dtype)
         if key not in self._known:
-            made = [self._name(label or op_type) for _ in range(outputs)]
+            made = [self._name(op_type) for _ in range(outputs)]
             node = helper.make_node(op_type, names, made, made[0])
             node.attribute.extend(attributes)
             depth = max(each.depth for each in given)
             self._scopes[depth].append(_Node(node, frozenset(names)))
             self._known[key] = [Value(self, name, given[0].dtype, None, depth) for name in made]
             self._makers[made[0]] = op_type, given
-        dtype = np.dtype(_RESULT_DTYPES.get(op_type, given[op_type == "Where"].dtype))
+        dtype = np.dtype(_RESULT_DTYPES.get(op_type, operand_dtype))
         return [dataclasses.replace(each, dtype=dtype) for each in self._known[key]]
 
     def operands_of(self, op_type: str, value: Value) -> list[Value]:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax.typing import DTypeLike
 
 from sparsejax._core.jax_compat import opaque_primitive
@@ -28,6 +29,12 @@ def node(op_type: str, shape: tuple[int, ...], dtype: DTypeLike, *operands: Any,
     """The result of one node."""
     result = jax.ShapeDtypeStruct(shape, dtype)
     return nodes(lambda graph, *values: graph.add(op_type, *values, **attributes), result, *operands)
+
+
+def elementwise(op_type: str, *operands: jax.Array, dtype: DTypeLike | None = None, **attributes: object) -> jax.Array:
+    """The result of a node that broadcasts its operands. By default it has the dtype of the first."""
+    shape = np.broadcast_shapes(*(each.shape for each in operands))
+    return node(op_type, shape, operands[0].dtype if dtype is None else dtype, *operands, **attributes)
 
 
 def entries(vector: jax.Array, places: jax.Array) -> jax.Array:

@@ -43,7 +43,7 @@ def export_onnx(function: Callable[..., Any], *example_arrays: Any) -> "onnx.Mod
     if not _OLDEST_JAX <= jax.__version_info__[:3] <= _NEWEST_JAX:
         oldest, newest = (".".join(map(str, each)) for each in (_OLDEST_JAX, _NEWEST_JAX))
         raise ImportError(f"export_onnx works on JAX {oldest} to {newest}, but this is JAX {jax.__version__}")
-    for name in ("flax", "onnx", "jax2onnx"):
+    for name in ("flax", "onnx"):
         if importlib.util.find_spec(name) is None:
             raise ModuleNotFoundError(f"export_onnx needs {name}: install sparsejax with its extra `export`", name=name)
     from sparsejax.interop._export.model import model_of

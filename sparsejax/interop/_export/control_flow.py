@@ -91,7 +91,7 @@ def _unless_done(go: Any, old: Any, new: Any) -> Any:
 
 
 WRITERS: dict[str, Callable[..., Values]] = {
-    **dict.fromkeys(("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"), _call),
+    **dict.fromkeys(("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"), _call),
     "cond": _cond,
     "platform_index": _platform_index,
     "scan": _scan,

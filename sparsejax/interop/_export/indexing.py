@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,9 @@ from jax import lax
 
 from sparsejax._core.jax_compat import Program
 from sparsejax.backends.onnx._nodes import entries, node, nodes
+from sparsejax.interop._export.comparisons import as_signed
 from sparsejax.interop._export.refusal import Refused
+from sparsejax.interop._export.rewrite import Rewrite, has_sign_bit, is_float
 
 _DROP = lax.GatherScatterMode.FILL_OR_DROP
 
@@ -36,6 +38,11 @@ class _Windows(NamedTuple):
         return batch + [window_dims[sorted(kept).index(axis)] for axis in kept]
 
 
+def _as_int64(indices: jax.Array) -> jax.Array:
+    """Those that are too great for it stay past the end."""
+    return (jnp.minimum(indices, 2**62) if indices.dtype == np.uint64 else indices).astype(np.int64)
+
+
 def _windows(
     shape: Sequence[int],
     sizes: Sequence[int],
@@ -47,7 +54,7 @@ def _windows(
     starts = {axis: lax.broadcasted_iota(dtype, batch, along) for axis, along in batching}
     inside = jnp.ones((1,) * len(batch), bool)
     for column, axis in enumerate(index_axes):
-        given = indices[..., column].astype(np.int32 if indices.dtype == np.int32 else np.int64)
+        given = indices[..., column] if indices.dtype == np.int32 else _as_int64(indices[..., column])
         moved = jnp.clip(given, 0, shape[axis] - sizes[axis])
         starts[axis], inside = moved.astype(dtype), inside & (moved == given)
     indexed = sorted(starts)
@@ -129,7 +136,7 @@ def _scattered(matrix: jax.Array, rows: jax.Array, updates: jax.Array, reduction
     """`ScatterND` copies whole rows, but onnxruntime's threads race in it if rows repeat."""
     places = jnp.broadcast_to(rows, updates.shape)
     result = node("ScatterElements", matrix.shape, matrix.dtype, matrix, places, updates, reduction=reduction)
-    if reduction in ("max", "min") and jnp.issubdtype(matrix.dtype, jnp.floating):  # they may pass over a NaN
+    if reduction in ("max", "min") and is_float(matrix):  # they may pass over a NaN
         spoiled = _scattered(jnp.isnan(matrix).astype(np.int32), rows, jnp.isnan(updates).astype(np.int32), "max")
         return jnp.where(spoiled > 0, np.nan, result)
     return result
@@ -142,7 +149,7 @@ def _scatter_sub(operand: jax.Array, indices: jax.Array, updates: jax.Array, **p
 def _dynamic_slice(operand: jax.Array, *starts: jax.Array, slice_sizes: Sequence[int]) -> jax.Array:
     for axis, (start, size) in enumerate(zip(starts, slice_sizes, strict=True)):
         if size < operand.shape[axis]:
-            first = jnp.clip(start.astype(np.int64), 0, operand.shape[axis] - size)[None]
+            first = jnp.clip(_as_int64(start), 0, operand.shape[axis] - size)[None]
             shape = (*operand.shape[:axis], size, *operand.shape[axis + 1 :])
             operand = node("Slice", shape, operand.dtype, operand, first, first + size, np.array([axis]))
     return operand
@@ -177,27 +184,23 @@ def _comparable(keys: Sequence[jax.Array]) -> list[jax.Array]:
         return [(high - 2**31) * 2**32 + low]
     parts = []
     for key in keys:
-        if jnp.issubdtype(key.dtype, jnp.floating):
+        if is_float(key):
             parts += [jnp.isnan(key).astype(np.int32), jnp.where(jnp.isnan(key), 0, key)]
         else:
-            parts.append(key.astype(np.int64) if np.can_cast(key.dtype, np.int64) else key)
+            parts.append(key.astype(np.int64) if np.can_cast(key.dtype, np.int64) else as_signed(key))
     return parts
-
-
-def _sorts_before(left: jax.Array, right: jax.Array) -> jax.Array:
-    """As `jnp.searchsorted` compares, which has already made all zeros and all NaNs alike."""
-    return (left < right) | (jnp.isnan(right) & ~jnp.isnan(left))
 
 
 def _top_k(operand: jax.Array, *, k: int, axis: int = -1, **_: object) -> list[jax.Array]:
     """A rising sort of the reversed array puts NaN last, and equal entries from the last to the first."""
     axis %= operand.ndim
     places = lax.broadcasted_iota(np.int32, operand.shape, axis)
-    rising = lax.sort((jnp.flip(operand, axis), jnp.flip(places, axis)), axis, num_keys=1)
-    return [lax.slice_in_dim(jnp.flip(each, axis), 0, k, axis=axis) for each in rising]
+    keys = [operand, ~has_sign_bit(operand)] if is_float(operand) else [operand]  # unlike a sort, it tells -0 from 0
+    values, *others = lax.sort([jnp.flip(each, axis) for each in (*keys, places)], axis, num_keys=len(keys))
+    return [lax.slice_in_dim(jnp.flip(each, axis), 0, k, axis=axis) for each in (values, others[-1])]
 
 
-REWRITES: dict[str, Callable[..., Any]] = {
+REWRITES: dict[str, Rewrite] = {
     "gather": _gather,
     "scatter": functools.partial(_scatter, "none"),
     **{f"scatter-{each}": functools.partial(_scatter, each) for each in ("add", "mul", "min", "max")},
@@ -206,7 +209,4 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "dynamic_update_slice": _dynamic_update_slice,
     "sort": _sort,
     "top_k": _top_k,
-    "lt_to": _sorts_before,
-    "le_to": lambda left, right: ~_sorts_before(right, left),
-    "eq_to": lambda left, right: ~(_sorts_before(left, right) | _sorts_before(right, left)),
 }

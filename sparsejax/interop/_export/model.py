@@ -12,6 +12,7 @@ from flax.errors import TraceContextError
 from sparsejax import __version__
 from sparsejax._core.jax_compat import Program
 from sparsejax.backends.onnx._graph import OPSET, Graph, Value
+from sparsejax.backends.onnx._support import Unsupported
 from sparsejax.interop._export.guard import guarded
 from sparsejax.interop._export.refusal import Refused
 from sparsejax.interop._export.translator import Translator
@@ -36,20 +37,19 @@ def model_of(function: Callable[..., Any], examples: Sequence[Any]) -> onnx.Mode
     inputs = [Value(graph, name, each.dtype, each.shape) for name, each in zip(names, types, strict=False)]
     try:
         outputs = guarded(graph, inputs, translator.run(graph, Program.of(traced).pruned(), inputs))
+        finished = graph.finished("sparsejax", inputs, dict(zip(names[len(inputs) :], outputs, strict=True)))
     except Refused as refusal:
         raise ValueError(f"export_onnx cannot export {refusal}") from refusal.__cause__
+    except Unsupported as lack:
+        raise ValueError(f"export_onnx cannot export the inputs or outputs of this function: {lack}") from None
     model = onnx.helper.make_model(
-        graph.finished("sparsejax", inputs, dict(zip(names[len(inputs) :], outputs, strict=True))),
+        finished,
         opset_imports=[onnx.helper.make_opsetid("", OPSET)],
         ir_version=_IR_VERSION,
         producer_name="sparsejax",
         producer_version=__version__,
     )
-    try:
-        onnx.checker.check_model(model, full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        # The converter may write an operator for a dtype that ONNX does not allow it.
-        raise ValueError(f"export_onnx cannot export this function as valid ONNX: {error}") from error
+    onnx.checker.check_model(model, full_check=True)
     return model
 
 

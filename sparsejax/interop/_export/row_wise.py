@@ -34,6 +34,7 @@ def written(graph: Graph, equation: Equation, operands: Sequence[Value], plainly
     (result,) = plainly(graph, operands)
     # A mask that only guards a gradient is followed by the same one, which can then start from this instead.
     masks = [graph.before_masking[each.name][0] for each in operands if each.name in graph.before_masking]
-    if masks and result.name not in graph.before_masking:
+    is_a_mask = equation.primitive.name == "select_n" and result.name in graph.before_masking
+    if masks and not is_a_mask:
         graph.before_masking[result.name] = masks[0], on(*(unmasked(each, masks[0]) for each in operands))
     return [result]

@@ -1,28 +1,23 @@
 """Goes through a jaxpr, and has each equation written as ONNX nodes."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from sparsejax._core import jax_compat
 from sparsejax._core.jax_compat import Equation, Program
 from sparsejax._kernels.kernel import KERNELS
-from sparsejax.backends._backend import Declined
 from sparsejax.backends.onnx import BACKEND
 from sparsejax.backends.onnx._graph import Graph, Value
 from sparsejax.backends.onnx._nodes import NODES
-from sparsejax.interop._export import control_flow, converter, dense, indexing, numbers, row_wise, selection, widening
+from sparsejax.backends.onnx._support import STORABLE, Unsupported
+from sparsejax.interop._export import control_flow, row_wise, widening
 from sparsejax.interop._export.refusal import Refused
 from sparsejax.interop._export.row_wise import Writer
-
-# JAX functions that stand in for a primitive, where the converter has none or gives other numbers than JAX.
-# One leaves an equation to the converter by raising `Declined`.
-_REWRITES = dense.REWRITES | indexing.REWRITES | numbers.REWRITES | selection.REWRITES
+from sparsejax.interop._export.table import REWRITES
 
 
 class Translator:
@@ -48,7 +43,12 @@ class Translator:
 
         for equation in jaxpr.eqns:
             _check_dtypes(f"`{equation.primitive.name}`", [*equation.invars, *equation.outvars])
-            results = self._write(graph, equation, list(map(read, equation.invars)))
+            try:
+                results = self._write(graph, equation, list(map(read, equation.invars)))
+            except Unsupported as lack:
+                if equation.primitive is NODES:  # the primitive that asked for these is the one to name
+                    raise
+                raise Refused(f"`{equation.primitive.name}`, since {lack}") from None
             values |= {each: result.typed(each.aval) for each, result in zip(equation.outvars, results, strict=True)}
         return list(map(read, jaxpr.outvars))
 
@@ -57,8 +57,6 @@ class Translator:
         types = [each.aval for each in equation.outvars]
         if types and not any(each.size for each in types):
             return [graph.constant(np.zeros(each.shape, each.dtype)) for each in types]
-        if name.startswith("reduce_") and parameters.get("axes") == ():
-            return operands  # in ONNX, no axes means all
         if equation.primitive is NODES:
             return parameters["build"](graph, *operands)
         if name in control_flow.WRITERS:
@@ -86,12 +84,13 @@ class Translator:
         if name in KERNELS:
             function = functools.partial(KERNELS[name].exported_by, BACKEND)
         elif function is None:
-            function = widening.widened(equation) if widening.is_needed(equation) else _REWRITES.get(name)
-        if function is not None:
-            with contextlib.suppress(Declined):
-                program = _traced(functools.partial(function, **equation.params), operands)[0]
-                return lambda graph, operands: self.run(graph, program, operands)
-        return converter.converted(equation)
+            if name not in REWRITES:
+                raise Refused(f"`{name}`, which has no translation")
+            function = widening.widened(equation) if widening.is_needed(equation) else REWRITES[name]
+        program = _traced(functools.partial(function, **equation.params), operands)[0]
+        if _types(program.jaxpr.outvars) != _types(equation.outvars):
+            raise Refused(f"`{name}` with the parameters {equation.params}")
+        return lambda graph, operands: self.run(graph, program, operands)
 
 
 def _traced(function: Callable[..., Any], operands: Sequence[Any]) -> tuple[Program, Any]:
@@ -102,8 +101,11 @@ def _traced(function: Callable[..., Any], operands: Sequence[Any]) -> tuple[Prog
         return Program.of(jaxpr).pruned(), results
 
 
+def _types(variables: Sequence[Any]) -> list[tuple[tuple[int, ...], np.dtype]]:
+    return [(each.aval.shape, each.aval.dtype) for each in variables]
+
+
 def _check_dtypes(what: str, variables: Sequence[Any]) -> None:
     for variable in variables:
-        dtype = getattr(variable.aval, "dtype", None)
-        if dtype is None or not any(jnp.issubdtype(dtype, kind) for kind in (np.bool_, np.integer, np.floating)):
-            raise Refused(f"{what} of {variable.aval}: only arrays of bools, integers and floats can be stored")
+        if getattr(variable.aval, "dtype", None) not in STORABLE:
+            raise Refused(f"{what} of {variable.aval}: the file cannot hold such an array")

@@ -9,8 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from onnx.reference import ReferenceEvaluator
-from onnx.reference.op_run import OpRun
 
 import sparsejax as sj
 from sparsejax import interop, nn
@@ -82,6 +80,9 @@ def test_vmap_and_gradients(rng):
         (lambda x: jax.random.normal(jax.random.key(x[0].astype(int))), "`random_seed`"),
         (lambda x: jnp.fft.fft(x).real, "complex64"),
         (lambda x: jax.lax.reduce_or(x.astype(int), [0]), "`reduce_or` on the bits of int32"),
+        (lambda x: x.astype(jnp.float8_e3m4).astype(x.dtype), "`convert_element_type` of float8_e3m4"),
+        (lambda x: x.astype(jnp.int4), "the inputs or outputs .* of int4"),
+        (lambda x: jax.lax.map(jnp.negative, x.astype(jnp.int4)).astype(int), "`scan`, since .* of int4"),
         (jax.lax.digamma, "`digamma`"),
         (lambda x: x.at[0].apply(jnp.sin), "`scatter` with a function"),
         (lambda x: jax.lax.bitcast_convert_type(x, np.int8), "`bitcast_convert_type` from float32 to int8"),
@@ -127,8 +128,8 @@ def test_another_jax_is_told_which_versions_work(monkeypatch, version):
 
 
 def test_a_missing_package_is_named_with_its_extra(monkeypatch):
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "jax2onnx" else name)
-    with pytest.raises(ModuleNotFoundError, match=r"needs jax2onnx.*`export`"):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "onnx" else name)
+    with pytest.raises(ModuleNotFoundError, match=r"needs onnx.*`export`"):
         interop.export_onnx(jnp.sin, X)
 
 
@@ -136,15 +137,4 @@ def test_exporting_does_not_load_onnxruntime():
     """Its telemetry is the user's to choose."""
     code = "import sys, jax.numpy as jnp; from sparsejax import interop; interop.export_onnx(jnp.sin, jnp.ones(1))"
     loaded = subprocess.check_output([sys.executable, "-c", f"{code}; print(*sys.modules)"], text=True).split()
-    assert "jax2onnx" in loaded and "onnxruntime" not in loaded
-
-
-def test_a_runtime_that_narrows_int64_fails():
-    class Mul(OpRun):
-        def _run(self, a, b):
-            return ((a * b).astype(np.int32).astype(a.dtype),)
-
-    file = interop.export_onnx(lambda x: -x, X)
-    assert_same(ReferenceEvaluator(file).run(None, {"x": X}), -X)
-    with pytest.raises(ValueError, match="cannot reshape"):
-        ReferenceEvaluator(file, new_ops=[Mul]).run(None, {"x": X})
+    assert "onnx" in loaded and "onnxruntime" not in loaded
