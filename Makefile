@@ -19,7 +19,7 @@ test: $(VENV)/installed
 quick:
 	$(MAKE) test PYTEST_ARGS='-m "not slow and not huge"'
 
-onnx-check:
+onnx-check: $(VENV)/runtimes/installed
 	$(MAKE) test PYTEST_ARGS='tests/interop/export'
 
 lint: $(VENV)/linters
@@ -74,6 +74,11 @@ bench:
 $(VENV)/installed: pyproject.toml setup.py $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(INSTALL_ENV) $(BIN)/python -m pip install -q -e '.[$(EXTRAS)]' $(ALSO)
+	touch $@
+
+# Without their dependencies, which leaves out OpenVINO's telemetry. Tests load them in another process.
+$(VENV)/runtimes/installed: .ci/runtimes.txt | $(VENV)/installed
+	$(BIN)/python -m pip install -q --no-deps --upgrade --target $(@D) -r .ci/runtimes.txt
 	touch $@
 
 $(VENV)/linters: $(VENV)/installed

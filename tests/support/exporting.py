@@ -1,13 +1,12 @@
-"""Runs a function's exported file in onnxruntime, and compares its results with JAX's."""
+"""Runs a function's exported file in the newest onnxruntime and the oldest, and compares its results with JAX's."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import onnx
-import onnxruntime
 
 from sparsejax import interop
 from support.oracle import assert_close
+from support.runtimes import elsewhere, in_onnxruntime
 
 
 def graphs_of(graph):
@@ -18,16 +17,28 @@ def graphs_of(graph):
             yield from graphs_of(attribute.g)
 
 
-def running(file):
-    """A function from the file's inputs, in order, to a list of its outputs."""
-    onnx.checker.check_model(file, full_check=True)
+def running_in_both(file):
+    """A function from the file's inputs, in order, to a list of its outputs for each version of onnxruntime."""
     assert {node.domain for graph in graphs_of(file.graph) for node in graph.node} == {""} and not file.functions
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 2, 3
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    session = onnxruntime.InferenceSession(file.SerializeToString(), options)
-    names = [each.name for each in file.graph.input]
-    return lambda *arrays: session.run(None, dict(zip(names, map(np.asarray, jax.tree.leaves(arrays)), strict=True)))
+    names, stored = [each.name for each in file.graph.input], file.SerializeToString()
+
+    def run(*arrays):
+        inputs = dict(zip(names, map(np.asarray, jax.tree.leaves(arrays)), strict=True))
+        return {"newest": in_onnxruntime(stored, inputs), "oldest": elsewhere(in_onnxruntime, stored, inputs)}
+
+    return run
+
+
+def running(file):
+    """Likewise, to the one list on which they must agree."""
+    in_both = running_in_both(file)
+
+    def run(*arrays):
+        results = in_both(*arrays)
+        assert_same(results["oldest"], results["newest"])
+        return results["newest"]
+
+    return run
 
 
 def exported(function, *examples):
