@@ -1,6 +1,5 @@
 """Turns a kernel into a JAX primitive, whose backend is chosen when a program is lowered."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
@@ -13,7 +12,7 @@ from sparsejax._core.jax_compat import AbstractArray, Lowering
 from sparsejax._kernels import sharding
 from sparsejax._kernels.batching import Mapped
 from sparsejax.backends._backend import Backend, Call, Declined
-from sparsejax.backends._registry import candidates
+from sparsejax.backends._registry import candidates, warn_of_decline
 from sparsejax.backends._settings import Settings
 
 Result = TypeVar("Result")
@@ -184,8 +183,11 @@ class Kernel(Generic[Result]):
             return use.mapped.vectorised(on_leaves(self._empty, call.results))(*leaves)
         for backend, function in candidates(self.definition, use.settings.backend, call):
             over_samples = use.mapped.vectorised if backend.takes_batches else use.mapped.looped
-            with contextlib.suppress(Declined):
+            try:
                 return over_samples(on_leaves(function, call))(*leaves)
+            except Declined as reason:
+                if backend is use.settings.backend and reason.args:
+                    warn_of_decline(backend, self.name, str(reason))
         raise AssertionError("a kernel's definition never declines")
 
 

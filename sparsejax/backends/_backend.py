@@ -32,7 +32,10 @@ class Surprise(str):
 
 
 class Declined(Exception):
-    """Raised by a backend's function, while it is traced, to leave this call to the backend's fallback."""
+    """Raised by a backend's function, while it is traced, to leave this call to the backend's fallback.
+
+    A user who named the backend is told the reason. Leave that out only where the fallback is as good.
+    """
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

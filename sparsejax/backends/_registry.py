@@ -49,6 +49,12 @@ def candidates(
     yield reference.BACKEND, definition
 
 
+def warn_of_decline(backend: Backend, kernel: str, reason: str) -> None:
+    _warn_once(
+        f"sparsejax uses the slower backend 'xla' for a call of {kernel} that {backend.name!r} declines: {reason}"
+    )
+
+
 def _default_for(call: Call) -> Backend:
     surprises = []
     for backend in (each for each in _REGISTRY if each.automatic):

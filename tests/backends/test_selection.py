@@ -243,3 +243,26 @@ print(out.sum(), [name for name in ("flax", "pallas_kernels", "jax.experimental.
 """
     program = "import jax; jax.config.update('jax_platforms', 'cpu')" + program
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "4.0 []"
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "depth", "reason"),
+    [("native", np.float64, 2, "float64"), ("pallas-interpret", np.float32, 129, "depth up to 128")],
+)
+def test_a_named_backend_says_when_it_leaves_a_call_to_xla(name, dtype, depth, reason):
+    _registry._warn_once.cache_clear()
+    groups = sj.sample_groups(sj.make_grid([[0], [1]]))
+    with jax.enable_x64(dtype == np.float64):
+        values = np.repeat(np.array([2, 4], dtype), depth).reshape(2, 1, depth)
+        with warnings.catch_warnings(action="error"):
+            sj.attention(0 * values, values, values, groups)
+        with pytest.warns(RuntimeWarning, match=f"'xla' for a call of attend that '{name}' declines: .*{reason}"):
+            np.testing.assert_allclose(sj.attention(0 * values, values, values, groups, backend=name), 3)
+
+
+@pytest.mark.parametrize("norm", [sj.batch_norm, functools.partial(sj.group_norm, num_groups=1)])
+def test_the_norms_take_a_backend(norm):
+    x = sj.sparse_tensor(np.float32([[1], [3]]), [[0], [1]])
+    for name in ("native", "xla"):
+        program = lowered(jax.jit(functools.partial(norm, activation="silu", backend=name)), x)
+        assert ("custom_call" in program) == (name == "native")

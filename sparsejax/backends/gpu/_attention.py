@@ -46,7 +46,7 @@ def _walk(
 ) -> Blocks:
     _, heads, depth = own[0].shape
     if depth > DEEPEST or heads > _MOST_HEADS:
-        raise Declined
+        raise Declined(f"it takes at most {_MOST_HEADS} heads, of depth up to {DEEPEST}")
     # Prepared in the kernel, each row would pass through every warp's registers, for every block that sees it.
     return launch(
         compiler,

@@ -18,7 +18,7 @@ Program = Callable[..., Any]  # a function of `pallas_kernels`
 def launch(compiler: Compiler, program: Program, *operands: object, **parameters: object) -> Any:
     """Under `vmap` only this is looped over the samples, so that the layers can still share their schedules."""
     if not all(map(compiler.buffer.can_index, jax.tree.leaves((operands, parameters.get("out"))))):
-        raise Declined
+        raise Declined("an array is too large for it to index")
     return sequential_vmap(functools.partial(program, compiler=compiler, **parameters))(*operands)
 
 

@@ -183,7 +183,7 @@ def _sample_sums(
 ) -> list[jax.Array]:
     """Two launches. `of_chunk` gives as many arrays as the kernel has results, and `joined` makes those of them."""
     if rows.samples > MOST_SEGMENTS:
-        raise Declined
+        raise Declined(f"it takes at most {MOST_SEGMENTS} samples")
     out = jax.tree.leaves(call.results)
     counts = jnp.full(1, len(rows.mask), jnp.int32) if rows.batch is None else rows.counts()
     samples = Segments(jnp.cumsum(counts, dtype=jnp.int32) - counts, counts)

@@ -25,7 +25,7 @@ def check_table_size(edges: Edges) -> None:
     """A schedule has an entry for each tap of each target. Where a wide window leaves most empty, `xla` does better."""
     rows = edges.target.capacity
     if edges.taps * rows > max(_SMALL_TABLE, _MOST_ENTRIES_EACH * (edges.capacity + rows)):
-        raise Declined
+        raise Declined(f"a window of {edges.taps} taps would need too large a table")
 
 
 @jax.jit(static_argnums=(1, 2))

@@ -82,7 +82,7 @@ def pair_products(
 ) -> jax.Array:
     taps, group_inputs, outputs = shape = call.results.shape
     if taps > MOST_SEGMENTS:
-        raise Declined
+        raise Declined(f"it takes at most {MOST_SEGMENTS} taps")
     tiling = tiling_of(compiler, call, "kernel_grad", shape, groups, edges)
     parts = Parts(tiling.rows, tiling.splits * taps)
     out = jax.ShapeDtypeStruct((parts.chunks * group_inputs, outputs), accumulator_dtype(call.dtype))

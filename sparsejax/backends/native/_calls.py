@@ -68,7 +68,7 @@ def conv(
     groups: int,
 ) -> jax.Array:
     if _mixes_dtypes(call, features, epilogue):
-        raise Declined
+        raise Declined("the features, the residual and the result differ in dtype")
     operands = features, kernel, weights, *_epilogue(epilogue), *_edges(edges)
     return run("conv", call.results, *operands, groups=groups, activation=_activation(epilogue), flipped=False, isa=isa)
 
@@ -268,7 +268,7 @@ def _edges(edges: Edges) -> list[jax.Array]:
 
 def _along(band: Band, heads: Heads, fault: jax.Array, scale: float) -> list[jax.Array]:
     if heads.query.dtype == np.float64:
-        raise Declined
+        raise Declined("it has no float64 attention")
     return [scale_or_nan(scale, fault, heads), band.rows, band.first, band.end, *heads]
 
 

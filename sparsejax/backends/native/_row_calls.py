@@ -77,7 +77,7 @@ def activation_change(
 def _narrow(features: jax.Array) -> jax.Array:
     """The vector code's exponentials have only the digits of float32."""
     if features.dtype == np.float64:
-        raise Declined
+        raise Declined("it has no float64 linear layers or layer norms")
     return features
 
 
