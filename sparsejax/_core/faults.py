@@ -57,6 +57,7 @@ class Kind(enum.IntEnum):
     SPACING = enum.auto()
     ROW = enum.auto()
     POSITIONS = enum.auto()
+    SCALE = enum.auto()
 
 
 _OVERFLOWS = (Kind.CAPACITY, Kind.EDGES)
@@ -82,11 +83,12 @@ _MESSAGES = {
     Kind.OFF_CURVE: "row {value} has coords that are not below 2^{limit}, so depth={limit} is too small for the grid",
     Kind.DEPTH: "depth must be from 0 to {limit}; got {value}",
     Kind.TOP: "top is negative for sample {value}",
-    Kind.SPACING: "point {value} is so far from 0 that float32 numbers lie more than a voxel apart there; subtract an "
-    "origin from the points while they are float64, before they enter jit",
+    Kind.SPACING: "point {value} is so far from 0, or a traced origin is, that float32 numbers lie more than a voxel "
+    "apart there; subtract an origin from the points while they are float64, before they enter jit",
     Kind.ROW: "entry {value} of rows is below -1 or not below the capacity, {limit}",
     Kind.POSITIONS: "plan was made for other positions or another voxel_size: point {value} differs, counting "
     "in_positions and then out_positions",
+    Kind.SCALE: "in_scale, kernel_scale and out_scale must be positive and finite",
 }
 
 Record = jax.Array | np.ndarray  # NumPy's while the values that decide it are concrete

@@ -29,9 +29,13 @@ class Cells(NamedTuple):
 
 def lattice_cells(points: Array, voxel_size: ArrayLike, origin: ArrayLike) -> Cells:
     xp, widest = numpy_for(points, voxel_size, origin), jax.dtypes.canonicalize_dtype(np.float64)
-    with numbers.position_precision(points=points) as dtype, np.errstate(all="ignore"):
+    wide = {"origin": np.asarray(origin)} if _needs_float64(origin, voxel_size, points.shape[1]) else {}
+    with numbers.position_precision(points=points, **wide) as dtype, np.errstate(all="ignore"):
         size, start, sound = lattice_arguments(voxel_size, "origin", origin, points.shape[1], dtype)
         blurred = too_coarse(points, size)
+        given = _per_axis("origin", origin, points.shape[1])
+        if given.dtype == np.float32 and (far := too_coarse(given, size.astype(np.float32))) is not None:
+            blurred = jnp.broadcast_to(far, len(points)) if blurred is None else blurred | far
         points = xp.asarray(points).astype(dtype)
         finite = xp.isfinite(points).all(1)
         shifted, divisor = xp.where(finite[:, None], points, start) - start, xp.broadcast_to(size, points.shape)
@@ -41,6 +45,16 @@ def lattice_cells(points: Array, voxel_size: ArrayLike, origin: ArrayLike) -> Ce
         offsets = xp.where(abs(positions) < 2.0**31, positions - cells, 0) - 0.5
         cells, offsets = cells.astype(np.int32), offsets if dtype == np.float32 else offsets.astype(widest)
     return Cells(cells, offsets, finite, blurred, faults.record(Kind.VOXEL_SIZE, ~sound))
+
+
+def _needs_float64(origin: ArrayLike, voxel_size: ArrayLike, ndim: int) -> bool:
+    """Whether float32 would move the origin by more than a thousandth of a voxel, as it does a map's."""
+    if not is_concrete(origin):
+        return False
+    start = _per_axis("origin", origin, ndim).astype(np.float64)
+    size = _per_axis("voxel_size", voxel_size, ndim).astype(np.float64) if is_concrete(voxel_size) else 1
+    with np.errstate(all="ignore"):
+        return bool((abs(start.astype(np.float32) - start) > size * 2.0**-10).any())
 
 
 def too_coarse(points: Array, size: Array) -> jax.Array | None:

@@ -118,3 +118,16 @@ def test_a_coarse_point_that_is_left_out_is_no_fault():
     assert x.grid.ok and jax.jit(sj.interpolate)(x, points + 0.5, 1).tolist() == [[1], [0]]
     with pytest.raises(sj.GridError, match=r"point 1 is so far from 0.*subtract an origin"):
         sj.check(jax.jit(lambda points: sj.voxelize(points, points, 1)[0])(points))
+
+
+def test_a_maps_origin_keeps_its_digits_or_is_a_fault():
+    origin, features = 6_280_000.2, np.ones((2, 1), np.float32)
+    points = np.float32([[6_280_001], [6_280_002]])
+    assert sj.voxelize(points, features, 1, origin=origin)[0].coords[:, 0].tolist() == [0, 1]
+    assert jax.jit(lambda points: sj.voxelize(points, features, 1, origin=origin)[0].coords)(points).tolist() == [
+        [0],
+        [1],
+    ]
+    exact = origin + np.array([[0.05], [0.15]])
+    with pytest.raises(sj.GridError, match="traced origin"):
+        sj.check(jax.jit(lambda origin: sj.voxelize(exact, features, 0.1, origin=origin))(origin))
