@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from sparsejax import _kernels
-from sparsejax._core import arguments
+from sparsejax._core import arguments, faults
 from sparsejax._core.arguments import INT32_MAX, ArrayLike
 from sparsejax._core.division import quotient
 from sparsejax._core.edges import Edges
@@ -188,8 +188,10 @@ def _scale(name: str, value: ArrayLike, other_shape: tuple[int, ...]) -> jax.Arr
         raise ValueError(f"{name} must be {allowed}; got shape {list(value.shape)}")
     with np.errstate(over="ignore"):
         scale = numpy_for(value).asarray(value).astype(np.float32)
-    if is_concrete(scale) and not ((scale > 0) & (scale < np.inf)).all():
+    sound = ((scale > 0) & (scale < np.inf)).all()
+    if is_concrete(sound) and not sound:
         raise ValueError(f"{name} must be positive and finite in float32; got {value}")
+    faults.hand_over(faults.record(faults.Kind.SCALE, ~sound))  # codes hold no record, so only `auto_jit` can tell
     return scale
 
 

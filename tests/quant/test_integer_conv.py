@@ -149,3 +149,16 @@ def test_the_widest_layer():
     assert_equal(run(2**17 - 1), [[2**31 - 2**14]])
     with pytest.raises(ValueError, match=r"^kernel .* overflow int32"):
         run(2**17)
+
+
+@pytest.mark.parametrize("bad", [0, -1, np.nan])
+def test_auto_jit_raises_a_traced_scale_that_is_not_positive(bad):
+    plan, ones = sj.submanifold_plan(sj.make_grid([[0]]), 1), np.ones((1, 1, 1), np.int8)
+
+    @sj.auto_jit
+    def codes(scale):
+        return conv_bias_activation(ones[0], ones, None, plan, in_scale=1, kernel_scale=6, out_scale=scale)
+
+    assert codes(np.float32(2)).tolist() == [[3]]
+    with pytest.raises(ValueError, match="out_scale must be positive"):
+        codes(np.float32(bad))
