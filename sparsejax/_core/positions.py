@@ -51,8 +51,8 @@ def _needs_float64(origin: ArrayLike, voxel_size: ArrayLike, ndim: int) -> bool:
     """Whether float32 would move the origin by more than a thousandth of a voxel, as it does a map's."""
     if not is_concrete(origin):
         return False
-    start = _per_axis("origin", origin, ndim).astype(np.float64)
-    size = _per_axis("voxel_size", voxel_size, ndim).astype(np.float64) if is_concrete(voxel_size) else 1
+    start = np.asarray(_per_axis("origin", origin, ndim), np.float64)
+    size = np.asarray(_per_axis("voxel_size", voxel_size, ndim) if is_concrete(voxel_size) else 1, np.float64)
     with np.errstate(all="ignore"):
         return bool((abs(start.astype(np.float32) - start) > size * 2.0**-10).any())
 

@@ -92,7 +92,8 @@ def _stack(operation: Operation) -> list[Moves]:
 
 def _dot_general(operation: Operation) -> list[Moves]:
     summed, batched = operation.parameters["dimension_numbers"]
-    moves, start = [], len(batched[0])
+    moves: list[Moves] = []
+    start = len(batched[0])
     for operand, gone, batch in zip(operation.operands, summed, batched, strict=True):
         free = [axis for axis in range(operand.ndim) if axis not in (*gone, *batch)]
         moves.append({axis: place for place, axis in (*enumerate(batch), *enumerate(free, start))})

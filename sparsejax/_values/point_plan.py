@@ -113,7 +113,7 @@ def on_positions(plan: NeighborPlan, in_positions: Array, out_positions: Array, 
         raise ValueError(f"plan is of points with {plan._places.shape[1]} axes; got {in_positions.shape[1]}")
     moved = _moved(plan._places, _places(in_positions, out_positions, voxel_size))
     fault = faults.report(moved, inherited=plan._fault)
-    return plan if faults.known_sound(fault) else dataclasses.replace(plan, _fault=fault)
+    return plan if faults.known_sound(fault) else dataclasses.replace(plan, _fault=jnp.asarray(fault))
 
 
 def _places(points: Array, centres: Array, voxel_size: ArrayLike) -> jax.Array:
@@ -125,7 +125,7 @@ def _places(points: Array, centres: Array, voxel_size: ArrayLike) -> jax.Array:
 
 
 @eager_jit()
-def _bits_in_voxels(positions: list[jax.Array], size: jax.Array) -> jax.Array:
+def _bits_in_voxels(positions: list[Array], size: Array) -> jax.Array:
     places = lax.stop_gradient(jnp.concatenate(positions) / size)
     return lax.bitcast_convert_type(jnp.where(finite_rows(places)[:, None], places, _PADDING), np.int32)
 

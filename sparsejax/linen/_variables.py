@@ -37,7 +37,7 @@ def _replace_constants(model: nnx.Module, new: Callable[[Path, Array], object]) 
     """`nnx.state` would not do: an attribute that is set to a traced array may count as static."""
 
     def replaced(path: Path, keys: jax.tree_util.KeyPath, leaf: object) -> object:
-        names = (jax.tree_util.keystr([key], simple=True) for key in keys)
+        names = (jax.tree_util.keystr((key,), simple=True) for key in keys)
         return new((*path, *names), leaf) if isinstance(leaf, Array) else leaf
 
     for path, node in list(nnx.iter_graph(model)):

@@ -132,7 +132,7 @@ def _is_sequential(layer: object) -> bool:
 def _parameters(layer: object) -> dict[str, inspect.Parameter]:
     """Those of its call that can be passed by name, after the input."""
     try:
-        signature = inspect.signature(layer.__call__ if isinstance(layer, nnx.Module) else layer)  # type: ignore[arg-type,operator]
+        signature = inspect.signature(layer.__call__ if isinstance(layer, nnx.Module) else layer)  # type: ignore[arg-type]
         given = signature.bind_partial(None).arguments
     except (AttributeError, TypeError, ValueError):  # it is not callable, or has no signature
         return {}
