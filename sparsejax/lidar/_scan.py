@@ -49,6 +49,8 @@ class Scan:
         aside: bool `[N]`, true for a point that is withheld, or lies more than 10 km from the rest.
         scale, offset: float64 `[3]`, which turn `stored` into `points`.
         unit: the `Unit` of `points`, or `None` if neither the file nor the caller names one. Metres are then assumed.
+        colour: uint16 `[N, 3]`, red, green and blue from 0 to 65,535, or `None` if the file has none or only zeros.
+        infrared: uint16 `[N]`, near infrared on that scale, or `None` likewise.
     """
 
     path: Path
@@ -61,6 +63,8 @@ class Scan:
     scale: np.ndarray = dataclasses.field(default_factory=lambda: np.ones(3))
     offset: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(3))
     unit: Unit | None = None
+    colour: np.ndarray | None = None
+    infrared: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.stored)

@@ -17,10 +17,6 @@ from sparsejax.cli._segment.scores import Scores
 from sparsejax.cli._segment.starting import continued_model, new_model
 from sparsejax.cli._segment.training import Schedule, Training
 
-_STEPS, _DEMO_STEPS = 800, 100
-_LEARNING_RATE, _FINE_TUNING_RATE = 4e-3, 1e-3
-_WINDOW_METRES, _WINDOW_VOXELS = 32.0, 64.0
-
 
 def run(options: Options) -> None:
     saved = _load(options.load, options) if options.load else None
@@ -83,15 +79,7 @@ def _rules(options: Options, saved: Design | None) -> tuple[Rules, Merger]:
 
 
 def _train(model: Segmenter, training: list[Input], validation: list[Input], options: Options) -> None:
-    voxel_size, shared = model.design.voxel_size, RunOutputs.under(options.out)
-    schedule = Schedule(
-        steps=options.steps or (_STEPS if options.train else _DEMO_STEPS),
-        learning_rate=_FINE_TUNING_RATE if options.load else _LEARNING_RATE,
-        window=options.window / voxel_size if options.window else max(_WINDOW_METRES / voxel_size, _WINDOW_VOXELS),
-        seed=options.seed,
-        checkpoint_every=options.checkpoint_every,
-        loaded=options.load,
-    )
+    schedule, shared = Schedule.of(options, model.design.voxel_size), RunOutputs.under(options.out)
     prepared = Training(model, training, validation, schedule, shared.checkpoint, options.resume)
     print(f"Classes {list(model.design.classes)}, on the {sj.available_backends()[0]} backend.", flush=True)
     prepared.run()

@@ -19,12 +19,16 @@ from sparsejax.cli._segment.classes import Merger, translate
 from sparsejax.cli._segment.crops import WINDOWS, Crops
 from sparsejax.cli._segment.inputs import Input
 from sparsejax.cli._segment.network import Batch, Segmenter, as_tensor
+from sparsejax.cli._segment.options import Options
 from sparsejax.cli._segment.prediction import capacity_for, predict
 from sparsejax.cli._segment.scores import Scores
 from sparsejax.cli._segment.state import arrays_of, fill
 from sparsejax.cli._segment.voxels import Cloud
 from sparsejax.lidar._scan import NO_CODE
 
+_STEPS, _DEMO_STEPS = 800, 100
+_LEARNING_RATE, _FINE_TUNING_RATE = 4e-3, 1e-3
+_WINDOW_METRES, _WINDOW_VOXELS = 32.0, 64.0
 _FITTING_BATCHES = 8
 
 
@@ -36,6 +40,17 @@ class Schedule:
     seed: int
     checkpoint_every: int
     loaded: Path | None  # the model that is fine-tuned
+
+    @classmethod
+    def of(cls, options: Options, voxel_size: float) -> "Schedule":
+        return cls(
+            steps=options.steps or (_STEPS if options.train else _DEMO_STEPS),
+            learning_rate=_FINE_TUNING_RATE if options.load else _LEARNING_RATE,
+            window=options.window / voxel_size if options.window else max(_WINDOW_METRES / voxel_size, _WINDOW_VOXELS),
+            seed=options.seed,
+            checkpoint_every=options.checkpoint_every,
+            loaded=options.load,
+        )
 
 
 class Training:
