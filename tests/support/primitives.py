@@ -193,8 +193,9 @@ CASES |= {
         *(lambda v, y=y: lax.integer_pow(_floats(v.a[0]), y) for y in (-1, -3)),
     ],
     "round": [lambda v, method=method: lax.round(v.many, method) for method in lax.RoundingMethod],
-    "log2": [lambda v: jnp.log2(_floats(v.many))],
-    "one_minus_square": [lambda v: jax.jvp(lax.atanh, [v.many], [jnp.ones_like(v.many)])[1]],
+    # Older versions of JAX lack these two, and so never ask for them.
+    "log2": _unary(getattr(lax, "log2", lax.log)),
+    "one_minus_square": _unary(getattr(lax, "one_minus_square", lax.square)),
     "clamp": [
         lambda v: lax.clamp(lax.neg(v.a), v.b, v.a[::-1, ::-1]),
         lambda v: lax.clamp(lax.neg(v.a[0, 1]), v.many, _two(v)),

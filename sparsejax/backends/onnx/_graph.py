@@ -142,10 +142,8 @@ class Graph:
         check_supported(op_type, operand_dtype)
         if key not in self._known:
             made = [self._name(op_type) for _ in range(outputs)]
-            node = helper.make_node(op_type, names, made, made[0])
-            node.attribute.extend(attributes)
             depth = max(each.depth for each in given)
-            self._scopes[depth].append(_Node(node, frozenset(names)))
+            self._append(depth, op_type, values, made, attributes)
             self._known[key] = [Value(self, name, given[0].dtype, None, depth) for name in made]
             self._makers[made[0]] = op_type, given
         dtype = np.dtype(_RESULT_DTYPES.get(op_type, operand_dtype))
@@ -230,20 +228,40 @@ class Graph:
         self, op_type: str, operands: Sequence[Value | None], likes: Sequence[Value], **attributes: _Subgraph | int
     ) -> list[Value]:
         """A node with subgraphs. It stays in the innermost scope, since a loop that JAX would not run may never end."""
-        names = [each.name if each else "" for each in operands]
-        made = [Value(self, self._name(op_type), each.dtype, None, len(self._scopes) - 1) for each in likes]
-        node = helper.make_node(op_type, names, [each.name for each in made], made[0].name)
+        depth = len(self._scopes) - 1
+        made = [Value(self, self._name(op_type), each.dtype, None, depth) for each in likes]
         subgraphs = {key: each for key, each in attributes.items() if isinstance(each, _Subgraph)}
         protos = attributes | {key: each.proto for key, each in subgraphs.items()}
-        node.attribute.extend(helper.make_attribute(*each) for each in protos.items())
-        self._scopes[-1].append(_Node(node, frozenset(names).union(*(each.reads for each in subgraphs.values()))))
+        stored = [helper.make_attribute(*each) for each in protos.items()]
+        inner_reads = [name for each in subgraphs.values() for name in each.reads]
+        self._append(depth, op_type, operands, [each.name for each in made], stored, inner_reads)
         return made
 
     def _copied_here(self, value: Value) -> Value:
         """A copy in the innermost scope, which keeps the nodes that read it there too."""
-        name = self._name("Identity")
-        self._scopes[-1].append(_Node(helper.make_node("Identity", [value.name], [name]), frozenset([value.name])))
-        return dataclasses.replace(value, name=name, depth=len(self._scopes) - 1)
+        name, depth = self._name("Identity"), len(self._scopes) - 1
+        self._append(depth, "Identity", [value], [name])
+        return dataclasses.replace(value, name=name, depth=depth)
+
+    def _append(
+        self,
+        depth: int,
+        op_type: str,
+        operands: Sequence[Value | None],
+        outputs: Sequence[str],
+        attributes: Sequence[onnx.AttributeProto] = (),
+        inner_reads: Sequence[str] = (),
+    ) -> None:
+        names = [self._read_at(depth, each).name if each else "" for each in operands]
+        node = helper.make_node(op_type, names, outputs, outputs[0])
+        node.attribute.extend(attributes)
+        self._scopes[depth].append(_Node(node, frozenset((*names, *inner_reads))))
+
+    def _read_at(self, depth: int, value: Value) -> Value:
+        """onnxruntime drops a `Cast` that undoes another, even if a subgraph reads it. So that reads a view of it."""
+        if value.depth == depth or not self.operands_of("Cast", value):
+            return value
+        return self.add("Reshape", value, self.add("Shape", value), allowzero=1)
 
     def _name(self, kind: str) -> str:
         return f"{kind}/{next(self._numbers)}"

@@ -32,8 +32,8 @@ _OPERATORS = {
     "Equal Expand Tile": _ARITHMETIC | _dtypes("bool"),
     "Pad": _NUMBERS | _dtypes("bool int8 uint8 uint32 uint64"),
     "Concat Gather GatherElements Identity Optional OptionalGetElement Reshape": _MOVABLE,
-    "ScatterElements ScatterND Shape Slice Split Squeeze Transpose Unsqueeze": _MOVABLE,
-    "Cast": STORABLE,
+    "ScatterElements ScatterND Slice Split Squeeze Transpose Unsqueeze": _MOVABLE,
+    "Cast Shape": STORABLE,
 }
 _DTYPES = {op_type: dtypes for op_types, dtypes in _OPERATORS.items() for op_type in op_types.split()}
 

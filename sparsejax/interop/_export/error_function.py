@@ -29,13 +29,13 @@ def _tail_coefficients(end: float, degree: int) -> list[float]:
     return list(map(float, fit.convert(kind=np.polynomial.Polynomial).coef))
 
 
-def _erfc(x: jax.Array) -> jax.Array:
+def _erfc(x: jax.Array, **_: object) -> jax.Array:
     nearness = _KNEE / (_KNEE + abs(x))
     tail = polynomial(_tail_coefficients(*_FITS[x.dtype]), nearness - 0.5) * nearness * jnp.exp(-(x * x))
     return abs(2 * (x < 0).astype(x.dtype) - tail)
 
 
-def _erf(x: jax.Array) -> jax.Array:
+def _erf(x: jax.Array, **_: object) -> jax.Array:
     if is_supported("Erf", x.dtype):
         return jnp.minimum(elementwise("Erf", x), jnp.maximum(x, 1))  # older runtimes give 1 for NaN
     series = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(13)]

@@ -104,7 +104,7 @@ def test_each_primitive(rng, dtype):
         if is_float(dtype) and dtype.itemsize < 4:
             wide = operands._make(each.astype(np.float32) if is_float(each.dtype) else each for each in given)
             for name, number in results:
-                if name in ROUNDED - {"one_minus_square", "log2"}:
+                if name in ROUNDED:
                     results[name, number] = [CASES[name][number](wide).astype(dtype)]
         return results
 

@@ -50,6 +50,14 @@ def test_what_the_plain_operator_gets_wrong(function, operand, expected):
             assert result.tolist() == expected
 
 
+def test_a_branch_reads_a_cast_that_undoes_another():
+    def function(x):
+        same = x.astype(np.int32).astype(x.dtype)
+        return lax.cond(x[0] > 0, lambda: same[::-1], lambda: same), lax.map(lambda entry: entry * same, x)
+
+    check_against_jax(function, (np.int8([1, 2, 3]),), (np.int8([-1, 2, 3]),))
+
+
 def test_layers_in_float64(rng):
     """Older runtimes have fewer nodes for it, also among those that they make by fusing others."""
 
