@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from sparsejax.lidar._colours import from_array
 from sparsejax.lidar._errors import ScanError
 from sparsejax.lidar._scan import NO_CODE, Scan, make_scan
 
@@ -31,7 +32,20 @@ def read_npz(path: Path) -> Scan:
         if int(labels.max(initial=0)) > np.iinfo(np.int32).max:
             raise ScanError(path, f"the label {labels.max()} is too large; mark unlabelled points with -1")
         columns["labels"] = np.maximum(labels.astype(np.int64), NO_CODE).astype(np.int32)
-    return make_scan(path, "npz", points, **columns)
+    scan = make_scan(path, "npz", points, **columns)
+    scan.colour = _band(path, arrays, "colour" if "colour" in arrays else "color", points.shape)
+    scan.infrared = _band(path, arrays, "infrared", (len(points),))
+    return scan
+
+
+def _band(path: Path, arrays: dict[str, np.ndarray], name: str, shape: tuple[int, ...]) -> np.ndarray | None:
+    if (values := arrays.get(name)) is None:
+        return None
+    if values.shape != shape or values.dtype.kind not in "fiu":
+        raise ScanError(
+            path, f"{name!r} must hold numbers of shape {list(shape)}; got {values.dtype}{list(values.shape)}"
+        )
+    return from_array(path, name, values)
 
 
 def read_bin(path: Path, columns: int | None) -> Scan:

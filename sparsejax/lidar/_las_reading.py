@@ -5,6 +5,7 @@ from pathlib import Path
 import laspy
 import numpy as np
 
+from sparsejax.lidar._colours import full_range
 from sparsejax.lidar._errors import ScanError
 from sparsejax.lidar._las_opening import open_las
 from sparsejax.lidar._las_units import has_system, read_unit
@@ -12,6 +13,7 @@ from sparsejax.lidar._scan import CHUNK, Scan, Unit, echoes_of
 
 _Layer = laspy.DecompressionSelection
 _NEEDED = _Layer.XY_RETURNS_CHANNEL | _Layer.Z | _Layer.CLASSIFICATION | _Layer.FLAGS | _Layer.INTENSITY
+_NEEDED |= _Layer.RGB | _Layer.NIR
 
 
 def read_las(path: Path, unit: Unit | None, thorough: bool) -> tuple[Scan, list[str]]:
@@ -33,8 +35,11 @@ def read_las(path: Path, unit: Unit | None, thorough: bool) -> tuple[Scan, list[
             remarks.append("no unit can be read from its coordinate system; it is taken for metres without unit=")
         # The header's count sizes nothing, since it may be damaged.
         parts = [_columns(points) for points in reader.chunk_iterator(CHUNK)]
+    colour, infrared = (_band([part.pop(name) for part in parts]) for name in ("colour", "infrared"))
     columns = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
-    return Scan(path, "las", **columns, scale=header.scales, offset=header.offsets, unit=unit), remarks
+    scan = Scan(path, "las", **columns, scale=header.scales, offset=header.offsets, unit=unit)
+    scan.colour, scan.infrared = colour, infrared
+    return scan, remarks
 
 
 def _columns(points: laspy.PackedPointRecord) -> dict[str, np.ndarray]:
@@ -44,4 +49,17 @@ def _columns(points: laspy.PackedPointRecord) -> dict[str, np.ndarray]:
         "intensity": np.array(points["intensity"]),
         "echoes": echoes_of(np.asarray(points["return_number"]), np.asarray(points["number_of_returns"])),
         "aside": np.asarray(points["withheld"]).astype(bool),
+        "colour": _channels(points, "red", "green", "blue"),
+        "infrared": _channels(points, "nir")[:, 0],
     }
+
+
+def _channels(points: laspy.PackedPointRecord, *names: str) -> np.ndarray:
+    """uint16 `[n, names]`. Zeros take no memory, since many files have these fields and leave them empty."""
+    if names[0] in points.point_format.standard_dimension_names and any(points.array[name].any() for name in names):
+        return np.column_stack([points.array[name] for name in names])
+    return np.broadcast_to(np.uint16(0), (len(points), len(names)))
+
+
+def _band(parts: list[np.ndarray]) -> np.ndarray | None:
+    return full_range(np.concatenate(parts)) if any(part.any() for part in parts) else None

@@ -21,8 +21,8 @@ def read_scan(path: PathLike, *, columns: int | None = None, unit: str | None = 
 
     Args:
         path: a `.las` or `.laz` file, which may be COPC; a `.bin` sweep of KITTI or nuScenes, whose classes come from
-            its `.label` file; or an `.npz` with `points [N, 3]` and any of `labels`, `intensity`, `return_number` and
-            `returns`, each `[N]`.
+            its `.label` file; or an `.npz` with `points [N, 3]` and any of `labels`, `intensity`, `return_number`,
+            `returns` and `infrared`, each `[N]`, and `colour [N, 3]`, which may be spelled `color`.
         columns: the float32 values for each point of a `.bin`, of which the first four are x, y, z and intensity. By
             default the last column tells KITTI's 4 from nuScenes' 5.
         unit: `"m"`, `"ft"` or `"us-ft"`, the unit of the coordinates. It overrules a LAS file's coordinate system.

@@ -67,6 +67,34 @@ def test_local_points_are_in_metres_from_the_corner_of_those_not_aside(tmp_path)
     np.testing.assert_allclose(scan.local_points, [[3.048, 0, 3.048], [0, 30.48, 0], [-304.8, 0, 0]], atol=1e-9)
 
 
+@pytest.mark.parametrize("name", ["a.las", "a.laz"])
+def test_las_colours_have_16_bits(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("sparsejax.lidar._las_reading.CHUNK", 2)  # the first chunk is black
+    path, three = tmp_path / name, (POINTS[:3], LABELS[:3])
+    scan = read_scan(write_las(path, *three, 8, red=[0, 0, 255], blue=[0, 0, 1], nir=[3, 0, 256]))
+    assert scan.colour.tolist() == [[0, 0, 0], [0, 0, 0], [65535, 0, 257]] and scan.infrared.tolist() == [3, 0, 256]
+    assert scan.colour.dtype == scan.infrared.dtype == np.uint16
+    scan = read_scan(write_las(path, *three, 3, green=[9, 0, 300]))
+    assert scan.colour[:, 1].tolist() == [9, 0, 300] and scan.infrared is None
+    for point_format in (1, 8):
+        scan = read_scan(write_las(path, *three, point_format))
+        assert scan.colour is None and scan.infrared is None
+
+
+def test_npz_colours_have_16_bits(tmp_path):
+    def read(**arrays):
+        np.savez(tmp_path / "a.npz", points=POINTS[:1], **arrays)
+        return read_scan(tmp_path / "a.npz")
+
+    scan = read(colour=np.uint8([[255, 1, 0]]), infrared=[0.001])
+    assert scan.colour.tolist() == [[65535, 257, 0]] and scan.infrared.tolist() == [66]
+    scan = read(color=np.float16([[1, 0.25, np.nan]]), infrared=[0])
+    assert scan.colour.tolist() == [[65535, 16384, 0]] and scan.infrared is None
+    for wrong in ([[0.0, 0, 255]], [[0, 0, -1]], [[0, 0, 2**16]], [0, 0, 1]):
+        with pytest.raises(ScanError, match="'colour' must hold"):
+            read(colour=wrong)
+
+
 def test_raw_sweeps(tmp_path, rng):
     points = (POINTS - 12).astype("f")
     kitti = write_bin(tmp_path / "kitti.bin", points, rng.random(2000))
