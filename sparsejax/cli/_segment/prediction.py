@@ -43,13 +43,8 @@ def capacity_for(points: int) -> int:
 class Classifier(Protocol):
     """What gives a test file its classes."""
 
-    def predict(
-        self, scan: Scan, seen: np.ndarray, merger: np.ndarray, around: Scan | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """A `Prediction` of the points that are `seen`.
-
-        `merger` is the matrix of a `Merger`. `around` holds points of neighbouring files, in this scan's coordinates.
-        """
+    def predict(self, scan: Scan, seen: np.ndarray, merger: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A `Prediction` of the points that are `seen`. `merger` is the matrix of a `Merger`."""
 
     def quantized(self, scans: Iterable[tuple[Scan, np.ndarray]], seed: int) -> "Classifier":
         """In int8, calibrated on random crops of the first few scans, each with its `seen`."""
@@ -61,7 +56,7 @@ class BlockClassifier(NamedTuple):
     model: Segmenter
     capacity: int
 
-    def predict(self, scan: Scan, seen: np.ndarray, merger: np.ndarray, around: Scan | None = None) -> Prediction:
+    def predict(self, scan: Scan, seen: np.ndarray, merger: np.ndarray) -> Prediction:
         return predict(self.model, Cloud(scan, seen, self.model.design.voxel_size), self.capacity, merger)
 
     def quantized(self, scans: Iterable[tuple[Scan, np.ndarray]], seed: int) -> Classifier:

@@ -7,8 +7,7 @@ import numpy as np
 
 from sparsejax import data
 from sparsejax.cli._errors import Refusal
-from sparsejax.cli._segment import terrain
-from sparsejax.lidar._scan import Rows, Scan, chunks
+from sparsejax.lidar._scan import Rows, Scan
 
 POINT_FEATURES = 7
 INTENSITY_LIMIT = 4  # standard deviations
@@ -35,12 +34,6 @@ class Cloud:
     def positions(self, rows: Rows) -> np.ndarray:
         """float64 `[n, 3]`, in voxels."""
         return (self._stored[rows] - self._corner) * self._step
-
-    def lowest_rows(self) -> np.ndarray:
-        """The lowest point in each cell of the terrain's raster, which is all that the terrain is made from."""
-        parts = [rows.start + terrain.lowest_rows(self.positions(rows)) for rows in chunks(len(self))]
-        candidates = np.concatenate(parts)
-        return candidates if len(parts) == 1 else candidates[terrain.lowest_rows(self.positions(candidates))]
 
     def attributes(self, rows: Rows) -> np.ndarray:
         """float32 `[n, 3]`: the standardised intensity, and the two flags of `Scan.echoes`."""
