@@ -128,6 +128,16 @@ def test_large_scores_and_a_row_that_is_not_finite(rng, backend):
         )
 
 
+@pytest.mark.parametrize("size", [300, 30_000])
+def test_a_saturated_softmax_hands_each_cotangent_to_one_value(rng, backend, size):
+    groups = sj.sample_groups(sj.make_grid(column(np.arange(40))))
+    query, key, value, cotangent = rng.normal(size=(4, 40, 1, 4)).astype("f")
+    expected = np.zeros_like(value)
+    np.add.at(expected, (query[:, 0] @ key[:, 0].T).argmax(1), cotangent)
+    _, pull = jax.vjp(lambda value: sj.attention(size * query, size * key, value, groups), value)
+    assert_close(pull(cotangent)[0], expected)
+
+
 @pytest.mark.parametrize("name", ["native", "xla"])
 @pytest.mark.parametrize("build", [functools.partial(sj.patch_groups, size=4096), sj.sample_groups])
 def test_memory_does_not_grow_with_a_groups_size(name, build):

@@ -1,7 +1,7 @@
 // Attention and its slopes, a block of scores at a time.
 //
-// A task has one head of a chunk of queries. It gathers each block of keys once, for all its blocks of queries. Scores
-// are in base 2. A row that is not finite becomes zeros, and a NaN in its scores, so it spoils only those who see it.
+// A task has one head of a chunk of queries. It gathers each block of keys once, for all its blocks of queries.
+// A row that is not finite becomes zeros, and a NaN in its scores, so it spoils only those who see it.
 #pragma once
 
 #include "kernels/attention_slots.h"
@@ -20,15 +20,16 @@ struct Gains {
   static constexpr bool kOnScores = std::is_same_v<Factor, BfloatWord>;
   float gain;
 
-  explicit Gains(const BandProblem& p) : gain(p.scale * kLog2OfE) {}
+  explicit Gains(const BandProblem& p) : gain(p.scale) {}
   float of_queries() const { return kOnScores ? 1 : gain; }
   SPARSEJAX_INLINE Floats score(Floats dots) const { return kOnScores ? dots * gain : dots; }
 };
 
+// Only a difference of scores goes to base 2. A large score would be rounded on the way, and no longer cancel its total.
 // A weight that will be rounded to bfloat16 needs fewer digits.
 template <class Factor>
-SPARSEJAX_INLINE Floats weight_of(Floats score) {
-  return power_of_two<std::is_same_v<Factor, BfloatWord>>(score);
+SPARSEJAX_INLINE Floats weight_of(Floats difference) {
+  return power_of_two<std::is_same_v<Factor, BfloatWord>>(difference * kLog2OfE);
 }
 
 // Gives each row to at most one slot, in `distinct` if the band does not. Only then may a row have none.
@@ -73,7 +74,7 @@ struct Softmax : QueryBlock {
         }
       }
       for (int v = 0; v < kTileVectors; ++v) {
-        const Floats shrink = power_of_two(peak.get(0, at + v) - top[v]);
+        const Floats shrink = weight_of<float>(peak.get(0, at + v) - top[v]);
         peak.set(0, at + v, top[v]);
         total.set(0, at + v, total.get(0, at + v) * shrink + added[v]);
         for (int64_t d = 0; d < depth; ++d) sums.set(d, at + v, sums.get(d, at + v) * shrink);
@@ -158,7 +159,7 @@ struct Attend {
       for (int64_t i = 0; i < kQueries; ++i) {
         const float peak = block.peak.data[i], total = block.total.data[i];
         if (const int64_t place = head.place(block.slot(i)); place >= 0) {
-          log_total[place] = block.is_active(i) ? (peak + std::log2(total)) / kLog2OfE : 0;
+          log_total[place] = block.is_active(i) ? peak + std::log(total) : 0;
         }
       }
     }
@@ -231,7 +232,7 @@ struct AttentionSlopes {
     transpose(block.cotangent_rows, block.cotangent);
     for (int64_t i = 0; i < kQueries; ++i) {
       if (!block.is_active(i)) continue;
-      block.log_total.data[i] = slope.log_total[head.place(block.slot(i))] * kLog2OfE;
+      block.log_total.data[i] = slope.log_total[head.place(block.slot(i))];
       block.mean.data[i] = slope.mean[head.place(block.slot(i))];
     }
     for (Rows each : {block.query_rows, block.cotangent_rows}) {
