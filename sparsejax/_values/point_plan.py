@@ -121,12 +121,14 @@ def _places(points: Array, centres: Array, voxel_size: ArrayLike) -> jax.Array:
     size = lattice_arguments(voxel_size, "offset", 0, points.shape[1], np.float32)[0]
     with np.errstate(over="ignore"), eagerly_if_concrete(points, centres):
         narrowed = [each.astype(np.float32) for each in (points, centres)]
-    return _bits_in_voxels(narrowed, size)
+    return _bits_in_voxels(*narrowed, size)
 
 
 @eager_jit()
-def _bits_in_voxels(positions: list[Array], size: Array) -> jax.Array:
-    places = lax.stop_gradient(jnp.concatenate(positions) / size)
+def _bits_in_voxels(points: Array, centres: Array, size: Array) -> jax.Array:
+    # Not `concatenate`, which `vmap` cannot batch on an explicit mesh if only some operands are mapped.
+    joined = jnp.pad(points, ((0, len(centres)), (0, 0))) + jnp.pad(centres, ((len(points), 0), (0, 0)))
+    places = lax.stop_gradient(joined / size)
     return lax.bitcast_convert_type(jnp.where(finite_rows(places)[:, None], places, _PADDING), np.int32)
 
 
