@@ -64,7 +64,7 @@ _OVERFLOWS = (Kind.CAPACITY, Kind.EDGES)
 _REMEDY = "raise capacity=, or leave it out and use {fitter}"
 _MESSAGES = {
     Kind.CAPACITY: "{value} rows are needed, but capacity is {limit}; " + _REMEDY,
-    Kind.DUPLICATE: "coords has a duplicate site: row {value} repeats row {limit}. If those are padding or of "
+    Kind.DUPLICATE: "coords has a duplicate site: row {value} repeats row {limit}; if those are padding or of "
     "different samples, pass mask= and batch=. To merge them, use voxelize(coords, features, 1), which also returns "
     "each row's new row, for your labels; or reindex for the rows of a tensor",
     Kind.COORDINATE: "row {value} has coords beyond ±2^30",
