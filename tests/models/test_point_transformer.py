@@ -173,7 +173,7 @@ def test_the_defaults_are_pointcepts():
         **{"enc_channels": [32, 64, 128, 256, 512], "enc_num_head": [2, 4, 8, 16, 32], "enc_patch_size": [48] * 5},
         **{"dec_depths": [2] * 4, "dec_channels": [64, 64, 128, 256], "dec_num_head": [4, 4, 8, 16]},
         **{"dec_patch_size": [48] * 4, "mlp_ratio": 4, "qkv_bias": True, "qk_scale": None, "pre_norm": True},
-        **{"drop_path": 0.3, "shuffle_orders": True, "enc_mode": False, "dtype": None},
+        **{"drop_path": 0.3, "shuffle_orders": True, "enc_mode": False, "depth": None, "dtype": None},
     }
     down = [model.enc[f"enc{s}"][f"block{i}"] for s, depth in enumerate([2, 2, 2, 6, 2]) for i in range(depth)]
     up = [model.dec[f"dec{s}"][f"block{i}"] for s in (3, 2, 1, 0) for i in range(2)]

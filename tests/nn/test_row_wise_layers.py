@@ -66,8 +66,9 @@ def test_a_block_runs_whatever_stands_in_a_parts_place(x):
     mlp["fc2"].dot_general = lambda *arguments, **options: jax.lax.dot_general(*arguments, **options) / 2
     for layer in (attention.proj, mlp["fc2"]):
         layer.kernel[...] *= 2
-    conv = nn.SubMConv3d(8, 32, 1, use_bias=False, rngs=nnx.Rngs(0))
-    conv.kernel[...] = mlp["fc1"].kernel[...][None, None, None]
+    attention.proj.bias[...] *= 2
+    conv = nn.SubMConv3d(8, 32, 1, rngs=nnx.Rngs(0))
+    conv.kernel[...], conv.bias[...] = mlp["fc1"].kernel[...][None, None, None], mlp["fc1"].bias[...]
     mlp["fc1"] = conv
     assert_close(nnx.jit(lambda block: block(x, groups).features)(block), expected)
 

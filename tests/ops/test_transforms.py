@@ -111,7 +111,7 @@ def test_closed_over_coordinates_are_counted_and_checked():
 def test_traced_capacity_defaults_to_the_bound_or_asks():
     grid = sj.make_grid(column([0, 1, 7]))
     assert jax.jit(lambda grid: sj.conv_plan(grid, 2, stride=2))(grid).out_grid.capacity == 3
-    with pytest.raises(ValueError, match=r"capacity=.*nn\.fit_capacities"):
+    with pytest.raises(ValueError, match=r"Pass capacity=, or use auto_jit\."):
         jax.jit(lambda grid: sj.conv_plan(grid, 3, stride=2))(grid)
 
 

@@ -142,7 +142,7 @@ OPERATIONS = {name: functools.partial(operation, rows=16) for name, operation in
     "sparse_tensor global_pool:first and min": merged,
     "group_points": grouped,
     "collate": collated,
-    "gather lookup": lambda x: x.gather(x.grid.lookup(column([5, 5, 7, 0]))),
+    "gather lookup": lambda x: x.gather(x.grid.lookup(column([5, 5, 7, 0]), np.zeros(4, int))),
     "concat __add__ astype with_features with_plans": lambda x: sj.concat(
         [x + x, x.with_plans({}).astype(x.features.dtype)]
     ),
