@@ -25,8 +25,8 @@ struct Gains {
   SPARSEJAX_INLINE Floats score(Floats dots) const { return kOnScores ? dots * gain : dots; }
 };
 
-// Only a difference of scores goes to base 2. A large score would be rounded on the way, and no longer cancel its total.
-// A weight that will be rounded to bfloat16 needs fewer digits.
+// Only a difference of scores goes to base 2. A large score would be rounded on the way, and no longer cancel its
+// total. A weight that will be rounded to bfloat16 needs fewer digits.
 template <class Factor>
 SPARSEJAX_INLINE Floats weight_of(Floats difference) {
   return power_of_two<std::is_same_v<Factor, BfloatWord>>(difference * kLog2OfE);
