@@ -120,8 +120,8 @@ def _places(points: Array, centres: Array, voxel_size: ArrayLike) -> jax.Array:
     """The bits of all the positions in voxels, in float32. A plan holds no floats, which a user's cast would round."""
     size = lattice_arguments(voxel_size, "offset", 0, points.shape[1], np.float32)[0]
     with np.errstate(over="ignore"), eagerly_if_concrete(points, centres):
-        narrowed = [each.astype(np.float32) for each in (points, centres)]
-    return _bits_in_voxels(*narrowed, size)
+        points, centres = points.astype(np.float32), centres.astype(np.float32)
+    return _bits_in_voxels(points, centres, size)
 
 
 @eager_jit()
