@@ -12,21 +12,14 @@ from sparsejax._core.band import Attended, Heads
 from sparsejax._core.dtypes import accumulator_dtype
 from sparsejax._kernels import examples
 from sparsejax._kernels.kernel import Example, Kernel
+from sparsejax._kernels.results import shaped_like, zeros
 from sparsejax.backends import reference
 from sparsejax.backends._settings import Settings
 
 
-def _like(array: jax.Array) -> ShapeDtypeStruct:
-    return ShapeDtypeStruct(array.shape, array.dtype)
-
-
-def _zeros(results: Any, *operands: object, scale: float) -> Any:
-    return jax.tree.map(jnp.zeros_like, results)
-
-
 def _attended_shapes(heads: Heads, *rest: object, scale: float) -> Any:
     totals = ShapeDtypeStruct(heads.query.shape[:2], accumulator_dtype(heads.query.dtype))
-    return Attended._make((_like(heads.query), totals))
+    return Attended._make((shaped_like(heads.query), totals))
 
 
 def _attend_jvp(operands: Sequence[Any], tangents: Sequence[Any], **options: Any) -> tuple[Attended, Any]:
@@ -43,7 +36,7 @@ def _attend_examples() -> Iterator[Example]:
 
 
 attend: Kernel[Attended] = Kernel(
-    reference.attend, shapes=_attended_shapes, empty=_zeros, examples=_attend_examples, jvp=_attend_jvp
+    reference.attend, shapes=_attended_shapes, empty=zeros, examples=_attend_examples, jvp=_attend_jvp
 )
 
 
@@ -60,16 +53,16 @@ def _change_examples() -> Iterator[Example]:
 
 attention_change: Kernel[jax.Array] = Kernel(
     reference.attention_change,
-    shapes=lambda changes, *_, scale: _like(changes.query),
-    empty=_zeros,
+    shapes=lambda changes, *_, scale: shaped_like(changes.query),
+    empty=zeros,
     examples=_change_examples,
     transposes={0: lambda cotangent, _, *rest, **options: attention_slopes(cotangent, *rest, **options)},
     jvp="definition",
 )
 attention_slopes: Kernel[Heads] = Kernel(
     reference.attention_slopes,
-    shapes=lambda cotangent, *_, scale: Heads._make([_like(cotangent)] * 3),
-    empty=_zeros,
+    shapes=lambda cotangent, *_, scale: Heads._make([shaped_like(cotangent)] * 3),
+    empty=zeros,
     examples=_slopes_examples,
     transposes={0: lambda changes, _, *rest, **options: attention_change(changes, *rest, **options)},
     jvp="definition",

@@ -5,7 +5,6 @@ reverse mode then turns them into their transposes, `affine_slopes` and `row_slo
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,27 +14,18 @@ from jax import ShapeDtypeStruct
 from sparsejax._core import faults
 from sparsejax._core.affine import Affine, Pair, Statistics
 from sparsejax._core.dtypes import accumulator_dtype
-from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.sample_rows import SampleRows
 from sparsejax._kernels import examples
 from sparsejax._kernels.kernel import Example, Kernel
+from sparsejax._kernels.results import shaped_like, zeros_unless_faulty
 from sparsejax.backends import reference
 from sparsejax.backends._settings import Settings
 
 RowPair = tuple[jax.Array, jax.Array | None]  # for the features and any residual
 
 
-def _like(rows: jax.Array) -> ShapeDtypeStruct:
-    return ShapeDtypeStruct(rows.shape, rows.dtype)
-
-
 def _sums_of(features: jax.Array, rows: SampleRows) -> ShapeDtypeStruct:
     return ShapeDtypeStruct((rows.samples, features.shape[1]), accumulator_dtype(features.dtype))
-
-
-def _zeros(results: Any, *operands: Any, **parameters: object) -> Any:
-    *_, fault, _ = operands
-    return jax.tree.map(lambda result: Epilogue(fault).finish(jnp.zeros_like(result)), results)
 
 
 def _affine_examples() -> Iterator[tuple[Affine, SampleRows]]:
@@ -78,7 +68,7 @@ def _moments_examples() -> Iterator[Example]:
 
 
 moments: Kernel[Statistics] = Kernel(
-    reference.moments, shapes=_moments_shapes, empty=_zeros, examples=_moments_examples
+    reference.moments, shapes=_moments_shapes, empty=zeros_unless_faulty, examples=_moments_examples
 )
 
 
@@ -89,7 +79,7 @@ def _follow_examples() -> Iterator[Example]:
 
 follow_statistics: Kernel[Pair] = Kernel(
     reference.follow_statistics,
-    shapes=lambda running, statistics, momentum: jax.tree.map(_like, running),
+    shapes=lambda running, statistics, momentum: jax.tree.map(shaped_like, running),
     empty=lambda results, running, statistics, momentum: running,
     examples=_follow_examples,
     jvp="definition",
@@ -103,8 +93,8 @@ def _normalise_examples() -> Iterator[Example]:
 
 normalise: Kernel[jax.Array] = Kernel(
     reference.normalise,
-    shapes=lambda affine, *_: _like(affine.features),
-    empty=_zeros,
+    shapes=lambda affine, *_: shaped_like(affine.features),
+    empty=zeros_unless_faulty,
     examples=_normalise_examples,
     jvp="definition",
 )
@@ -118,7 +108,7 @@ def _affine_slopes_examples() -> Iterator[Example]:
 affine_slopes: Kernel[Pair] = Kernel(
     reference.affine_slopes,
     shapes=lambda cotangent, affine, fault, rows: (_sums_of(cotangent, rows),) * 2,
-    empty=_zeros,
+    empty=zeros_unless_faulty,
     examples=_affine_slopes_examples,
     transposes={0: lambda changes, _, *rest, settings: affine_change(changes, *rest, settings=settings)},
     jvp="definition",
@@ -132,8 +122,8 @@ def _affine_change_examples() -> Iterator[Example]:
 
 affine_change: Kernel[jax.Array] = Kernel(
     reference.affine_change,
-    shapes=lambda changes, affine, *_: _like(affine.features),
-    empty=_zeros,
+    shapes=lambda changes, affine, *_: shaped_like(affine.features),
+    empty=zeros_unless_faulty,
     examples=_affine_change_examples,
     transposes={0: lambda cotangent, _, *rest, settings: affine_slopes(cotangent, *rest, settings=settings)},
     jvp="definition",
@@ -141,7 +131,7 @@ affine_change: Kernel[jax.Array] = Kernel(
 
 
 def _row_slopes_shapes(cotangents: object, affine: Affine, *rest: object, with_residual: bool) -> object:
-    return _like(affine.features), _like(affine.features) if with_residual else None
+    return shaped_like(affine.features), shaped_like(affine.features) if with_residual else None
 
 
 def _row_slopes_examples() -> Iterator[Example]:
@@ -159,7 +149,7 @@ def _transposed_row_slopes(
 row_slopes: Kernel[RowPair] = Kernel(
     reference.row_slopes,
     shapes=_row_slopes_shapes,
-    empty=_zeros,
+    empty=zeros_unless_faulty,
     examples=_row_slopes_examples,
     transposes={0: _transposed_row_slopes},
     jvp="definition",
@@ -167,7 +157,7 @@ row_slopes: Kernel[RowPair] = Kernel(
 
 
 def _row_change_shapes(changes: RowPair, affine: Affine, fault: jax.Array, rows: SampleRows) -> object:
-    return _like(affine.features), (_sums_of(affine.features, rows),) * 2
+    return shaped_like(affine.features), (_sums_of(affine.features, rows),) * 2
 
 
 def _row_change_examples() -> Iterator[Example]:
@@ -183,7 +173,7 @@ def _transposed_row_change(cotangents: object, changes: RowPair, *rest: object, 
 row_change: Kernel[tuple[jax.Array, Pair]] = Kernel(
     reference.row_change,
     shapes=_row_change_shapes,
-    empty=_zeros,
+    empty=zeros_unless_faulty,
     examples=_row_change_examples,
     transposes={0: _transposed_row_change},
     jvp="definition",

@@ -14,6 +14,7 @@ from sparsejax._core.site_keys import PADDING, Sites
 from sparsejax._core.window import Window
 from sparsejax._kernels import examples
 from sparsejax._kernels.kernel import Example, Kernel
+from sparsejax._kernels.results import zeros
 from sparsejax.backends import reference
 from sparsejax.backends._settings import Settings
 
@@ -28,10 +29,6 @@ def _sites_shapes(rows: int, ndim: int) -> Sites:
     return Sites(ShapeDtypeStruct((2, rows), jnp.uint32), _integers(2, 1 + ndim), _integers())  # type: ignore[arg-type]
 
 
-def _zeros(results: Any, *operands: object, **parameters: object) -> Any:
-    return jax.tree.map(jnp.zeros_like, results)
-
-
 def _sort_shapes(coords: jax.Array, batch: jax.Array, mask: jax.Array, *, batch_size: int) -> object:
     return _sites_shapes(*coords.shape), _integers(len(coords)), _integers(len(coords))
 
@@ -41,7 +38,7 @@ def _sort_examples() -> Iterator[Example]:
 
 
 sort_sites: Kernel[tuple[Sites, jax.Array, jax.Array]] = Kernel(
-    reference.sort_sites, shapes=_sort_shapes, empty=_zeros, examples=_sort_examples, builds_plans=True
+    reference.sort_sites, shapes=_sort_shapes, empty=zeros, examples=_sort_examples, builds_plans=True
 )
 
 
@@ -51,7 +48,7 @@ def _reach_shapes(keys: jax.Array, box: jax.Array, *, capacity: int, **parameter
 
 
 def _reach_nothing(results: Any, *operands: object, **parameters: object) -> tuple[Sites, jax.Array]:
-    sites, far_slot = _zeros(results)
+    sites, far_slot = zeros(results)
     return sites._replace(keys=jnp.full_like(sites.keys, PADDING)), far_slot
 
 
@@ -86,7 +83,7 @@ def _link_examples() -> Iterator[Example]:
 
 
 link: Kernel[Triple] = Kernel(
-    reference.link, shapes=_link_shapes, empty=_zeros, examples=_link_examples, builds_plans=True
+    reference.link, shapes=_link_shapes, empty=zeros, examples=_link_examples, builds_plans=True
 )
 
 
@@ -115,5 +112,5 @@ def _neighbor_examples() -> Iterator[Example]:
 
 
 find_neighbors: Kernel[Triple] = Kernel(
-    reference.find_neighbors, shapes=_neighbor_shapes, empty=_zeros, examples=_neighbor_examples, builds_plans=True
+    reference.find_neighbors, shapes=_neighbor_shapes, empty=zeros, examples=_neighbor_examples, builds_plans=True
 )

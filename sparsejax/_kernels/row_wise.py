@@ -18,7 +18,8 @@ from sparsejax._core import faults
 from sparsejax._core.dtypes import accumulator_dtype
 from sparsejax._core.epilogue import ROW_ACTIVATIONS, Epilogue
 from sparsejax._kernels import examples
-from sparsejax._kernels.kernel import Example, Kernel, Result, add_all
+from sparsejax._kernels.kernel import Example, Kernel, add_all
+from sparsejax._kernels.results import shaped_like, zeros_unless_faulty
 from sparsejax.backends import reference
 from sparsejax.backends._settings import Settings
 from sparsejax.backends.reference._row_wise import LayerParts
@@ -27,10 +28,6 @@ Tangent = jax.Array | None
 LinearOperands = tuple[jax.Array, jax.Array, Epilogue, jax.Array]
 NormOperands = tuple[jax.Array, Epilogue, jax.Array]
 _ROWS, _CHANNELS = 70, 19  # in the examples
-
-
-def _like(rows: jax.Array, *operands: object, **parameters: object) -> ShapeDtypeStruct:
-    return ShapeDtypeStruct(rows.shape, rows.dtype)
 
 
 def _mask() -> jax.Array:
@@ -48,11 +45,6 @@ def _empty_layer(result: ShapeDtypeStruct, *operands: object, **parameters: obje
     return epilogue.finish(jnp.zeros(result.shape, accumulator_dtype(result.dtype)), jnp.asarray(mask)).astype(
         result.dtype
     )
-
-
-def _zeros(results: Result, *operands: object, **parameters: object) -> Result:
-    fault = jnp.asarray(operands[-2])
-    return jax.tree.map(lambda result: Epilogue(fault).finish(jnp.zeros_like(result)), results)
 
 
 def _unactivated(epilogue: Epilogue) -> Epilogue:
@@ -185,7 +177,7 @@ def _transposed_grad(
 linear_grad: Kernel[jax.Array] = Kernel(
     reference.linear_grad,
     shapes=_linear_grad_shape,
-    empty=_zeros,
+    empty=zeros_unless_faulty,
     examples=_linear_grad_examples,
     transposes={
         0: functools.partial(_transposed_grad, flipped=True),
@@ -201,7 +193,7 @@ def _shift_change_examples() -> Iterator[Example]:
 shift_change: Kernel[jax.Array] = Kernel(
     reference.shift_change,
     shapes=lambda shift, fault, mask, dtype: ShapeDtypeStruct((len(mask), shift.shape[0]), dtype),
-    empty=_zeros,
+    empty=zeros_unless_faulty,
     examples=_shift_change_examples,
     transposes={0: lambda cotangent, _, *rest, settings, dtype: shift_slopes(cotangent, *rest, settings=settings)},
 )
@@ -214,7 +206,7 @@ def _shift_slopes_examples() -> Iterator[Example]:
 shift_slopes: Kernel[jax.Array] = Kernel(
     reference.shift_slopes,
     shapes=lambda cotangent, *_: ShapeDtypeStruct(cotangent.shape[1:], accumulator_dtype(cotangent.dtype)),
-    empty=_zeros,
+    empty=zeros_unless_faulty,
     examples=_shift_slopes_examples,
     transposes={
         0: lambda shift, rows, *rest, settings: shift_change(shift, *rest, settings=settings, dtype=rows.dtype)
@@ -247,7 +239,7 @@ def _layer_norm_jvp(
 
 
 layer_norm: Kernel[jax.Array] = Kernel(
-    reference.layer_norm, shapes=_like, empty=_empty_layer, examples=_layer_norm_examples, jvp=_layer_norm_jvp
+    reference.layer_norm, shapes=shaped_like, empty=_empty_layer, examples=_layer_norm_examples, jvp=_layer_norm_jvp
 )
 
 
@@ -259,8 +251,8 @@ def _layer_change_examples() -> Iterator[Example]:
 
 layer_change: Kernel[jax.Array] = Kernel(
     reference.layer_change,
-    shapes=lambda changes, *_, epsilon: _like(changes.features),
-    empty=_zeros,
+    shapes=lambda changes, *_, epsilon: shaped_like(changes.features),
+    empty=zeros_unless_faulty,
     examples=_layer_change_examples,
     transposes={0: lambda cotangent, _, *rest, **options: layer_slopes(cotangent, *rest, **options)},
     jvp="definition",
@@ -274,8 +266,8 @@ def _layer_slopes_examples() -> Iterator[Example]:
 
 layer_slopes: Kernel[LayerParts] = Kernel(
     reference.layer_slopes,
-    shapes=lambda cotangent, features, scale, *_, epsilon: LayerParts._make(map(_like, (features, scale, scale))),
-    empty=_zeros,
+    shapes=lambda cotangent, features, scale, *_, epsilon: LayerParts._make(map(shaped_like, (features, scale, scale))),
+    empty=zeros_unless_faulty,
     examples=_layer_slopes_examples,
     transposes={0: lambda changes, _, *rest, **options: layer_change(changes, *rest, **options)},
     jvp="definition",
@@ -297,16 +289,16 @@ def _activate_jvp(
 
 activate: Kernel[jax.Array] = Kernel(
     reference.activate,
-    shapes=_like,
-    empty=_zeros,
+    shapes=shaped_like,
+    empty=zeros_unless_faulty,
     examples=functools.partial(_activation_examples, 1),
     jvp=_activate_jvp,
 )
 
 activation_change: Kernel[jax.Array] = Kernel(
     reference.activation_change,
-    shapes=_like,
-    empty=_zeros,
+    shapes=shaped_like,
+    empty=zeros_unless_faulty,
     examples=functools.partial(_activation_examples, 2),
     transposes={0: lambda cotangent, _, *rest, **options: activation_change(cotangent, *rest, **options)},
     jvp="definition",

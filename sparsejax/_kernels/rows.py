@@ -9,15 +9,12 @@ from jax import ShapeDtypeStruct
 
 from sparsejax._kernels import examples
 from sparsejax._kernels.kernel import Example, Kernel
+from sparsejax._kernels.results import zeros
 from sparsejax.backends import reference
 from sparsejax.backends._settings import Settings
 
 _COUNT = 9
 _ROWS = np.random.default_rng(0).integers(2, _COUNT + 2, 30, np.int32)  # some rows get none, and some are past the end
-
-
-def _zeros(result: ShapeDtypeStruct, *operands: object, **parameters: object) -> jax.Array:
-    return jnp.zeros_like(result)
 
 
 def _taken_shape(array: jax.Array, rows: jax.Array, *, rising: bool) -> ShapeDtypeStruct:
@@ -35,7 +32,7 @@ def _take_examples() -> Iterator[Example]:
 
 
 take_rows: Kernel[jax.Array] = Kernel(
-    reference.take_rows, shapes=_taken_shape, empty=_zeros, examples=_take_examples, transposes={0: _transposed_take}
+    reference.take_rows, shapes=_taken_shape, empty=zeros, examples=_take_examples, transposes={0: _transposed_take}
 )
 
 
@@ -55,7 +52,7 @@ def _sum_examples() -> Iterator[Example]:
 
 
 sum_rows: Kernel[jax.Array] = Kernel(
-    reference.sum_rows, shapes=_summed_shape, empty=_zeros, examples=_sum_examples, transposes={0: _transposed_sum}
+    reference.sum_rows, shapes=_summed_shape, empty=zeros, examples=_sum_examples, transposes={0: _transposed_sum}
 )
 
 
@@ -67,4 +64,4 @@ def _best_examples() -> Iterator[Example]:
     yield (examples.Numbers()(len(_ROWS), 3), np.sort(_ROWS)), {"count": _COUNT}
 
 
-best_rows: Kernel[jax.Array] = Kernel(reference.best_rows, shapes=_best_shape, empty=_zeros, examples=_best_examples)
+best_rows: Kernel[jax.Array] = Kernel(reference.best_rows, shapes=_best_shape, empty=zeros, examples=_best_examples)
