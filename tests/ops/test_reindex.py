@@ -98,7 +98,7 @@ def test_merged_duplicates():
     assert (x.coords.tolist(), x.features.tolist()) == ([[2], [7]], [[2], [2.5]])
     assert jax.eval_shape(lambda sites: merged(sites, duplicates="sum"), sites).grid.capacity == 4
     assert jax.eval_shape(lambda sites: merged(sites, duplicates="sum", capacity=0.5), sites).grid.capacity == 2
-    with pytest.raises(sj.GridError, match="row 2 repeats row 0.*voxelize"):
+    with pytest.raises(sj.GridError, match=r"row 2 repeats row 0.*voxelize"):
         merged(sites)
     with pytest.raises(sj.GridError, match=r"\[7\] is not within"):
         merged(sites, duplicates="sum", spatial_shape=(7,))
