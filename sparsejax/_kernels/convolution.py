@@ -21,6 +21,7 @@ from sparsejax._core.epilogue import Epilogue
 from sparsejax._core.jax_compat import vary_together
 from sparsejax._kernels import examples
 from sparsejax._kernels.kernel import Example, Kernel, Result, add_all, jvp_of
+from sparsejax._kernels.results import zeros_unless_faulty
 from sparsejax.backends import reference
 from sparsejax.backends._settings import Settings
 
@@ -255,11 +256,6 @@ def _kernel_grad_shapes(
     return ShapeDtypeStruct((edges.taps, features.shape[1] // groups, cotangent.shape[1]), features.dtype)
 
 
-def _empty_sums(result: ShapeDtypeStruct, *operands: Any, **parameters: object) -> jax.Array:
-    *_, fault, _ = operands
-    return Epilogue(fault).finish(jnp.zeros_like(result))
-
-
 def _kernel_grad_examples() -> Iterator[Example]:
     draw, lattice, listed = examples.Numbers(), examples.lattice_edges(), examples.listed_edges()
     rows, cotangent = lattice.source.capacity, draw(lattice.target.capacity, 4)
@@ -270,7 +266,7 @@ def _kernel_grad_examples() -> Iterator[Example]:
 kernel_grad: Kernel[jax.Array] = Kernel(
     reference.kernel_grad,
     shapes=_kernel_grad_shapes,
-    empty=_empty_sums,
+    empty=zeros_unless_faulty,
     examples=_kernel_grad_examples,
     transposes=_transposes(_kernel_grad_as_sum, _Sum.for_features, _Sum.for_cotangent, _Sum.for_weights),
 )
@@ -297,7 +293,7 @@ def _edge_dots_examples() -> Iterator[Example]:
 edge_dots: Kernel[jax.Array] = Kernel(
     reference.edge_dots,
     shapes=_edge_dots_shapes,
-    empty=_empty_sums,
+    empty=zeros_unless_faulty,
     examples=_edge_dots_examples,
     transposes=_transposes(_edge_dots_as_sum, _Sum.for_features, _Sum.for_kernel, _Sum.for_cotangent),
 )
