@@ -58,6 +58,7 @@ def test_map_may_change_the_width_and_dtype(x):
         ("other operand of -", lambda x: x - "1"),
         ("other operand of \\+", lambda x: np.ones((1, 3, 2), "f") + x),
         ("operands of /", lambda x: x / x.with_features(ROWS[:, :1])),
+        ("result of fn", lambda x: x.map(lambda rows: rows.sum(1))),
         ("fn must treat each row alone", lambda x: x.map(lambda rows: rows.sum(0))),
         ("fn must", lambda x: x.map(ROWS)),
         ("values must have shape \\[2, C\\]", lambda x: sj.broadcast(ROWS, x.grid)),
