@@ -64,15 +64,20 @@ def read_bin(path: Path, columns: int | None) -> Scan:
             "(a whole ring number); if it is whole, say which with columns=",
         )
     (table,) = tables
-    if (labels_file := label_path(path)) is None:
-        return make_scan(path, "bin", table[:, :3], intensity=table[:, 3])
+    labels_file = label_path(path)
+    labels = {"labels": _read_labels(labels_file, path, len(table))} if labels_file else {}
+    scan = make_scan(path, "bin", table[:, :3], intensity=table[:, 3], **labels)
+    scan.columns = table.shape[1]
+    return scan
+
+
+def _read_labels(labels_file: Path, sweep: Path, count: int) -> np.ndarray:
     if not (labels := labels_file.read_bytes()):
         raise ScanError(labels_file, "the file is empty")
-    if len(labels) != 4 * len(table):
-        short = labels_file if len(labels) < 4 * len(table) else path
-        raise ScanError(short, f"cut off: {len(table)} points in {path.name}, {len(labels) // 4} in {labels_file.name}")
-    classes = np.frombuffer(labels, "<u2")[::2]  # the high half of each label is an instance's number
-    return make_scan(path, "bin", table[:, :3], intensity=table[:, 3], labels=classes)
+    if len(labels) != 4 * count:
+        short = labels_file if len(labels) < 4 * count else sweep
+        raise ScanError(short, f"cut off: {count} points in {sweep.name}, {len(labels) // 4} in {labels_file.name}")
+    return np.frombuffer(labels, "<u2")[::2]  # the high half of each label is an instance's number
 
 
 def sequence_folder(path: Path) -> Path | None:

@@ -51,6 +51,8 @@ class Scan:
         unit: the `Unit` of `points`, or `None` if neither the file nor the caller names one. Metres are then assumed.
         colour: uint16 `[N, 3]`, red, green and blue from 0 to 65,535, or `None` if the file has none or only zeros.
         infrared: uint16 `[N]`, near infrared on that scale, or `None` likewise.
+        columns: the float32 values for each point of a `.bin`, 4 for KITTI and 5 for nuScenes, or `None` for other
+            formats.
     """
 
     path: Path
@@ -65,6 +67,7 @@ class Scan:
     unit: Unit | None = None
     colour: np.ndarray | None = None
     infrared: np.ndarray | None = None
+    columns: int | None = None
 
     def __len__(self) -> int:
         return len(self.stored)

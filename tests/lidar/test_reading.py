@@ -101,6 +101,8 @@ def test_raw_sweeps(tmp_path, rng):
     nuscenes = write_bin(tmp_path / "nuscenes.bin", points, rng.integers(0, 255, 2000), np.arange(2000) % 32)
     for path in (kitti, nuscenes):
         np.testing.assert_array_equal(read_scan(path).points, points)
+    assert [read_scan(path).columns for path in (kitti, nuscenes, write_las(tmp_path / "a.las"))] == [4, 5, None]
+    assert read_scan(write_bin(tmp_path / "six.bin", points, points), columns=6).columns == 6
     np.resize(np.array([0, 1, 40, 7 << 16 | 10], "<u4"), 2000).tofile(tmp_path / "kitti.label")
     assert read_scan(kitti).codes[:4].tolist() == [0, 1, 40, 10]
 
