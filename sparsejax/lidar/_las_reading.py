@@ -1,6 +1,7 @@
 """Reads LAS and LAZ in chunks, and keeps only the columns that a classifier needs."""
 
 from pathlib import Path
+from typing import Any
 
 import laspy
 import numpy as np
@@ -27,7 +28,8 @@ def read_las(path: Path, unit: Unit | None, thorough: bool) -> tuple[Scan, list[
             if room > header.point_count:
                 remarks.append(f"it has room for {room} points, but only the header's {header.point_count} are read")
         if not header.point_count:
-            raise ScanError(path, "it holds no points")
+            # Its scales and its coordinate system describe nothing, so they cannot be wrong.
+            return Scan(path, "las", **_columns_of_no_points(header)), remarks
         if not (np.isfinite([header.scales, header.offsets]).all() and header.scales.all()):
             raise ScanError(path, f"its scales {header.scales} or offsets {header.offsets} are damaged")
         unit = unit or read_unit(path, header)
@@ -52,6 +54,10 @@ def _columns(points: laspy.PackedPointRecord) -> dict[str, np.ndarray]:
         "colour": _channels(points, "red", "green", "blue"),
         "infrared": _channels(points, "nir")[:, 0],
     }
+
+
+def _columns_of_no_points(header: laspy.LasHeader) -> dict[str, Any]:
+    return _columns(laspy.PackedPointRecord.empty(header.point_format)) | {"colour": None, "infrared": None}
 
 
 def _channels(points: laspy.PackedPointRecord, *names: str) -> np.ndarray:

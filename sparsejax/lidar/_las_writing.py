@@ -34,7 +34,7 @@ class ClassifiedCopy:
         with open_las(path) as (reader, envelope):
             header = reader.header
         self._header, self._envelope = header, envelope
-        self._widens = largest > LARGEST_LEGACY_CODE and header.point_format.id in WIDER
+        self._widens = largest > LARGEST_LEGACY_CODE and header.point_format.id in WIDER and header.point_count > 0
         if self._widens:
             widen_envelope(path, envelope, header)
         envelope.records = [record for record in envelope.records if record.kind[0] != _COPC]

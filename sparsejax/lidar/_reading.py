@@ -42,6 +42,28 @@ def read_scan(path: PathLike, *, columns: int | None = None, unit: str | None = 
         >>> scan.local_points[:, 0].round(3).tolist(), scan.codes.tolist()
         ([0.0, 3.048], [2, 6])
     """
+    scan, remarks = _read_checked(path, columns, unit, thorough)
+    if not len(scan):
+        raise ScanError(scan.path, "it holds no points")
+    _warn(scan.path, remarks)
+    return scan
+
+
+def read_even_if_empty(
+    path: PathLike, *, columns: int | None = None, unit: str | None = None, thorough: bool = False
+) -> Scan:
+    """As `read_scan`, but a valid file with no points gives a scan of length 0, as a survey's edge tiles may."""
+    scan, remarks = _read_checked(path, columns, unit, thorough)
+    _warn(scan.path, remarks)
+    return scan
+
+
+def _warn(path: Path, remarks: list[str]) -> None:
+    for remark in remarks:
+        warnings.warn(ScanWarning(path, remark), stacklevel=3)
+
+
+def _read_checked(path: PathLike, columns: int | None, unit: str | None, thorough: bool) -> tuple[Scan, list[str]]:
     path = as_path("path", path)
     columns = None if columns is None else arguments.integer("columns", columns, 4)
     if unit not in (None, *UNITS):
@@ -54,9 +76,7 @@ def read_scan(path: PathLike, *, columns: int | None = None, unit: str | None = 
         where = f"over {_STRAY_DISTANCE / 1000:.0f} km from the rest"
         remarks.append(f"outliers {where} are set aside: {far.sum()}, from point {far.argmax()}")
     _refuse_unnamed_degrees(scan)
-    for remark in remarks:
-        warnings.warn(ScanWarning(path, remark), stacklevel=2)
-    return scan
+    return scan, remarks
 
 
 def _read(path: Path, columns: int | None, unit: Unit | None, thorough: bool) -> tuple[Scan, list[str]]:
@@ -79,6 +99,8 @@ def _read(path: Path, columns: int | None, unit: Unit | None, thorough: bool) ->
 def strays(scan: Scan) -> np.ndarray:
     """bool `[N]`: the points that lie absurdly far out, as one with a damaged coordinate does."""
     found = np.zeros(len(scan), bool)
+    if not len(scan):
+        return found
     few = min(max(len(scan) // 1000, 3), (len(scan) - 1) // 2)
     for along, metres in zip(scan.stored.T, abs(scan.step_in_metres), strict=True):
         low, high = np.partition(along, [few, -1 - few])[[few, -1 - few]].astype(np.float64)

@@ -81,7 +81,7 @@ class Scan:
     def local_points(self) -> np.ndarray:
         """float64 `[N, 3]`, in metres from the lowest corner of the points that are not `aside`."""
         points = self.stored * self.step_in_metres
-        return points - (points if self.aside.all() else points[~self.aside]).min(0)
+        return points - (points if self.aside.all() else points[~self.aside]).min(0, initial=np.inf)
 
     @property
     def step_in_metres(self) -> np.ndarray:
@@ -92,8 +92,6 @@ class Scan:
 
 def make_scan(path: Path, format: Format, points: np.ndarray, **given: np.ndarray) -> Scan:
     """From `points [N, 3]` and any of `labels`, `intensity`, `return_number` and `returns`, each `[N]`."""
-    if not len(points):
-        raise ScanError(path, "it holds no points")
     for name, values in [("position", points), *given.items()]:
         for row in np.nonzero(~np.isfinite(values))[0][:1]:
             raise ScanError(path, f"the {name} of point {row} is not finite")

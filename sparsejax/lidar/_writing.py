@@ -45,7 +45,7 @@ def write_classified(source: PathLike, destination: PathLike, codes: ArrayLike) 
 
 def _checked(codes: ArrayLike) -> np.ndarray:
     codes = np.asarray(codes)
-    if codes.dtype.kind not in "iu":
+    if codes.dtype.kind not in "iu" and codes.size:  # NumPy takes an empty list for floats
         raise TypeError(f"codes must be integers; got {codes.dtype}")
     if codes.ndim != 1:
         raise ValueError(f"codes must have shape [N]; got {list(codes.shape)}")
