@@ -32,6 +32,7 @@ _RECORD, _EXTENDED = (
 )
 _HEADER_SIZES = (227, 227, 227, 235, 375, 393)  # by minor version
 INTERNAL_WAVEFORMS, EXTERNAL_WAVEFORMS, WKT = 1 << 1, 1 << 2, 1 << 4  # bits of "encoding"
+COMPRESSED = 1 << 7  # a bit of "point_format"
 
 Kind = tuple[bytes, int]  # a record's user and number
 LASZIP, WKT_RECORD = (b"laszip encoded", 22204), (b"LASF_Projection", 2112)

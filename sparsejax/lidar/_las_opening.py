@@ -14,9 +14,10 @@ import laspy
 from laspy.vlrs.known import WktCoordinateSystemVlr
 
 from sparsejax.lidar._errors import ScanError
-from sparsejax.lidar._las_envelope import GEOTIFF, LASZIP, WKT_RECORD, Envelope, read_envelope
+from sparsejax.lidar._las_envelope import COMPRESSED, GEOTIFF, LASZIP, WKT_RECORD, Envelope, read_envelope
 
 _ALL_LAYERS = laspy.DecompressionSelection.all()
+_EMPTY_CHUNK_TABLE = 16  # bytes, with the pointer to it
 
 
 @contextlib.contextmanager
@@ -27,6 +28,7 @@ def open_las(
     try:
         with _Overlaid(path) as file:
             envelope = read_envelope(file)
+            _check_counts(path, envelope)
             systems = [WktCoordinateSystemVlr(text) for text in _wkt_texts(file, envelope) if text]
             file.start = _plain_start(envelope)
             file.seek(0)
@@ -51,6 +53,20 @@ class _Overlaid(io.BufferedReader):
         place, contents = self.tell(), super().read(size)
         cover = self.start[place : place + len(contents)]
         return cover + contents[len(cover) :]
+
+
+def _check_counts(path: Path, envelope: Envelope) -> None:
+    """A wrong count would drop points from a scan and from its copy, and a LAZ file gives no other sign of it."""
+    legacy, wide = int(envelope.header["legacy_counts"][0]), int(envelope.header["counts"][0])
+    if legacy and wide and legacy != wide:
+        raise ScanError(path, f"its header has two point counts that differ: {legacy} (legacy) and {wide} (64-bit)")
+    count, size = wide or legacy, envelope.after_points - int(envelope.header["points_at"])
+    compressed = envelope.header["point_format"] & COMPRESSED
+    room = (size - _EMPTY_CHUNK_TABLE if compressed else size) // int(envelope.header["point_size"])
+    if not compressed and room < count:  # laspy would read it as a shorter file
+        raise EOFError(f"its header promises {count} points, and it holds {room}")
+    if not count and room > 0:
+        raise ScanError(path, f"its header counts 0 points, but {size} bytes of points follow; was it left unfinished?")
 
 
 def _plain_start(envelope: Envelope) -> bytes:

@@ -23,8 +23,6 @@ def read_las(path: Path, unit: Unit | None, thorough: bool) -> tuple[Scan, list[
         header, remarks = reader.header, []
         if not header.are_points_compressed:
             room = (envelope.after_points - header.offset_to_point_data) // header.point_format.size
-            if room < header.point_count:  # laspy would read it as a shorter file
-                raise EOFError(f"its header promises {header.point_count} points, and it holds {room}")
             if room > header.point_count:
                 remarks.append(f"it has room for {room} points, but only the header's {header.point_count} are read")
         if not header.point_count:
