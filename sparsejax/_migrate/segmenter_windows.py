@@ -12,6 +12,7 @@ from tqdm import tqdm
 import sparsejax as sj
 from sparsejax import data, models, nn, quant
 from sparsejax.lidar import Scan
+from sparsejax.lidar._gaps import located
 from sparsejax.lidar._reading import strays
 
 _POINTS, _FEATURES = 16384, 6
@@ -37,12 +38,12 @@ class Network(nnx.Module):
 
 
 class Cutter:
-    """Cuts windows from all the points of a scan but its strays."""
+    """Cuts windows from all the points of a scan but its strays and its rows with no position."""
 
     def __init__(self, scan: Scan, model: Network) -> None:
         from scipy.spatial import KDTree
 
-        self.near = ~strays(scan)
+        self.near = located(scan) & ~strays(scan)
         # Survey coordinates lose half a metre in float32, so they stay float64 until a window's centre is subtracted.
         self.points = scan.points[self.near] / model.voxel_size
         self._tree = KDTree(self.points[:, :2])

@@ -57,6 +57,9 @@ def read_bin(path: Path, columns: int | None) -> Scan:
     tables = [np.frombuffer(data, "<f4").reshape(-1, width) for width in widths]
     if not columns:
         tables = [table for table in tables if _looks_right(table)]
+    if len(tables) > 1:  # among many NaN, too few values may be left to fail that test
+        torn = [_torn_rows(table) for table in tables]
+        tables = [table for table, count in zip(tables, torn, strict=True) if count == min(torn)]
     if len(tables) != 1:
         raise ScanError(
             path,
@@ -98,7 +101,15 @@ def label_path(path: Path) -> Path | None:
 
 def _looks_right(table: np.ndarray) -> bool:
     """Read with the wrong width, the last column is a mix of coordinates, which fails these tests."""
-    last = table[:, -1]
+    finite = np.isfinite(table)
+    # A beam with no echo may have anything there.
+    last = table[:, -1][finite[:, -1] & (finite[:, 0] | finite[:, 1] | finite[:, 2])]
     if table.shape[1] == 4:
         return not ((last < 0) | (last > 1)).any()
     return bool(((last >= 0) & (last < 256) & (last == np.round(last))).all())
+
+
+def _torn_rows(table: np.ndarray) -> int:
+    """How many have only a part of a point. Read with the wrong width, the NaN of one beam spill into two rows."""
+    finite = np.isfinite(table)
+    return int((finite[:, :3].any(1) & ~finite.all(1)).sum())

@@ -15,6 +15,7 @@ from sparsejax.lidar._scan import CHUNK, Scan, Unit, echoes_of
 _Layer = laspy.DecompressionSelection
 _NEEDED = _Layer.XY_RETURNS_CHANNEL | _Layer.Z | _Layer.CLASSIFICATION | _Layer.FLAGS | _Layer.INTENSITY
 _NEEDED |= _Layer.RGB | _Layer.NIR
+_ABSURD = 1e100  # below this, no scale or offset can make a coordinate overflow
 
 
 def read_las(path: Path, unit: Unit | None, thorough: bool) -> tuple[Scan, list[str]]:
@@ -28,7 +29,7 @@ def read_las(path: Path, unit: Unit | None, thorough: bool) -> tuple[Scan, list[
         if not header.point_count:
             # Its scales and its coordinate system describe nothing, so they cannot be wrong.
             return Scan(path, "las", **_columns_of_no_points(header)), remarks
-        if not (np.isfinite([header.scales, header.offsets]).all() and header.scales.all()):
+        if not ((np.abs([header.scales, header.offsets]) < _ABSURD).all() and header.scales.all()):
             raise ScanError(path, f"its scales {header.scales} or offsets {header.offsets} are damaged")
         unit = unit or read_unit(path, header)
         if not unit and has_system(header):

@@ -9,6 +9,7 @@ from sparsejax._core import arguments
 from sparsejax.lidar._arrays import read_bin, read_npz
 from sparsejax.lidar._checks import LAS_SUFFIXES, PathLike, as_path, require_las_packages
 from sparsejax.lidar._errors import ScanError, ScanWarning
+from sparsejax.lidar._gaps import located, mend_gaps
 from sparsejax.lidar._scan import UNITS, Scan, Unit
 
 _STRAY_DISTANCE = 10_000.0  # metres beyond nearly all other points
@@ -17,7 +18,8 @@ _STRAY_DISTANCE = 10_000.0  # metres beyond nearly all other points
 def read_scan(path: PathLike, *, columns: int | None = None, unit: str | None = None, thorough: bool = False) -> Scan:
     """Reads a point cloud with its classes, in the file's order. LAS and LAZ need the extra `las`.
 
-    A few points that lie more than 10 km from all the rest are marked in `Scan.aside`, with a `ScanWarning`.
+    Rows whose position is NaN or infinite, and a few points that lie more than 10 km from all the rest, are marked in
+    `Scan.aside`. An intensity that is NaN or infinite becomes the median of the others. Each gives a `ScanWarning`.
 
     Args:
         path: a `.las` or `.laz` file, which may be COPC; a `.bin` sweep of KITTI or nuScenes, whose classes come from
@@ -71,6 +73,7 @@ def _read_checked(path: PathLike, columns: int | None, unit: str | None, thoroug
     given = UNITS[unit] if unit else None
     scan, remarks = _read(path, columns, given, thorough)
     scan.unit = given or scan.unit
+    remarks += mend_gaps(scan)
     if (far := strays(scan) & ~scan.aside).any():
         scan.aside |= far
         where = f"over {_STRAY_DISTANCE / 1000:.0f} km from the rest"
@@ -98,12 +101,12 @@ def _read(path: Path, columns: int | None, unit: Unit | None, thorough: bool) ->
 
 def strays(scan: Scan) -> np.ndarray:
     """bool `[N]`: the points that lie absurdly far out, as one with a damaged coordinate does."""
-    found = np.zeros(len(scan), bool)
-    if not len(scan):
+    found, placed = np.zeros(len(scan), bool), located(scan)
+    if not (count := int(placed.sum())):
         return found
-    few = min(max(len(scan) // 1000, 3), (len(scan) - 1) // 2)
+    few, rows = min(max(count // 1000, 3), (count - 1) // 2), slice(None) if placed.all() else placed
     for along, metres in zip(scan.stored.T, abs(scan.step_in_metres), strict=True):
-        low, high = np.partition(along, [few, -1 - few])[[few, -1 - few]].astype(np.float64)
+        low, high = np.partition(along[rows], [few, -1 - few])[[few, -1 - few]].astype(np.float64)
         found |= (along < low - _STRAY_DISTANCE / metres) | (along > high + _STRAY_DISTANCE / metres)
     return found
 

@@ -7,8 +7,6 @@ from typing import Literal
 
 import numpy as np
 
-from sparsejax.lidar._errors import ScanError
-
 CHUNK = 1_000_000  # points that are read, converted or written at a time
 NO_CODE = -1
 
@@ -42,11 +40,12 @@ class Scan:
     Attributes:
         path: the file.
         format: `"las"` (for LAZ too), `"bin"` or `"npz"`.
-        stored: `[N, 3]`, the coordinates as the file holds them, which for LAS is as int32. z is up.
+        stored: `[N, 3]`, the coordinates as the file holds them, which for LAS is as int32. z is up. A row that has
+            no position is NaN in all three.
         codes: integers `[N]`, each point's class. A point without one has 0 or 1 in LAS and `.bin`, and -1 in `.npz`.
-        intensity: `[N]`, on the file's own scale, or zeros if it has none.
+        intensity: `[N]`, on the file's own scale, or zeros if it has none. It is always finite.
         echoes: bool `[N, 2]`, whether the point's pulse had several returns, and whether it had a later one.
-        aside: bool `[N]`, true for a point that is withheld, or lies more than 10 km from the rest.
+        aside: bool `[N]`, true for a point that is withheld, has no position, or lies more than 10 km from the rest.
         scale, offset: float64 `[3]`, which turn `stored` into `points`.
         unit: the `Unit` of `points`, or `None` if neither the file nor the caller names one. Metres are then assumed.
         colour: uint16 `[N, 3]`, red, green and blue from 0 to 65,535, or `None` if the file has none or only zeros.
@@ -81,7 +80,7 @@ class Scan:
     def local_points(self) -> np.ndarray:
         """float64 `[N, 3]`, in metres from the lowest corner of the points that are not `aside`."""
         points = self.stored * self.step_in_metres
-        return points - (points if self.aside.all() else points[~self.aside]).min(0, initial=np.inf)
+        return points - np.fmin.reduce(points if self.aside.all() else points[~self.aside], initial=np.inf)
 
     @property
     def step_in_metres(self) -> np.ndarray:
@@ -92,9 +91,6 @@ class Scan:
 
 def make_scan(path: Path, format: Format, points: np.ndarray, **given: np.ndarray) -> Scan:
     """From `points [N, 3]` and any of `labels`, `intensity`, `return_number` and `returns`, each `[N]`."""
-    for name, values in [("position", points), *given.items()]:
-        for row in np.nonzero(~np.isfinite(values))[0][:1]:
-            raise ScanError(path, f"the {name} of point {row} is not finite")
     defaults = {"labels": NO_CODE if format == "npz" else 0, "intensity": 0, "return_number": 1, "returns": 1}
     columns = {name: np.full(len(points), value, np.int8) for name, value in defaults.items()} | given
     echoes = echoes_of(columns["return_number"], columns["returns"])

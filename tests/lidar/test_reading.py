@@ -129,7 +129,6 @@ def test_npz(tmp_path):
     for arrays, cause in [
         ({"xyz": np.zeros((3, 3))}, "'points'"),
         ({"points": np.zeros((3, 3)), "labels": [1]}, "'labels'"),
-        ({"points": np.full((3, 3), np.nan)}, "point 0 is not finite"),
     ]:
         np.savez(tmp_path / "a.npz", **arrays)
         with pytest.raises(ScanError, match=cause):
@@ -156,6 +155,15 @@ def test_an_absurd_count_is_refused(tmp_path, offset):
     contents[offset : offset + 4] = b"\xff" * 4
     path.write_bytes(contents)
     with pytest.raises(ScanError, match="cut off"):
+        read_scan(path)
+
+
+@pytest.mark.parametrize("scale", [0, np.nan, np.inf, 1e308])
+def test_a_scale_that_gives_no_finite_positions_is_refused(tmp_path, scale):
+    contents = bytearray((path := write_las(tmp_path / "a.las")).read_bytes())
+    contents[131:139] = np.array(scale, "<f8").tobytes()
+    path.write_bytes(contents)
+    with pytest.raises(ScanError, match=r"its scales .* are damaged"):
         read_scan(path)
 
 

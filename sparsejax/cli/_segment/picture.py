@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from sparsejax._store.drafts import whole_file
+from sparsejax.lidar._gaps import located
 from sparsejax.lidar._scan import NO_CODE, Scan
 
 _MOST_POINTS = 2_000_000  # in a view
@@ -26,7 +27,7 @@ class _View(NamedTuple):
 
 def draw(path: Path, scan: Scan, seen: np.ndarray, codes: np.ndarray, truth: np.ndarray, wrong: np.ndarray) -> None:
     """Shows the points that are `seen`. All arrays are `[N]`, and `truth` is `NO_CODE` where there is no label."""
-    top, side, strip = _views(scan, seen if seen.any() else ~seen)
+    top, side, strip = _views(scan, seen if seen.any() else located(scan))
     classes = {"classified": codes} | ({"labels": truth} if (truth != NO_CODE).any() else {})
     visible = np.concatenate([view.rows[view.rows >= 0] for view in (top, side)])
     shown = np.unique([values[visible] for values in classes.values()])
@@ -64,6 +65,9 @@ def draw(path: Path, scan: Scan, seen: np.ndarray, codes: np.ndarray, truth: np.
 
 def _views(scan: Scan, shown: np.ndarray) -> tuple[_View, _View, tuple[float, float]]:
     """From above, from the side, and the edges in y of the strip that the second one shows."""
+    if not shown.any():
+        blank = _View(np.full((1, 1), -1), (0, 1, 0, 1))
+        return blank, blank, (0, 1)
     rows = _thinned(shown)
     points = scan.stored[rows] * scan.step_in_metres
     corner = points.min(0)
@@ -108,4 +112,4 @@ def _colours(codes: np.ndarray, is_las: bool) -> np.ndarray:
     others = [code for code in codes.tolist() if code not in usual]
     palette = colormaps["cool" if is_las else "turbo"](np.linspace(0.05, 0.95, len(others)))
     chosen = dict(zip(others, map(tuple, palette), strict=True)) | usual
-    return np.array([to_rgba(chosen[code]) for code in codes.tolist()])
+    return np.array([to_rgba(chosen[code]) for code in codes.tolist()]).reshape(-1, 4)
