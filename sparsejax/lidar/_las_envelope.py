@@ -36,7 +36,8 @@ COMPRESSED = 1 << 7  # a bit of "point_format"
 
 Kind = tuple[bytes, int]  # a record's user and number
 LASZIP, WKT_RECORD = (b"laszip encoded", 22204), (b"LASF_Projection", 2112)
-GEOTIFF = {(b"LASF_Projection", number) for number in (34735, 34736, 34737)}
+GEOTIFF_KEYS = (b"LASF_Projection", 34735)
+GEOTIFF = {GEOTIFF_KEYS, (b"LASF_Projection", 34736), (b"LASF_Projection", 34737)}
 
 
 class Record(NamedTuple):
@@ -84,6 +85,11 @@ class Envelope:
     def after_points(self) -> int:
         """Where the first record after the points starts, or the file ends."""
         return min([self.file_size, *(record.start for record in [*self.extended, self.waveforms] if record)])
+
+    def contents(self, file: BinaryIO, kind: Kind) -> list[bytes]:
+        """Of each record of that kind, before the points or after them."""
+        before = [record.contents for record in self.records if record.kind == kind]
+        return before + [record.read(file) for record in self.extended if record.kind == kind]
 
     def before_points(self) -> bytes:
         size = _HEADER_SIZES[self.header["minor_version"]]

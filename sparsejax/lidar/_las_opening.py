@@ -8,13 +8,12 @@ import dataclasses
 import io
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import laspy
-from laspy.vlrs.known import WktCoordinateSystemVlr
 
 from sparsejax.lidar._errors import ScanError
-from sparsejax.lidar._las_envelope import COMPRESSED, GEOTIFF, LASZIP, WKT_RECORD, Envelope, read_envelope
+from sparsejax.lidar._las_envelope import COMPRESSED, LASZIP, Envelope, read_envelope
 
 _ALL_LAYERS = laspy.DecompressionSelection.all()
 _EMPTY_CHUNK_TABLE = 16  # bytes, with the pointer to it
@@ -29,11 +28,9 @@ def open_las(
         with _Overlaid(path) as file:
             envelope = read_envelope(file)
             _check_counts(path, envelope)
-            systems = [WktCoordinateSystemVlr(text) for text in _wkt_texts(file, envelope) if text]
             file.start = _plain_start(envelope)
             file.seek(0)
             reader = laspy.LasReader(file, closefd=False, read_evlrs=False, decompression_selection=layers)
-            reader.header.vlrs.extend(systems)
             yield reader, envelope
     except (ScanError, KeyboardInterrupt, SystemExit, GeneratorExit):
         raise
@@ -71,15 +68,9 @@ def _check_counts(path: Path, envelope: Envelope) -> None:
 
 def _plain_start(envelope: Envelope) -> bytes:
     """As long as the true one, so that the points lie where they did."""
-    needed = [record for record in envelope.records if record.kind in {LASZIP, *GEOTIFF}]
+    needed = [record for record in envelope.records if record.kind == LASZIP]
     plain = dataclasses.replace(envelope, standard_header=envelope.standard_header.copy(), records=needed)
     plain.padding += bytes(int(envelope.header["points_at"]) - len(plain.before_points()))
     plain.header["date"] = 0
     plain.header["counts"][0] = envelope.header["counts"][0] or envelope.header["legacy_counts"][0]
     return plain.before_points()
-
-
-def _wkt_texts(file: BinaryIO, envelope: Envelope) -> list[str]:
-    found = [record.contents for record in envelope.records if record.kind == WKT_RECORD]
-    found += [record.read(file) for record in envelope.extended if record.kind == WKT_RECORD]
-    return [contents.split(b"\0")[0].decode(errors="replace").strip("'\" \n") for contents in found]

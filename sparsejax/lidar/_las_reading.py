@@ -9,8 +9,9 @@ import numpy as np
 from sparsejax.lidar._colours import full_range
 from sparsejax.lidar._errors import ScanError
 from sparsejax.lidar._las_opening import open_las
-from sparsejax.lidar._las_units import has_system, read_unit
+from sparsejax.lidar._las_systems import read_tags
 from sparsejax.lidar._scan import CHUNK, Scan, Unit, echoes_of
+from sparsejax.lidar._systems import System
 
 _Layer = laspy.DecompressionSelection
 _NEEDED = _Layer.XY_RETURNS_CHANNEL | _Layer.Z | _Layer.CLASSIFICATION | _Layer.FLAGS | _Layer.INTENSITY
@@ -31,8 +32,9 @@ def read_las(path: Path, unit: Unit | None, thorough: bool) -> tuple[Scan, list[
             return Scan(path, "las", **_columns_of_no_points(header)), remarks
         if not ((np.abs([header.scales, header.offsets]) < _ABSURD).all() and header.scales.all()):
             raise ScanError(path, f"its scales {header.scales} or offsets {header.offsets} are damaged")
-        unit = unit or read_unit(path, header)
-        if not unit and has_system(header):
+        tags = read_tags(path, envelope)
+        unit = unit or _unit_of(path, tags.system)
+        if not unit and tags.present:
             remarks.append("no unit can be read from its coordinate system; it is taken for metres without unit=")
         # The header's count sizes nothing, since it may be damaged.
         parts = [_columns(points) for points in reader.chunk_iterator(CHUNK)]
@@ -41,6 +43,14 @@ def read_las(path: Path, unit: Unit | None, thorough: bool) -> tuple[Scan, list[
     scan = Scan(path, "las", **columns, scale=header.scales, offset=header.offsets, unit=unit)
     scan.colour, scan.infrared = colour, infrared
     return scan, remarks
+
+
+def _unit_of(path: Path, system: System) -> Unit | None:
+    if system.angle:
+        raise ScanError(path, f"its coordinates are in {system.angle}s; reproject it to a system in metres or feet")
+    if system.geocentric:
+        raise ScanError(path, "its coordinates are geocentric, so z is not up; reproject it to a map projection")
+    return system.unit
 
 
 def _columns(points: laspy.PackedPointRecord) -> dict[str, np.ndarray]:

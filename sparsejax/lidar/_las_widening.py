@@ -1,25 +1,30 @@
 """Turns point formats 0 to 5, which have five bits for the class, into those of LAS 1.4, which have eight."""
 
+import contextlib
 from pathlib import Path
-from typing import Any
 
 import laspy
 import numpy as np
 import pyproj
 
 from sparsejax.lidar._errors import ScanError
-from sparsejax.lidar._las_envelope import GEOTIFF, WKT, WKT_RECORD, Envelope, Record
-from sparsejax.lidar._las_units import geotiff_system, names_geotiff_system, read_unit, wkt_system
+from sparsejax.lidar._geotiff import names_plane
+from sparsejax.lidar._las_envelope import GEOTIFF, WKT, WKT_RECORD, Envelope, Kind, Record
+from sparsejax.lidar._las_systems import TEXT_RECORDS, Tags
+from sparsejax.lidar._systems import System
+from sparsejax.lidar._wkt_writing import as_wkt, assembled
 
 LARGEST_LEGACY_CODE = 31
 WIDER = {0: 6, 1: 6, 2: 7, 3: 7, 4: 9, 5: 10}
 _ANGLE_STEP = 0.006  # degrees
-_UNKNOWN_PLANE = 'LOCAL_CS["unknown",UNIT["metre",1],AXIS["Easting",EAST],AXIS["Northing",NORTH]]'
-_UNKNOWN_HEIGHTS = 'VERT_CS["unknown",VERT_DATUM["unknown",2005],UNIT["metre",1],AXIS["Up",UP]]'
 
 
-def widen_envelope(path: Path, envelope: Envelope, header: laspy.LasHeader) -> None:
-    """The wider formats also need their coordinate system as WKT. The counts of points are left to the caller."""
+def widen_envelope(path: Path, envelope: Envelope, header: laspy.LasHeader, tags: Tags) -> set[Kind]:
+    """The wider formats also need their coordinate system as WKT.
+
+    The counts of points are left to the caller, as is dropping the extended records of the kinds that are returned.
+    """
+    wkt, replaced = _system_as_wkt(path, tags)
     narrow, wide = laspy.PointFormat(header.point_format.id), laspy.PointFormat(WIDER[header.point_format.id])
     envelope.header["minor_version"] = max(header.version.minor, 4)
     envelope.header["point_format"] += wide.id - narrow.id  # its high bit means "compressed"
@@ -28,12 +33,12 @@ def widen_envelope(path: Path, envelope: Envelope, header: laspy.LasHeader) -> N
     envelope.header["legacy_counts"] = 0
     if envelope.waveforms and not envelope.extended:  # LAS 1.3 has this one record, and does not count it
         envelope.extended = [envelope.waveforms]
-    envelope.records = [record for record in envelope.records if record.kind not in GEOTIFF]
+    envelope.records = [record for record in envelope.records if record.kind not in replaced]
     for record in envelope.records:
         record.head["reserved"] = 0
-    if not wkt_system(header) and (names_geotiff_system(header) or read_unit(path, header)):
-        envelope.records = [record for record in envelope.records if record.kind != WKT_RECORD]
-        envelope.records.append(Record.new(WKT_RECORD, b"OGC WKT", _wkt(path, header).encode() + b"\0"))
+    if wkt:
+        envelope.records.append(Record.new(WKT_RECORD, b"OGC WKT", wkt.encode() + b"\0"))
+    return replaced
 
 
 def widen_points(points: laspy.PackedPointRecord) -> laspy.PackedPointRecord:
@@ -42,33 +47,22 @@ def widen_points(points: laspy.PackedPointRecord) -> laspy.PackedPointRecord:
     return wide
 
 
-def _wkt(path: Path, header: laspy.LasHeader) -> str:
-    """Of the system that the GeoTIFF keys give. Their units may be other than that system's own."""
-    system = geotiff_system(header) if names_geotiff_system(header) else pyproj.CRS(_UNKNOWN_PLANE)
-    unit = read_unit(path, header)
-    try:
-        if system and unit:
-            plane, *heights = system.sub_crs_list or [system]
-            parts = [_in_unit(plane, unit.horizontal)]
-            if heights or unit.vertical != unit.horizontal:
-                parts.append(_in_unit(heights[0] if heights else pyproj.CRS(_UNKNOWN_HEIGHTS), unit.vertical))
-            whole = pyproj.crs.CompoundCRS(system.name, parts) if parts[1:] else parts[0]
-            return whole.to_wkt("WKT1_GDAL")  # the dialect that LAS 1.4 names
-    except pyproj.exceptions.CRSError:
-        pass
+def _system_as_wkt(path: Path, tags: Tags) -> tuple[str | None, set[Kind]]:
+    """The text of a new standard record, if one is needed, and the kinds of record that the copy must not keep."""
+    if tags.text and tags.system.same_as(System.of(tags.text)):
+        return (None, GEOTIFF) if tags.text_kind == WKT_RECORD else (as_wkt(tags.text), {*GEOTIFF, WKT_RECORD})
+    if names_plane(tags.keys) or tags.system != System():
+        return as_wkt(_from_keys(path, tags)), {*GEOTIFF, *TEXT_RECORDS}
+    return None, GEOTIFF
+
+
+def _from_keys(path: Path, tags: Tags) -> pyproj.CRS:
+    system = tags.system
+    if system.plane or not (names_plane(tags.keys) or system.angle or system.geocentric):
+        with contextlib.suppress(pyproj.exceptions.CRSError):
+            return assembled(system)
     raise ScanError(
         path,
         f"classes above {LARGEST_LEGACY_CODE} need LAS 1.4, but its GeoTIFF coordinate system has no EPSG code from "
         "which to write WKT; convert the file to LAS 1.4, or give those classes lower codes",
     )
-
-
-def _in_unit(system: pyproj.CRS, metres: float) -> pyproj.CRS:
-    if np.isclose(system.axis_info[0].unit_conversion_factor, metres, rtol=1e-9, atol=0):
-        return system
-    units = pyproj.get_units_map(auth_name="EPSG", category="linear").values()
-    name = min(units, key=lambda unit: abs(unit.conv_factor - metres)).name
-    described: dict[str, Any] = {key: value for key, value in system.to_json_dict().items() if key != "id"}
-    for axis in described["coordinate_system"]["axis"]:
-        axis["unit"] = {"type": "LinearUnit", "name": name, "conversion_factor": metres}
-    return pyproj.CRS.from_json_dict(described)

@@ -11,8 +11,9 @@ import lazrs
 import numpy as np
 
 from sparsejax.lidar._errors import ScanError
-from sparsejax.lidar._las_envelope import EXTERNAL_WAVEFORMS, GEOTIFF, INTERNAL_WAVEFORMS, LASZIP, Record
+from sparsejax.lidar._las_envelope import EXTERNAL_WAVEFORMS, INTERNAL_WAVEFORMS, LASZIP, Kind, Record
 from sparsejax.lidar._las_opening import open_las
+from sparsejax.lidar._las_systems import read_tags
 from sparsejax.lidar._las_widening import LARGEST_LEGACY_CODE, WIDER, widen_envelope, widen_points
 from sparsejax.lidar._scan import CHUNK
 
@@ -35,14 +36,12 @@ class ClassifiedCopy:
             header = reader.header
         self._header, self._envelope = header, envelope
         self._widens = largest > LARGEST_LEGACY_CODE and header.point_format.id in WIDER and header.point_count > 0
+        replaced: set[Kind] = set()
         if self._widens:
-            widen_envelope(path, envelope, header)
+            tags = read_tags(path, envelope)
+            replaced = widen_envelope(path, envelope, header, tags)
         envelope.records = [record for record in envelope.records if record.kind[0] != _COPC]
-        self._dropped = [
-            record
-            for record in envelope.extended
-            if record.kind[0] == _COPC or (self._widens and record.kind in GEOTIFF)
-        ]
+        self._dropped = [record for record in envelope.extended if record.kind[0] == _COPC or record.kind in replaced]
         self._codec = self._new_codec() if header.are_points_compressed else None
 
     @property

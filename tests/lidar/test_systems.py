@@ -1,0 +1,118 @@
+"""Where a LAS file may keep its coordinate system, and what a widened copy makes of it."""
+
+import struct
+
+import laspy
+import numpy as np
+import pyproj
+import pytest
+from laspy.vlrs.vlrlist import VLRList
+
+from sparsejax.lidar import ScanError, ScanWarning, read_scan, write_classified
+
+pytestmark = pytest.mark.filterwarnings("error::sparsejax.lidar.ScanWarning")
+FOOT, US_FOOT = 0.3048, 1200 / 3937
+OREGON_FEET = pyproj.CRS("EPSG:2992")
+XYZ = np.array([[0, 0, 10], [100, 0, 30], [0, 200, 40]], float)
+
+
+def keys(values):
+    rows = [(1, 1, 0, len(values)), *((key, 0, 1, value) for key, value in sorted(values.items()))]
+    return laspy.VLR("LASF_Projection", 34735, "", b"".join(struct.pack("<4H", *row) for row in rows))
+
+
+def text(contents, user="LASF_Projection", number=2112):
+    return laspy.VLR(user, number, "", contents.encode() + b"\0")
+
+
+def wkt(name):
+    return text(pyproj.CRS(name).to_wkt("WKT1_GDAL"))
+
+
+def tagged(path, *records, extended=(), wkt_bit=False):
+    las = laspy.create(point_format=1, file_version="1.4")
+    las.header.global_encoding.wkt = wkt_bit
+    las.xyz = XYZ
+    las.vlrs.extend(records)
+    las.evlrs = VLRList([*extended, laspy.VLR("someone", 2, "", b"after the points")])
+    las.write(path)
+    return path
+
+
+def lengths(path):
+    unit = read_scan(path).unit
+    return pytest.approx((unit.horizontal, unit.vertical), rel=1e-9)
+
+
+def widened(path):
+    """The copy's system as laspy reads it, and the numbers of its records."""
+    write_classified(path, copy := path.with_stem("copy"), [64, 2, 2])
+    header = laspy.read(copy).header
+    assert header.global_encoding.wkt and header.evlrs[-1].record_data == b"after the points"
+    numbers = [record.record_id for record in [*header.vlrs, *header.evlrs[:-1]] if record.record_id != 22204]
+    return header.parse_crs(), sorted(numbers)
+
+
+@pytest.mark.parametrize("suffix", [".las", ".laz"])
+@pytest.mark.parametrize("wkt_bit", [False, True])
+@pytest.mark.parametrize("extended", [False, True])
+@pytest.mark.parametrize(
+    ("record", "numbers"),
+    [
+        (keys({1024: 1, 3072: 2992}), [2112]),
+        (wkt(OREGON_FEET), [2112]),
+        (text(OREGON_FEET.to_wkt("WKT2_2019"), number=4224), [2112, 4224]),
+        (text(OREGON_FEET.to_wkt("WKT1_GDAL"), user="liblas"), [2112, 2112]),
+        (text(OREGON_FEET.to_json(), "PDAL", 4225), [2112, 4225]),
+    ],
+    ids=["GeoTIFF", "WKT", "WKT2", "liblas", "PROJJSON"],
+)
+def test_any_one_record_gives_the_system(tmp_path, record, numbers, extended, wkt_bit, suffix):
+    before, after = ([], [record]) if extended else ([record], [])
+    path = tagged(tmp_path / f"a{suffix}", *before, extended=after, wkt_bit=wkt_bit)
+    assert lengths(path) == (FOOT, FOOT)
+    system, found = widened(path)
+    assert system.to_epsg() == 2992 and found == numbers
+
+
+@pytest.mark.parametrize("extended", [False, True])
+@pytest.mark.parametrize(("wkt_bit", "code", "metres"), [(True, 2992, FOOT), (False, 2991, 1)])
+def test_the_wkt_bit_says_which_record_counts(tmp_path, wkt_bit, code, metres, extended):
+    records = [wkt(OREGON_FEET), keys({1024: 1, 3072: 2991, 4099: 9001})]
+    path = tagged(tmp_path / "a.las", *records * (not extended), extended=records * extended, wkt_bit=wkt_bit)
+    assert lengths(path) == (metres, metres)
+    system, numbers = widened(path)
+    assert system.to_epsg() == code and numbers == [2112]
+
+
+@pytest.mark.parametrize(
+    ("records", "wkt_bit", "expected"),
+    [
+        ([text("damaged"), keys({3072: 2992})], True, "EPSG:2992"),
+        ([text(""), text(OREGON_FEET.to_wkt(), number=4224)], True, "EPSG:2992"),
+        ([wkt(OREGON_FEET), keys({1024: 1})], False, "EPSG:2992"),
+        ([wkt(OREGON_FEET), keys({1024: 1, 2048: 4269, 3072: 32767, 3076: 9002})], False, "EPSG:2992"),
+        ([wkt(OREGON_FEET), keys({1024: 2, 2048: 4269})], True, "EPSG:2992"),
+        ([wkt(OREGON_FEET), keys({3072: 2992, 4096: 5703})], True, "EPSG:2992+5703"),
+        ([wkt("EPSG:2992+5703"), keys({3072: 2992})], False, "EPSG:2992+5703"),
+        ([wkt("EPSG:2992+5703"), keys({3072: 2992, 4099: 9001})], False, "EPSG:2992+5703"),
+        ([keys({3072: 7415})], False, "EPSG:28992+5709"),
+    ],
+)
+def test_the_other_record_fills_in_what_is_missing(tmp_path, records, wkt_bit, expected):
+    path, expected = tagged(tmp_path / "a.las", *records, wkt_bit=wkt_bit), pyproj.CRS(expected)
+    assert lengths(path) == tuple(expected.axis_info[axis].unit_conversion_factor for axis in (0, -1))
+    assert widened(path)[0].equals(expected)
+
+
+@pytest.mark.parametrize("record", [text("damaged", number=4224), text("{", "PDAL", 4225), keys({3072: 32767})])
+def test_a_system_that_cannot_be_read_is_remarked_on(tmp_path, record):
+    with pytest.warns(ScanWarning, match="no unit can be read"):
+        assert read_scan(tagged(tmp_path / "a.las", extended=[record])).unit is None
+
+
+@pytest.mark.parametrize("code", [4326, 4978])
+def test_a_file_that_needs_unit_can_be_widened(tmp_path, code):
+    assert widened(tagged(tmp_path / "a.las", keys({2048: code})))[0].to_epsg() == code
+    with pytest.raises(ScanError, match="no EPSG code"):
+        widened(tagged(tmp_path / "a.las", keys({1024: 2})))
