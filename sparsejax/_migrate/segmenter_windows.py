@@ -46,6 +46,8 @@ class Cutter:
         self.near = located(scan) & ~strays(scan)
         # Survey coordinates lose half a metre in float32, so they stay float64 until a window's centre is subtracted.
         self.points = scan.points[self.near] / model.voxel_size
+        if scan.z_down:
+            self.points[:, 2] *= -1
         self._tree = KDTree(self.points[:, :2])
         intensity = scan.intensity[self.near]
         intensity = (intensity - intensity.mean()) / (intensity.std() + 1e-9)

@@ -30,7 +30,7 @@ def keyed_system(keys: Keys) -> System:
     model = keys.get(_MODEL)
     # For a projection that has no code, the geographic system is only the one beneath it.
     projected = model == _PROJECTED or _PROJECTED_SYSTEM in keys
-    flat = _coded(keys.get(_PROJECTED_SYSTEM if projected else _GEOGRAPHIC_SYSTEM))
+    flat = System.coded(keys.get(_PROJECTED_SYSTEM if projected else _GEOGRAPHIC_SYSTEM))
     if flat.angle and model != _GEOGRAPHIC and projected:
         flat = System()
     upright = _heights(keys) or flat
@@ -46,15 +46,8 @@ def keyed_system(keys: Keys) -> System:
 
 
 def _heights(keys: Keys) -> System | None:
-    coded = _coded(keys.get(_VERTICAL_SYSTEM))
+    coded = System.coded(keys.get(_VERTICAL_SYSTEM))
     return coded if coded.heights else None
-
-
-def _coded(code: int | None) -> System:
-    try:
-        return System.of(pyproj.CRS.from_epsg(code)) if code else System()
-    except pyproj.exceptions.CRSError:
-        return System()
 
 
 def _length(code: int | None) -> Length | None:

@@ -34,13 +34,14 @@ def read_las(path: Path, unit: Unit | None, thorough: bool) -> tuple[Scan, list[
             raise ScanError(path, f"its scales {header.scales} or offsets {header.offsets} are damaged")
         tags = read_tags(path, envelope)
         unit = unit or _unit_of(path, tags.system)
+        z_down = _points_down(path, tags.system)
         if not unit and tags.present:
             remarks.append("no unit can be read from its coordinate system; it is taken for metres without unit=")
         # The header's count sizes nothing, since it may be damaged.
         parts = [_columns(points) for points in reader.chunk_iterator(CHUNK)]
     colour, infrared = (_band([part.pop(name) for part in parts]) for name in ("colour", "infrared"))
     columns = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
-    scan = Scan(path, "las", **columns, scale=header.scales, offset=header.offsets, unit=unit)
+    scan = Scan(path, "las", **columns, scale=header.scales, offset=header.offsets, unit=unit, z_down=z_down)
     scan.colour, scan.infrared = colour, infrared
     return scan, remarks
 
@@ -51,6 +52,16 @@ def _unit_of(path: Path, system: System) -> Unit | None:
     if system.geocentric:
         raise ScanError(path, "its coordinates are geocentric, so z is not up; reproject it to a map projection")
     return system.unit
+
+
+def _points_down(path: Path, system: System) -> bool:
+    if not system.points_down and (coded := system.coded_heights).points_down and coded.heights:
+        raise ScanError(
+            path,
+            f"its WKT has a z axis that points up, but the code of {coded.heights.name} ({coded.heights.srs}), which "
+            "points down; correct its coordinate system",
+        )
+    return system.points_down
 
 
 def _columns(points: laspy.PackedPointRecord) -> dict[str, np.ndarray]:

@@ -27,8 +27,8 @@ def read_scan(path: PathLike, *, columns: int | None = None, unit: str | None = 
             `returns` and `infrared`, each `[N]`, and `colour [N, 3]`, which may be spelled `color`.
         columns: the float32 values for each point of a `.bin`, of which the first four are x, y, z and intensity. By
             default the last column tells KITTI's 4 from nuScenes' 5.
-        unit: `"m"`, `"ft"` or `"us-ft"`, the unit of the coordinates. It overrules a LAS file's coordinate system.
-            Without either, they are taken for metres.
+        unit: `"m"`, `"ft"` or `"us-ft"`, the unit of the coordinates. It overrules the units of a LAS file's
+            coordinate system, but not the direction of its z axis. Without either, they are taken for metres.
         thorough: also decodes the columns of a LAZ file that a `Scan` does not keep, to find any damage in them now
             rather than in `write_classified`.
 

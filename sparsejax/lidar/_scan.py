@@ -40,8 +40,8 @@ class Scan:
     Attributes:
         path: the file.
         format: `"las"` (for LAZ too), `"bin"` or `"npz"`.
-        stored: `[N, 3]`, the coordinates as the file holds them, which for LAS is as int32. z is up. A row that has
-            no position is NaN in all three.
+        stored: `[N, 3]`, the coordinates as the file holds them, which for LAS is as int32. A row that has no position
+            is NaN in all three.
         codes: integers `[N]`, each point's class. A point without one has 0 or 1 in LAS and `.bin`, and -1 in `.npz`.
         intensity: `[N]`, on the file's own scale, or zeros if it has none. It is always finite.
         echoes: bool `[N, 2]`, whether the point's pulse had several returns, and whether it had a later one.
@@ -52,6 +52,8 @@ class Scan:
         infrared: uint16 `[N]`, near infrared on that scale, or `None` likewise.
         columns: the float32 values for each point of a `.bin`, 4 for KITTI and 5 for nuScenes, or `None` for other
             formats.
+        z_down: whether z is a depth in `stored` and `points`, as a LAS file's coordinate system may say. In
+            `local_points` it is always up.
     """
 
     path: Path
@@ -67,6 +69,7 @@ class Scan:
     colour: np.ndarray | None = None
     infrared: np.ndarray | None = None
     columns: int | None = None
+    z_down: bool = False
 
     def __len__(self) -> int:
         return len(self.stored)
@@ -78,15 +81,15 @@ class Scan:
 
     @property
     def local_points(self) -> np.ndarray:
-        """float64 `[N, 3]`, in metres from the lowest corner of the points that are not `aside`."""
+        """float64 `[N, 3]`, in metres from the lowest corner of the points that are not `aside`. z is up."""
         points = self.stored * self.step_in_metres
         return points - np.fmin.reduce(points if self.aside.all() else points[~self.aside], initial=np.inf)
 
     @property
     def step_in_metres(self) -> np.ndarray:
-        """float64 `[3]`, the length of a step of one in `stored`."""
+        """float64 `[3]`, the length of a step of one in `stored`. That of z is negative if `z_down`."""
         unit = self.unit or METRE
-        return self.scale * (unit.horizontal, unit.horizontal, unit.vertical)
+        return self.scale * (unit.horizontal, unit.horizontal, -unit.vertical if self.z_down else unit.vertical)
 
 
 def make_scan(path: Path, format: Format, points: np.ndarray, **given: np.ndarray) -> Scan:

@@ -38,6 +38,14 @@ class System:
             return cls(plane, heights, None, lengths.get(True), angle=lengths[False].name)
         return cls(plane, heights, lengths.get(False), lengths.get(True), geocentric=whole.is_geocentric)
 
+    @classmethod
+    def coded(cls, code: int | None) -> "System":
+        """Empty unless EPSG has such a system."""
+        try:
+            return cls.of(pyproj.CRS.from_epsg(code)) if code else cls()
+        except pyproj.exceptions.CRSError:
+            return cls()
+
     @property
     def unit(self) -> Unit | None:
         """Heights have the horizontal unit unless they have their own."""
@@ -47,6 +55,17 @@ class System:
         same = same_length(horizontal.metres, vertical.metres)
         name = horizontal.name if same else f"{horizontal.name}, with heights in {vertical.name}"
         return Unit(name, horizontal.metres, vertical.metres)
+
+    @property
+    def points_down(self) -> bool:
+        return any(axis.direction == "down" for part in (self.plane, self.heights) if part for axis in part.axis_info)
+
+    @property
+    def coded_heights(self) -> "System":
+        """What the EPSG code that `heights` cites stands for, which WKT can contradict."""
+        plain = self.heights and (self.heights.source_crs if self.heights.is_bound else self.heights)
+        cited = plain.to_json_dict().get("id", {}) if plain else {}
+        return System.coded(cited["code"] if cited.get("authority") == "EPSG" else None)
 
     def completed_by(self, other: "System") -> "System":
         """Takes what this one leaves unsaid from `other`, unless the two disagree on what x and y are."""

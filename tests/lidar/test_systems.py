@@ -8,6 +8,7 @@ import pyproj
 import pytest
 from laspy.vlrs.vlrlist import VLRList
 
+from sparsejax._migrate.segmenter_windows import Cutter, Network
 from sparsejax.lidar import ScanError, ScanWarning, read_scan, write_classified
 
 pytestmark = pytest.mark.filterwarnings("error::sparsejax.lidar.ScanWarning")
@@ -116,3 +117,37 @@ def test_a_file_that_needs_unit_can_be_widened(tmp_path, code):
     assert widened(tagged(tmp_path / "a.las", keys({2048: code})))[0].to_epsg() == code
     with pytest.raises(ScanError, match="no EPSG code"):
         widened(tagged(tmp_path / "a.las", keys({1024: 2})))
+
+
+@pytest.mark.parametrize(
+    ("records", "vertical"),
+    [
+        ([wkt("EPSG:2903+6357")], 1),
+        ([text(pyproj.CRS("EPSG:2903+6358").to_wkt("WKT2_2019"), number=4224)], US_FOOT),
+        ([text(pyproj.CRS("EPSG:2903+6357").to_wkt("WKT1_ESRI"))], 1),
+        ([keys({3072: 2903, 4096: 6357})], 1),
+        ([keys({3072: 2903, 4096: 6357, 4099: 9002})], FOOT),
+        ([keys({3076: 9003, 4096: 6357})], 1),
+        ([keys({3072: 2903, 4099: 9003}), wkt("EPSG:2903+6357")], US_FOOT),
+    ],
+)
+def test_depths_become_heights(tmp_path, records, vertical):
+    path, upright = tagged(tmp_path / "a.las", *records), np.array([[0, 0, 30], [100, 0, 10], [0, 200, 0]])
+    axis = widened(path)[0].axis_info[-1]
+    assert (axis.direction, axis.unit_conversion_factor) == ("down", pytest.approx(vertical, rel=1e-9))
+    for scan in map(read_scan, (path, path.with_stem("copy"))):
+        assert scan.z_down and scan.step_in_metres[2] < 0 < scan.unit.vertical
+        np.testing.assert_allclose(scan.points, XYZ)
+        np.testing.assert_allclose(scan.local_points, upright * [US_FOOT, US_FOOT, vertical], rtol=1e-9)
+    np.testing.assert_allclose(read_scan(path, unit="ft").local_points, upright * FOOT, rtol=1e-9)
+
+
+def test_a_version_1_model_sees_depths_as_heights(tmp_path):
+    cutter = Cutter(read_scan(tagged(tmp_path / "a.las", wkt("EPSG:2991+6357"))), Network([2, 6], 0.5, [4], 64, 0))
+    np.testing.assert_allclose(cutter.points[:, 2], [-20, -60, -80])
+
+
+def test_a_depth_that_is_said_to_point_up_is_refused(tmp_path):
+    contents = pyproj.CRS("EPSG:2903+6357").to_wkt("WKT1_GDAL").replace('AXIS["Depth",DOWN]', 'AXIS["Up",UP]')
+    with pytest.raises(ScanError, match=r"points up, but the code of NAVD88 depth \(EPSG:6357\)"):
+        read_scan(tagged(tmp_path / "a.las", text(contents)))
