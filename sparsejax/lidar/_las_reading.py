@@ -47,10 +47,12 @@ def read_las(path: Path, unit: Unit | None, thorough: bool) -> tuple[Scan, list[
 
 
 def _unit_of(path: Path, system: System) -> Unit | None:
-    if system.angle:
-        raise ScanError(path, f"its coordinates are in {system.angle}s; reproject it to a system in metres or feet")
-    if system.geocentric:
-        raise ScanError(path, "its coordinates are geocentric, so z is not up; reproject it to a map projection")
+    if system.angle or system.geocentric:
+        claim = f"in {system.angle}s" if system.angle else "geocentric, so z is not up"
+        raise ScanError(
+            path,
+            f"its coordinates are {claim}; reproject it to a map projection, or give unit= if its tag is wrong",
+        )
     return system.unit
 
 

@@ -33,7 +33,8 @@ def read_scan(path: PathLike, *, columns: int | None = None, unit: str | None = 
             rather than in `write_classified`.
 
     Raises:
-        ScanError: the file is damaged, holds no points, is of an unknown format, or has coordinates in degrees.
+        ScanError: the file is damaged, holds no points, is of an unknown format, or has coordinates that are geocentric
+            or in degrees. If only its tag says so, wrongly, give `unit`.
         OSError: it cannot be opened.
 
     Example:

@@ -151,3 +151,20 @@ def test_a_depth_that_is_said_to_point_up_is_refused(tmp_path):
     contents = pyproj.CRS("EPSG:2903+6357").to_wkt("WKT1_GDAL").replace('AXIS["Depth",DOWN]', 'AXIS["Up",UP]')
     with pytest.raises(ScanError, match=r"points up, but the code of NAVD88 depth \(EPSG:6357\)"):
         read_scan(tagged(tmp_path / "a.las", text(contents)))
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        (wkt("EPSG:4978"), "geocentric"),
+        (keys({1024: 3}), "geocentric"),
+        (keys({2048: 4978}), "geocentric"),
+        (wkt("EPSG:4326+5703"), "in degrees"),
+        (keys({1024: 2, 3076: 9001}), "in degrees"),
+        (keys({1024: 2, 2048: 4807}), "in grads"),
+    ],
+)
+def test_a_tag_that_may_be_wrong_names_the_way_round_it(tmp_path, record, cause):
+    with pytest.raises(ScanError, match=f"{cause}.*reproject.* unit= "):
+        read_scan(path := tagged(tmp_path / "a.las", record))
+    np.testing.assert_allclose(read_scan(path, unit="m").local_points, XYZ - [0, 0, 10])
