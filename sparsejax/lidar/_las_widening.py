@@ -16,6 +16,8 @@ from sparsejax.lidar._wkt_writing import as_wkt, assembled
 
 LARGEST_LEGACY_CODE = 31
 WIDER = {0: 6, 1: 6, 2: 7, 3: 7, 4: 9, 5: 10}
+# The wider formats reserve these classes, and have a flag for each. Model key-points are a thinned ground.
+FLAGGED = {8: ("key_point", 2), 12: ("overlap", 1)}
 _ANGLE_STEP = 0.006  # degrees
 
 
@@ -41,9 +43,20 @@ def widen_envelope(path: Path, envelope: Envelope, header: laspy.LasHeader, tags
     return replaced
 
 
-def widen_points(points: laspy.PackedPointRecord) -> laspy.PackedPointRecord:
+def wide_codes(before: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """The classes `[N]` that a widened copy holds, for the original's classes `before` and the new `codes`."""
+    for reserved, (_, replacement) in FLAGGED.items():
+        codes = np.where((before == reserved) & (codes == reserved), replacement, codes)
+    return codes
+
+
+def widen_points(points: laspy.PackedPointRecord, codes: np.ndarray) -> laspy.PackedPointRecord:
+    """With the new classes."""
     wide = laspy.PackedPointRecord.from_point_record(points, laspy.PointFormat(WIDER[points.point_format.id]))
     wide["scan_angle"] = np.round(np.asarray(points["scan_angle_rank"]) / _ANGLE_STEP)  # laspy leaves it out
+    wide["classification"] = written = wide_codes(np.asarray(points["classification"]), codes)
+    for reserved, (flag, _) in FLAGGED.items():
+        wide[flag] = np.asarray(wide[flag]) | ((codes == reserved) & (written != reserved))
     return wide
 
 

@@ -2,6 +2,7 @@
 
 import io
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -14,7 +15,7 @@ from sparsejax.lidar._errors import ScanError
 from sparsejax.lidar._las_envelope import EXTERNAL_WAVEFORMS, INTERNAL_WAVEFORMS, LASZIP, Kind, Record
 from sparsejax.lidar._las_opening import open_las
 from sparsejax.lidar._las_systems import read_tags
-from sparsejax.lidar._las_widening import LARGEST_LEGACY_CODE, WIDER, widen_envelope, widen_points
+from sparsejax.lidar._las_widening import FLAGGED, LARGEST_LEGACY_CODE, WIDER, widen_envelope, widen_points
 from sparsejax.lidar._scan import CHUNK
 
 _COPC = b"copc"  # its records locate chunks, which move when they are compressed again
@@ -35,9 +36,9 @@ class ClassifiedCopy:
         with open_las(path) as (reader, envelope):
             header = reader.header
         self._header, self._envelope = header, envelope
-        self._widens = largest > LARGEST_LEGACY_CODE and header.point_format.id in WIDER and header.point_count > 0
+        self.widens = largest > LARGEST_LEGACY_CODE and header.point_format.id in WIDER and header.point_count > 0
         replaced: set[Kind] = set()
-        if self._widens:
+        if self.widens:
             tags = read_tags(path, envelope)
             replaced = widen_envelope(path, envelope, header, tags)
         envelope.records = [record for record in envelope.records if record.kind[0] != _COPC]
@@ -47,7 +48,7 @@ class ClassifiedCopy:
     @property
     def size(self) -> int:
         """In bytes, roughly."""
-        return self._envelope.file_size * (2 if self._widens else 1)
+        return self._envelope.file_size * (2 if self.widens else 1)
 
     def write(self, codes: np.ndarray, copy: BinaryIO) -> None:
         """`codes [N]` are the new classes, and `copy` is an empty file."""
@@ -88,7 +89,7 @@ class ClassifiedCopy:
 
     def _new_codec(self) -> lazrs.LazVlr:
         point_format = self._header.point_format
-        number = WIDER[point_format.id] if self._widens else point_format.id
+        number = WIDER[point_format.id] if self.widens else point_format.id
         codec = lazrs.LazVlr.new_for_compression(number, point_format.num_extra_bytes)
         for place, record in enumerate(self._envelope.records):
             if record.kind == LASZIP:
@@ -99,19 +100,30 @@ class ClassifiedCopy:
     def _points(self, codes: np.ndarray) -> Iterator[np.ndarray]:
         """Chunks of uint8 `[n, point size]`. Extra dimensions are carried along unread."""
         standard, done, by_return = laspy.PointFormat(self._header.point_format.id), 0, np.zeros(16, np.int64)
+        flagged: Counter[int] = Counter()
         with open_las(self._path) as (reader, _):
             for chunk in reader.chunk_iterator(CHUNK):
                 rows = np.frombuffer(chunk.array, np.uint8).reshape(len(chunk), -1)
                 points = laspy.PackedPointRecord.from_buffer(rows[:, : standard.size].copy(), standard)
-                points = widen_points(points) if self._widens else points
-                points["classification"] = codes[done : done + len(rows)]
+                new = codes[done : done + len(rows)]
+                if self.widens:
+                    points = widen_points(points, new)
+                    flagged.update(new[new != np.asarray(points["classification"])].tolist())
+                else:
+                    points["classification"] = new
                 yield np.hstack(
                     [np.frombuffer(points.array, np.uint8).reshape(len(rows), -1), rows[:, standard.size :]]
                 )
                 done += len(rows)
                 by_return += np.bincount(np.asarray(points["return_number"]), minlength=16)
-        if self._widens:
+        if self.widens:
             self._envelope.header["counts"] = [done, *by_return[1:]]
+        for code, count in sorted(flagged.items()):
+            flag, instead = FLAGGED[code]
+            self.remarks.append(
+                f"the copy's point format reserves class {code}, so the {count} points that kept it have the {flag} "
+                f"flag and class {instead} there"
+            )
 
     def _write_tail(self, copy: BinaryIO) -> None:
         """Copies what follows the points, and makes the header point at it."""

@@ -17,8 +17,9 @@ def write_classified(source: PathLike, destination: PathLike, codes: ArrayLike) 
     """Writes a copy of a LAS or LAZ file in which only the points' classes are new. It needs the extra `las`.
 
     The header, records, extra dimensions and waveforms are copied byte for byte, and the points in chunks. COPC becomes
-    plain LAZ. Point formats 0 to 5 hold codes up to 31, so a larger code makes the copy LAS 1.4 in a wider format. The
-    copy appears whole or not at all.
+    plain LAZ. Point formats 0 to 5 hold codes up to 31, so a larger code makes the copy LAS 1.4 in a wider format.
+    There a point that keeps class 12 has the overlap flag and class 1 instead, and one that keeps class 8 has the
+    key-point flag and class 2, with a `ScanWarning`. The copy appears whole or not at all.
 
     Args:
         source: the `.las` or `.laz` file, which is not changed.

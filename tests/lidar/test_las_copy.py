@@ -11,7 +11,7 @@ import pytest
 from laspy.vlrs.vlrlist import VLRList
 
 from sparsejax.lidar import ScanError, ScanWarning, _las_writing, write_classified
-from support.surveys import LABELS, write_las
+from support.surveys import LABELS, POINTS, write_las
 
 COUNT = 300
 WAVEFORMS = struct.pack("<H16sHQ32s", 0, b"LASF_Spec", 65535, 9, b"") + b"waveforms"
@@ -83,6 +83,22 @@ def test_a_large_code_gives_a_valid_las_1_4(tmp_path, rng, narrow, wide, suffix)
     np.testing.assert_allclose(copy.scan_angle * 0.006, las.scan_angle_rank, atol=0.003)
     for name in set(las.point_format.dimension_names) - {"classification", "scan_angle_rank"}:
         np.testing.assert_array_equal(copy[name], las[name], name)
+
+
+@pytest.mark.parametrize("suffix", [".las", ".laz"])
+@pytest.mark.parametrize("point_format", range(6))
+def test_reserved_classes_become_flags(tmp_path, point_format, suffix):
+    before, codes, marked = (
+        np.tile(row, 40) for row in ([12, 12, 2, 8, 8, 2, 2], [12, 5, 12, 8, 5, 8, 64], [0] * 4 + [1, 0, 1])
+    )
+    path = write_las(tmp_path / f"a{suffix}", POINTS[:280], before, point_format, key_point=marked)
+    with pytest.warns(ScanWarning) as warned:
+        copy = parsed(copied(path, codes))
+    assert list(copy.classification) == [1, 5, 12, 2, 5, 8, 64] * 40
+    assert list(copy.overlap) == [1, 0, 0, 0, 0, 0, 0] * 40 and list(copy.key_point) == [0, 0, 0, 1, 1, 0, 1] * 40
+    key_points, overlap = (str(each.message) for each in warned)
+    assert "class 8, so the 40 points" in key_points and "class 12, so the 40 points" in overlap
+    assert list(parsed(copied(path, before)).classification) == before.tolist()
 
 
 @pytest.mark.parametrize("system", [{3072: 26910}, {3072: 26910, 4096: 5703}, {}])
