@@ -1,5 +1,6 @@
 """GeoTIFF's keys, in which LAS gave a coordinate system before it had WKT."""
 
+import contextlib
 import dataclasses
 
 import numpy as np
@@ -8,7 +9,8 @@ import pyproj
 from sparsejax.lidar._systems import Length, System
 
 _MODEL, _GEOGRAPHIC_SYSTEM, _PROJECTED_SYSTEM, _LINEAR_UNIT = 1024, 2048, 3072, 3076
-_VERTICAL_SYSTEM, _VERTICAL_UNIT = 4096, 4099
+_VERTICAL_SYSTEM, _VERTICAL_DATUM, _VERTICAL_UNIT = 4096, 4098, 4099
+_USER_DEFINED = 32767
 _PROJECTED, _GEOGRAPHIC, _GEOCENTRIC = 1, 2, 3  # values of _MODEL
 
 Keys = dict[int, int]
@@ -23,6 +25,11 @@ def parse_keys(directory: bytes) -> Keys:
 def names_plane(keys: Keys) -> bool:
     """Even one that has no EPSG code."""
     return bool(keys.keys() & {_GEOGRAPHIC_SYSTEM, _PROJECTED_SYSTEM})
+
+
+def vertical_code(keys: Keys) -> int | None:
+    codes = map(keys.get, (_VERTICAL_SYSTEM, _VERTICAL_DATUM))
+    return next((code for code in codes if code not in (None, _USER_DEFINED)), None)
 
 
 def keyed_system(keys: Keys) -> System:
@@ -47,7 +54,14 @@ def keyed_system(keys: Keys) -> System:
 
 def _heights(keys: Keys) -> System | None:
     coded = System.coded(keys.get(_VERTICAL_SYSTEM))
-    return coded if coded.heights else None
+    if coded.heights:
+        return coded
+    # GeoTIFF 1.0 lists the codes of datums, such as 5103 for NAVD88, as if they were systems. A datum has no unit.
+    for code in filter(None, map(keys.get, (_VERTICAL_SYSTEM, _VERTICAL_DATUM))):
+        with contextlib.suppress(pyproj.exceptions.CRSError):
+            datum = pyproj.crs.Datum.from_epsg(code)
+            return System(heights=pyproj.CRS(pyproj.crs.VerticalCRS(f"{datum.name} height", datum)))
+    return None
 
 
 def _length(code: int | None) -> Length | None:

@@ -12,6 +12,7 @@ import lazrs
 import numpy as np
 
 from sparsejax.lidar._errors import ScanError
+from sparsejax.lidar._geotiff import vertical_code
 from sparsejax.lidar._las_envelope import EXTERNAL_WAVEFORMS, INTERNAL_WAVEFORMS, LASZIP, Kind, Record
 from sparsejax.lidar._las_opening import open_las
 from sparsejax.lidar._las_systems import read_tags
@@ -41,6 +42,8 @@ class ClassifiedCopy:
         if self.widens:
             tags = read_tags(path, envelope)
             replaced = widen_envelope(path, envelope, header, tags)
+            if (code := vertical_code(tags.keys)) and not tags.system.heights:
+                self.remarks.append(f"its GeoTIFF vertical code {code} is no EPSG datum, so the copy's WKT lacks it")
         envelope.records = [record for record in envelope.records if record.kind[0] != _COPC]
         self._dropped = [record for record in envelope.extended if record.kind[0] == _COPC or record.kind in replaced]
         self._codec = self._new_codec() if header.are_points_compressed else None

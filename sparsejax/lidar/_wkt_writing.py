@@ -28,7 +28,14 @@ def assembled(system: System) -> pyproj.CRS:
         return plane
     if length := system.vertical or system.horizontal:
         heights = _in_unit(heights, length.metres)
+    heights = _registered(heights) or heights
     return pyproj.crs.CompoundCRS(f"{plane.name} + {heights.name}", [plane, heights])
+
+
+def _registered(heights: pyproj.CRS) -> pyproj.CRS | None:
+    """EPSG's system with this datum, direction and unit, since other programs go by its code."""
+    listed = pyproj.database.query_crs_info("EPSG", pyproj.enums.PJType.VERTICAL_CRS)
+    return next(filter(heights.equals, (pyproj.CRS.from_epsg(each.code) for each in listed)), None)
 
 
 def _in_unit(part: pyproj.CRS, metres: float) -> pyproj.CRS:

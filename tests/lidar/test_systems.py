@@ -168,3 +168,39 @@ def test_a_tag_that_may_be_wrong_names_the_way_round_it(tmp_path, record, cause)
     with pytest.raises(ScanError, match=f"{cause}.*reproject.* unit= "):
         read_scan(path := tagged(tmp_path / "a.las", record))
     np.testing.assert_allclose(read_scan(path, unit="m").local_points, XYZ - [0, 0, 10])
+
+
+@pytest.mark.parametrize(
+    ("given", "code", "metres"),
+    [
+        ({3072: 26910, 4096: 5103}, 5703, 1),
+        ({3072: 2903, 4096: 5103}, 6360, US_FOOT),
+        ({3072: 2903, 4096: 5103, 4099: 9001}, 5703, 1),
+        ({3072: 26910, 4096: 5103, 4099: 9002}, 8228, FOOT),
+        ({3072: 26910, 4096: 5703, 4099: 9003}, 6360, US_FOOT),
+        ({3072: 26910, 4096: 32767, 4098: 5103}, 5703, 1),
+        ({3072: 27700, 4096: 5101}, 5701, 1),
+        ({3072: 26910, 4096: 5102}, 7968, 1),
+        ({3072: 2903, 4096: 5102}, 5702, US_FOOT),
+        ({3072: 32650, 4096: 5104}, 5736, 1),
+        ({3072: 32635, 4096: 5105}, 5705, 1),  # as a system, 5105 is a Norwegian projection
+        ({3072: 32639, 4096: 5106}, 5611, 1),
+        ({3072: 25832, 4096: 5215}, 5621, 1),
+    ],
+)
+def test_a_vertical_datum_becomes_its_system(tmp_path, given, code, metres):
+    path = tagged(tmp_path / "a.las", keys(given))
+    assert read_scan(path).unit.vertical == pytest.approx(metres, rel=1e-9)
+    plane, heights = widened(path)[0].sub_crs_list
+    assert plane.to_epsg() == given[3072] and heights.to_json_dict()["id"] == {"authority": "EPSG", "code": code}
+
+
+def test_a_datum_is_kept_in_a_unit_that_has_no_code(tmp_path):
+    heights = widened(tagged(tmp_path / "a.las", keys({3072: 27700, 4096: 5101, 4099: 9002})))[0].sub_crs_list[1]
+    assert heights.datum.name == "Ordnance Datum Newlyn" and heights.axis_info[0].unit_conversion_factor == FOOT
+
+
+@pytest.mark.parametrize("code", [5030, 4326, 6326])
+def test_a_vertical_code_that_is_lost_is_remarked_on(tmp_path, code):
+    with pytest.warns(ScanWarning, match=f"vertical code {code}"):
+        assert widened(tagged(tmp_path / "a.las", keys({3072: 32610, 4096: code})))[0].to_epsg() == 32610
