@@ -40,7 +40,7 @@ def read_las(path: Path, unit: Unit | None, thorough: bool) -> tuple[Scan, list[
         # The header's count sizes nothing, since it may be damaged.
         parts = [_columns(points) for points in reader.chunk_iterator(CHUNK)]
     colour, infrared = (_band([part.pop(name) for part in parts]) for name in ("colour", "infrared"))
-    columns = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
+    columns: dict[str, Any] = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
     scan = Scan(path, "las", **columns, scale=header.scales, offset=header.offsets, unit=unit, z_down=z_down)
     scan.colour, scan.infrared = colour, infrared
     return scan, remarks
