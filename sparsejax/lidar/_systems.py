@@ -30,7 +30,7 @@ class System:
         parts = whole.sub_crs_list or [whole]
         plane = next((part for part in parts if not part.is_vertical), None)
         heights = next((part for part in parts if part.is_vertical), None)
-        axes = [axis for part in parts for axis in part.axis_info]
+        axes = [axis for part in (heights, plane) if part for axis in part.axis_info]  # a third part would be time
         lengths = {
             axis.direction in ("up", "down"): Length(axis.unit_name, axis.unit_conversion_factor) for axis in axes
         }

@@ -112,6 +112,12 @@ def test_a_system_that_cannot_be_read_is_remarked_on(tmp_path, record):
         assert read_scan(tagged(tmp_path / "a.las", extended=[record])).unit is None
 
 
+def test_an_axis_of_time_gives_no_length(tmp_path):
+    time = 'TIMECRS["t",TDATUM["t",TIMEORIGIN[1980]],CS[TemporalMeasure,1],AXIS["t",future],TIMEUNIT["day",86400]]'
+    record = text(f'COMPOUNDCRS["both",{OREGON_FEET.to_wkt()},{time}]', number=4224)
+    assert lengths(tagged(tmp_path / "a.las", record)) == (FOOT, FOOT)
+
+
 @pytest.mark.parametrize("code", [4326, 4978])
 def test_a_file_that_needs_unit_can_be_widened(tmp_path, code):
     assert widened(tagged(tmp_path / "a.las", keys({2048: code})))[0].to_epsg() == code
