@@ -13,13 +13,17 @@ def load_scans(folder: Path | None, scene_size: float) -> dict[str, tuple[np.nda
     # Not at the top, since `benchmarks.versus` imports this before it chooses a checkout of sparsejax.
     from sparsejax.lidar import read_scan, simulate_scene
 
+    def points_of(path: Path) -> np.ndarray:
+        scan = read_scan(path)
+        return scan.points[~scan.aside]
+
     if folder is None:
         scans = {"simulated 25 cm": (simulate_scene(0, scene_size, 20)[0], 0.25)}
     else:
         sweeps, tiles = sorted(folder.glob("*.label")), sorted(folder.glob("*.laz"))
-        scans = {"sweep 5 cm": (read_scan(sweeps[0].with_suffix(".bin")).points, 0.05)} if sweeps else {}
+        scans = {"sweep 5 cm": (points_of(sweeps[0].with_suffix(".bin")), 0.05)} if sweeps else {}
         if tiles:
-            scans["aerial 25 cm"] = np.concatenate([read_scan(path).points for path in tiles]), 0.25
+            scans["aerial 25 cm"] = np.concatenate([points_of(path) for path in tiles]), 0.25
         if not scans:
             raise SystemExit(f"error: {folder} holds no .laz file and no .bin with a .label")
     return scans

@@ -109,7 +109,8 @@ def read_clouds(path: Path, columns: int | None) -> dict[str, np.ndarray]:
     """By name, arrays `[N, 3]`: integers are voxels, and floats are metres."""
     if not is_numpy(path):
         try:
-            return {str(path): lidar.read_scan(path, columns=columns).points}
+            scan = lidar.read_scan(path, columns=columns)
+            return {str(path): scan.points[~scan.aside]}
         except (lidar.ScanError, OSError) as error:
             sys.exit(f"error: {error}")
     arrays = read_arrays(path)

@@ -57,7 +57,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         scan = None if path is None else lidar.read_scan(path)
     except (lidar.ScanError, OSError) as error:
         sys.exit(f"error: {error}")
-    sweep = simulate_sweep(np.random.default_rng(0)) if scan is None else np.column_stack([scan.points, scan.intensity])
+    if scan is None:
+        sweep = simulate_sweep(np.random.default_rng(0))
+    else:
+        sweep = np.column_stack([scan.points, scan.intensity])[~scan.aside]
     x, model = voxels(sweep.astype(np.float32)), Backbone(nnx.Rngs(0))
     model.eval()
     nn.fit_capacities(model, [x])

@@ -25,7 +25,7 @@ def input_sites(options: Options) -> np.ndarray:
     scan = lidar.read_scan(options.scan, unit=options.unit, columns=options.columns)
     cells = np.floor(scan.local_points[~scan.aside] / options.voxel_size)
     if not len(cells):
-        raise Refusal(options.scan, "all its points are withheld")
+        raise Refusal(options.scan, "all its points are set aside")
     if cells.max() >= COORDINATE_LIMIT:
         raise Refusal(options.scan, f"it is {cells.max():.3g} voxels wide, which no grid holds; raise --voxel-size")
     cells = _distinct(cells)
