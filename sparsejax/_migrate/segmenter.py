@@ -11,6 +11,7 @@ from flax import nnx
 
 from sparsejax import nn
 from sparsejax._migrate.orbax_arrays import read_arrays
+from sparsejax._migrate.segmenter_archives import EARLIER_DESIGN
 from sparsejax._migrate.segmenter_windows import Classifier, Network
 
 # Version 2 has this many features for a voxel and for a point.
@@ -31,6 +32,12 @@ def is_saved_in(folder: Path) -> bool:
 def is_leftover(name: str) -> bool:
     """None is known by its name alone, since Orbax's names are any program's."""
     return False
+
+
+def files_in(folder: Path) -> list[Path]:
+    """Those of an old model. Its settings, which make the folder a model, come last."""
+    found = [folder / "_CHECKPOINT_METADATA", *sorted((folder / "state").rglob("*")), folder / "settings" / "metadata"]
+    return [path for path in found if path.is_file()]
 
 
 def remove_from(folder: Path) -> None:
@@ -60,7 +67,7 @@ class OldSegmenter:
         _fill(network, read_arrays(folder / "state"))
         network.eval()
         self.design = {name: saved["model"][name] for name in ("classes", "voxel_size", "widths")}
-        self.design["merged"] = []
+        self.design |= {"merged": [], **EARLIER_DESIGN}
         self.arrays = _upgraded_arrays(network)
         self.classifier = Classifier(network)
 

@@ -1,30 +1,40 @@
-"""The command's archives from before they had a checksum: a model of version 2, and a checkpoint of version 1.
+"""The command's earlier archives: a model of version 2 or 3, and a checkpoint of version 1 or 2.
 
-Their settings and arrays are those of the next version.
+The first of each has no checksum. Their arrays are those of today's network, with the design's `inputs` as below.
 """
 
 import os
 import zipfile
 from pathlib import Path
+from typing import Any
 
-from sparsejax._store.archives import Arrays, Damaged, unpack, version_of
+from sparsejax._store.archives import Arrays, Damaged, Format, unpack, version_of
 
-Contents = tuple[dict[str, object], Arrays]
+Settings = dict[str, Any]
+Contents = tuple[Settings, Arrays]
+
+EARLIER_DESIGN: Settings = {"inputs": ["floors"], "densities": []}
 _COUNT_FROM_END = -12  # where a zip file with no comment has the number of its entries, in two bytes
 
 
 def read_model(path: Path) -> Contents | None:
-    return _read(path, version=2)
+    if contents := _read(path, Format("sparsejax.segmenter", 3)):
+        contents[0]["design"] |= EARLIER_DESIGN
+    return contents
 
 
 def read_checkpoint(path: Path) -> Contents | None:
-    return _read(path, version=1)
+    if contents := _read(path, Format("sparsejax.segmenter.checkpoint", 2)):
+        contents[0]["recipe"]["the classes or --voxel-size"] |= EARLIER_DESIGN
+    return contents
 
 
-def _read(path: Path, version: int) -> Contents | None:
-    """`None` for any other file."""
+def _read(path: Path, checksummed: Format[Settings]) -> Contents | None:
+    """Of that format or the one before it. `None` for any other file."""
     with path.open("rb") as file:
-        if version_of(file) != version:
+        if (version := version_of(file)) == checksummed.version:
+            return checksummed.read(path)
+        if version != checksummed.version - 1:
             return None
         file.seek(_COUNT_FROM_END, os.SEEK_END)
         # Each entry has a CRC, but their list has none, and damage can cut it short.

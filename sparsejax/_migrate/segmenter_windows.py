@@ -83,7 +83,10 @@ class Classifier:
     def __init__(self, model: Network) -> None:
         self.model = model
 
-    def predict(self, scan: Scan, seen: np.ndarray, merger: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def predict(
+        self, scan: Scan, seen: np.ndarray, merger: np.ndarray, around: object
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """It takes nothing from the files `around`."""
         cutter = Cutter(scan, self.model)
         votes = np.zeros((len(cutter.points), len(merger)), np.float32)
         waiting = np.ones(len(votes), bool)

@@ -19,6 +19,15 @@ class Refusal(Exception):
         super().__init__(f"{subject}: {' '.join(str(cause).split())}")
 
 
+def refusal_of(error: Refusal | ScanError | OSError, subject: object) -> Refusal:
+    """In the command's words. `subject` is named if the error names no file."""
+    if isinstance(error, ScanError):
+        return Refusal(error.path, _naming_options(error.cause))
+    if isinstance(error, OSError):
+        return Refusal(error.filename or subject, error.strerror or error)
+    return error
+
+
 def warn(subject: object, remark: str) -> None:
     print(f"warning: {subject}: {remark}", file=sys.stderr)
 
@@ -47,7 +56,7 @@ def reporting_on_files() -> Iterator[None]:
         try:
             yield
         except ScanError as error:
-            raise Refusal(error.path, _naming_options(error.cause)) from None
+            raise refusal_of(error, error.path) from None
 
 
 @contextlib.contextmanager

@@ -29,9 +29,19 @@ def test_too_few_classes(tmp_path):
     write_las(tmp_path / "ground.las", labels=np.where(LABELS == 2, 2, 1))
     assert "none.las: it has no labelled points to train on" in refusal("--train", "none.las")
     assert "none.las: it has no labelled points to validate on" in refusal("--train", "a.laz", "--validate", "none.las")
-    assert refusal("--train", "ground.las").endswith("is learned too if you give --ignore 0")
+    assert refusal("--train", "ground.las", "--ignore", 0, 1).endswith("learned too if you give --ignore 0")
+    assert "only class 2 is labelled" in refusal("--train", "a.laz", "--validate", "ground.las", "--ignore", 1)
     assert "the only class to learn is 2" in refusal("--train", "a.laz", "--map", "5,6:2")
     assert "only class 2" in refusal("--load", RECORDED / "model", "--test", "a.laz", "--map", "5,6:2")
+
+
+def test_a_training_file_that_may_be_unfinished(tmp_path):
+    tile = write_las(tmp_path / "b.las", labels=np.where(np.arange(2000) < 1600, 1, LABELS))
+    assert "b.las: 80% of its labels are code 1; give --ignore 0 1 if" in refusal("--train", "a.laz", tile)
+    filtered = write_las(tmp_path / "c.las", labels=np.where(np.arange(2000) < 1600, 1, 2))
+    for words in ([tile, "--ignore", 0], [tile, "--ignore", 0, 1], [filtered]):
+        with pytest.raises(pytest.fail.Exception, match="training has started"):
+            segment("--train", *words)
 
 
 def test_results_that_cannot_be_written(tmp_path, monkeypatch):
@@ -85,14 +95,14 @@ def test_what_saving_must_not_replace(tmp_path):
     assert "it is not a saved model" in refusal("--train", "a.laz", "--out", "theirs")
 
     (tmp_path / "later/model").mkdir(parents=True)
-    np.savez("later/model/segmenter.npz", settings='{"version": 4}')
+    np.savez("later/model/segmenter.npz", settings='{"version": 5}')
     for words in (("--train", "a.laz", "--out", "later"), ("--load", "later/model", "--test", "a.laz")):
-        assert "has format version 4, but this sparsejax reads up to version 3" in refusal(*words)
+        assert "has format version 5, but this sparsejax reads up to version 4" in refusal(*words)
 
     (tmp_path / "stopped").mkdir()
     with (tmp_path / "stopped/training.checkpoint").open("wb") as file:
-        np.savez(file, settings='{"version": 3}')
-    assert "training.checkpoint: it has format version 3" in refusal(
+        np.savez(file, settings='{"version": 4}')
+    assert "training.checkpoint: it has format version 4" in refusal(
         "--train", "a.laz", "--out", "stopped", "--steps", 1
     )
 

@@ -15,6 +15,7 @@ from sparsejax.cli._segment import prediction
 from sparsejax.cli._segment.crops import Crops
 from sparsejax.cli._segment.scores import Scores
 from sparsejax.lidar import _las_writing, simulate_scene
+from support import landscapes
 from support.stored import read_archive
 from support.surveys import LABELS, POINTS, refusal, segment, write_bin, write_las
 
@@ -82,6 +83,40 @@ def test_the_demo_learns_and_its_saved_model_classifies_other_files(tmp_path, rn
         "--load", "out/model", "--test", gaps, "--only-unclassified"
     )
     assert contents(out) == earlier
+
+
+def test_a_model_of_a_flat_suburb_knows_wires_colour_and_other_landscapes(tmp_path, rng, monkeypatch):
+    monkeypatch.setattr("sparsejax.cli._segment.starting._WIDTHS", (16, 16, 16, 16))
+    monkeypatch.setattr("sparsejax.cli._segment.crops._BATCH_VOXELS", 6144)
+    monkeypatch.setattr("sparsejax.cli._segment.results.draw", lambda *_: None)
+
+    def save(name, scene, coloured=True):
+        """A road (11) differs from other ground only in its colour."""
+        points, codes = scene
+        codes = np.where((codes == 2) & (points[:, 0] % 20 < 5) & coloured, 11, codes)
+        colour = np.where((codes == 11)[:, None], 0.3, [0.3, 0.6, 0.3]) + rng.normal(0, 0.03, points.shape)
+        np.savez(name, points=points, labels=codes, **({"colour": colour} if coloured else {}))
+        return f"{name}.npz"
+
+    *training, wired = (
+        save(f"wired{seed}", landscapes.with_wire(simulate_scene(seed, 90), 0.001, rng)) for seed in range(4)
+    )
+    suburb = simulate_scene(9, 60, 8)
+    others = {
+        "plain": suburb,
+        "hill": landscapes.lifted(suburb, lambda x, y: -0.4 * abs(x - 25)),
+        "noisy": landscapes.with_low_noise(suburb, 30, rng),
+        "warehouse": landscapes.warehouse(rng),
+    }
+    tests = [save(name, scene, coloured=False) for name, scene in others.items()]
+    segment("--train", *training, "--test", wired, *tests, "--steps", 550)
+
+    def iou(name):
+        return json.loads((tmp_path / f"out/{name}_scores.json").read_text())["iou"]
+
+    assert iou("wired3")["14"] > 0.7 and iou("wired3")["11"] > 0.9
+    for name in others:
+        assert iou(name)["2"] > 0.9 and iou(name)["6"] > 0.85, name
 
 
 def test_a_stopped_run_resumes_to_the_same_best_model(tmp_path, monkeypatch, capsys):

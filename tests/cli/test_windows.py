@@ -5,32 +5,47 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from sparsejax.cli._segment.crops import WINDOWS, Crops
+from sparsejax.cli._segment.clouds import Cloud
+from sparsejax.cli._segment.crops import Crops
+from sparsejax.cli._segment.design import Design
 from sparsejax.cli._segment.tiling import MARGIN, tiles
-from sparsejax.cli._segment.voxels import Cloud, joined, voxelise
+from sparsejax.cli._segment.voxels import joined, voxelise
 from sparsejax.lidar import simulate_scene
 from sparsejax.lidar._scan import make_scan
 
 
 def crops_of(points, targets, width):
-    cloud = Cloud(make_scan(Path("a"), "npz", points), np.ones(len(points), bool), 0.5)
-    return Crops([(cloud, targets)], width, seed=0)
+    design = Design((2, 6), 0.5, (4,))
+    cloud = Cloud(make_scan(Path("a"), "npz", points), np.ones(len(points), bool), design)
+    return Crops([(cloud, np.int32(targets))], design, width, seed=0)
+
+
+def windows_of(batch, name):
+    return [batch[name][batch["mask"] & (batch["batch"] == number)] for number in range(batch["batch"].max() + 1)]
 
 
 @pytest.mark.parametrize("density", [10, 300])
 def test_a_crop_is_as_wide_at_any_density(density):
     points = simulate_scene(0, 30, density)[0] * [1, 1, 0]
     targets = np.where(abs(points[:, :2] - 15).max(1) < 3, 0, -1)  # centres lie in the middle
-    batch = crops_of(points, targets, 40).batch(0)
-    # A square of 40 voxels is scaled by 0.85 to 1.15, and at 10 points a m² a tenth of its voxels are empty.
-    assert 0.6 * 40**2 < batch["mask"].sum() / WINDOWS < 1.45 * 40**2
+    sides = [np.ptp(coords[:, :2], axis=0) for coords in windows_of(crops_of(points, targets, 40).batch(0), "coords")]
+    # A square of 40 voxels is scaled by 0.85 to 1.15, and turned.
+    assert 0.85 * 40 < np.median(sides) < 1.15 * 40 * 2**0.5
 
 
 def test_a_lone_label_is_in_every_crop():
     points = simulate_scene(0, 20, 100)[0]
     crops = crops_of(points, np.where(np.arange(len(points)) == 777, 1, -1), 16)
     for step in range(3):
-        assert (crops.batch(step)["targets"] == 1).sum() == WINDOWS
+        assert all((targets == 1).any() for targets in windows_of(crops.batch(step), "targets"))
+
+
+def test_a_batch_does_not_depend_on_those_before_it():
+    points, codes = simulate_scene(0, 30, 4)
+    first, second = (crops_of(points, codes == 2, 40) for _ in range(2))
+    for step in range(0, 200, 20):
+        first.batch(step)
+    np.testing.assert_equal(first.batch(150), second.batch(150))
 
 
 @pytest.mark.parametrize("extent", [(400, 400, 20), (30, 30, 3000), (10**6, 50, 50)])

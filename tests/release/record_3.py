@@ -3,6 +3,7 @@
 python -m release.record_3
 """
 
+import dataclasses
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from flax import nnx
 from release import released_2
 
 from sparsejax import models
-from sparsejax.cli._segment.checkpoints import Checkpoints
+from sparsejax.cli._segment.checkpoints import DESIGN, Checkpoints
 from sparsejax.cli._segment.saving import load_model, save_model
 from sparsejax.cli._segment.training import Schedule, _optimizer
 from support.stored import read_archive
@@ -23,6 +24,7 @@ def checkpoints_at(path):
     """Of the run that version 2 recorded, with a model and an optimizer for them to fill."""
     recipe = read_archive(released_2.RECORDED / "training.checkpoint")[0]["recipe"]
     model = load_model(released_2.RECORDED / "model").exportable
+    recipe[DESIGN] = dataclasses.asdict(model.design)
     optimizer = nnx.eval_shape(lambda model: _optimizer(model, Schedule(100, 4e-3, 64.0, 0, 80, None)), model)
     return Checkpoints(path, recipe, model, optimizer)
 

@@ -14,6 +14,7 @@ from release.released_2 import RECORDED, table, tensor
 
 import sparsejax as sj
 from sparsejax import models, nn
+from sparsejax.cli._segment.training import Training
 from support.oracle import assert_close, assert_equal
 from support.stored import read_archive
 from support.surveys import segment
@@ -105,16 +106,27 @@ def test_the_segmenters_folder(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("standard_promotion")
-def test_the_segmenters_checkpoint_resumes_to_the_same_model(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("sparsejax.cli._segment.starting._WIDTHS", (4, 8))
+def test_the_segmenters_checkpoint_resumes(tmp_path, capsys):
+    """On today's crops, so it ends near the recorded model and not at it. Its widths and steps are no defaults."""
     shutil.copy(RECORDED / "training.checkpoint", tmp_path)
-    segment("--train", RECORDED / "scan.npz", *released.TRAINING, "--resume", "--out", tmp_path)
+    scan = RECORDED / "scan.npz"
+    segment("--train", scan, "--test", scan, *released.TRAINING[2:], "--resume", "--out", tmp_path)
     assert "Resuming after step 80" in capsys.readouterr().out
     ours, theirs = (read_archive(folder / "model/segmenter.npz")[1] for folder in (tmp_path, RECORDED))
-    start = read_archive(RECORDED / "training.checkpoint")[1]
-    # Adam magnifies the rounding in a tiny gradient, so single weights differ between CPUs. The whole change does not.
-    error, change = (
-        np.linalg.norm(np.concatenate([(arrays[name] - theirs[name]).ravel() for name in theirs if "kernel" in name]))
-        for arrays in (ours, start)
+    error, size = (
+        np.linalg.norm(np.concatenate([each(name).ravel() for name in theirs if "kernel" in name]))
+        for each in (lambda name: ours[name] - theirs[name], theirs.get)
     )
-    assert ours.keys() == theirs.keys() and error < 0.02 * change
+    assert ours.keys() == theirs.keys() and error < 0.1 * size  # a fresh start would differ by more than `size`
+    assert (np.load(tmp_path / "scan.npy") == OUTPUTS["segmenter_codes"]).mean() > 0.9
+
+
+@pytest.mark.usefixtures("standard_promotion")
+def test_the_segmenter_gains_its_new_inputs_with_zero_weights(tmp_path, monkeypatch, rng):
+    monkeypatch.setattr(Training, "run", lambda training: training._model.eval())
+    columns = {"colour": rng.random((2000, 3)), "infrared": rng.random(2000)}
+    np.savez(scan := tmp_path / "scan.npz", **np.load(RECORDED / "scan.npz"), **columns)
+    segment("--load", RECORDED / "model", "--train", scan, "--test", scan, "--confidence", "--out", tmp_path)
+    inputs = read_archive(tmp_path / "model/segmenter.npz")[0]["design"]["inputs"]
+    assert inputs == ["floors", "terrain", "colour", "infrared"]
+    assert_close(np.load(tmp_path / "scan_confidence.npy"), OUTPUTS["segmenter_confidence"])

@@ -16,7 +16,8 @@ from sparsejax import models
 from sparsejax._migrate import saved_models
 from sparsejax.cli._errors import Refusal
 from sparsejax.cli._segment import saving
-from sparsejax.cli._segment.network import Design, Segmenter
+from sparsejax.cli._segment.design import Design
+from sparsejax.cli._segment.network import Segmenter
 from sparsejax.cli._segment.state import arrays_of
 from support.stored import flips, killed_at_each_step
 

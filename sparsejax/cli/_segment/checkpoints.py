@@ -6,6 +6,7 @@ import json
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from flax import nnx
@@ -13,10 +14,14 @@ from flax import nnx
 from sparsejax._migrate import segmenter_archives
 from sparsejax._store.archives import Arrays, Damaged, Format, LaterVersion, as_damage
 from sparsejax.cli._errors import Refusal, warn
+from sparsejax.cli._segment.classes import LAS_OTHER
+from sparsejax.cli._segment.design import Design
+from sparsejax.cli._segment.features import BANDS
 from sparsejax.cli._segment.inputs import Input
 from sparsejax.cli._segment.state import Settings, arrays_of, fill
 
-_FORMAT = Format[Settings]("sparsejax.segmenter.checkpoint", 2)
+_FORMAT = Format[Settings]("sparsejax.segmenter.checkpoint", 3)
+DESIGN = "the classes or --voxel-size"  # its name in a recipe
 
 
 @dataclasses.dataclass
@@ -50,7 +55,7 @@ class Checkpoints:
         except LaterVersion as error:
             raise Refusal(self.path, error) from None
         with contextlib.suppress(Exception):  # a missing or damaged one is no loss
-            saved = self._read()[0]
+            saved = _read(self.path)[0]
             if (step := saved["progress"]["step"]) < saved["recipe"]["--steps"]:
                 warn(self.path, f"this run will replace it; --resume would go on from its step {step}")
         return Progress()
@@ -61,7 +66,7 @@ class Checkpoints:
             return Progress()
         try:
             with as_damage():
-                settings, arrays = self._read()
+                settings, arrays = _read(self.path)
                 changed = self._changed_option(settings["recipe"])
                 progress = None if changed else self._restore(settings, arrays)
         except Damaged as error:
@@ -80,9 +85,6 @@ class Checkpoints:
         arrays = arrays_of(self.model, "model") | arrays_of(self.optimizer, "optimizer") | progress.best
         _FORMAT.write(self.path, settings, arrays)
 
-    def _read(self) -> tuple[Settings, Arrays]:
-        return segmenter_archives.read_checkpoint(self.path) or _FORMAT.read(self.path)
-
     def _changed_option(self, saved: Settings) -> str | None:
         return next((name for name, value in json.loads(json.dumps(self.recipe)).items() if saved[name] != value), None)
 
@@ -93,10 +95,35 @@ class Checkpoints:
         return Progress(**settings["progress"], best=best)
 
 
-def digest(files: Sequence[Input]) -> int:
+class Started(NamedTuple):
+    """What the defaults were when a run began."""
+
+    design: Design
+    steps: int
+
+    @property
+    def learns_other(self) -> bool:
+        """Releases that recorded no densities took LAS code 1 for unlabelled, unless they were told otherwise."""
+        return bool(self.design.densities) or LAS_OTHER in self.design.classes
+
+
+def started_at(path: Path) -> Started | None:
+    """`None` if there is no sound checkpoint, in which case `Checkpoints.resume` says why."""
+    with contextlib.suppress(Damaged, LaterVersion), as_damage():
+        recipe = _read(path)[0]["recipe"]
+        return Started(Design.from_json(recipe[DESIGN]), recipe["--steps"])
+    return None
+
+
+def _read(path: Path) -> tuple[Settings, Arrays]:
+    return segmenter_archives.read_checkpoint(path) or _FORMAT.read(path)
+
+
+def digest(files: Sequence[Input], design: Design) -> int:
     """Of all that a run takes from its files. They may be moved or renamed."""
     total = 0
     for scan, roles in files:
-        for array in (scan.stored, scan.step_in_metres, scan.intensity, scan.echoes, roles.seen, roles.targets):
+        bands = [band for name in design.inputs if name in BANDS and (band := getattr(scan, name)) is not None]
+        for array in (scan.stored, scan.step_in_metres, scan.intensity, scan.echoes, roles.seen, roles.targets, *bands):
             total = zlib.crc32(np.ascontiguousarray(array).data, total)
     return total

@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparsejax.lidar._scan import NO_CODE, Format, Scan, chunks
+from sparsejax.lidar._scan import NO_CODE, Scan, chunks
 
 UNCLASSIFIED = frozenset({0, 1})  # LAS: never classified, unclassified. SemanticKITTI: unlabelled, outlier.
 LAS_NOISE, LAS_OVERLAP = (7, 18), 12
+LAS_OTHER = 1  # in a finished tile, the cars, walls and all else that is none of its classes
+_KITTI_COLUMNS = 4
 
 # The benchmark of SemanticKITTI has 19 classes. Its other codes are parts or moving kinds of those, or are not scored.
 SEMANTIC_KITTI = {52: 0, 99: 0, 13: 20, 16: 20, 60: 40}
@@ -23,6 +25,7 @@ class Roles(NamedTuple):
     targets: np.ndarray  # int32 [N]; the class to learn, or NO_CODE
     truth: np.ndarray  # int32 [N]; the class to be scored against, or NO_CODE
     fixed: np.ndarray  # bool [N]; keeps its code
+    counting_all: str | None  # the option with which the unlabelled points are a class too
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Rules:
         kept: codes that are never changed.
         only_unclassified: whether labelled points are not changed either.
         learned: a loaded model's classes, which are labels even if the format says otherwise.
+        learns_other: whether LAS code 1 is a class, if `ignored` leaves that open.
     """
 
     merged: Mapping[int, int] = dataclasses.field(default_factory=dict)
@@ -42,30 +46,40 @@ class Rules:
     kept: frozenset[int] = frozenset()
     only_unclassified: bool = False
     learned: frozenset[int] = frozenset()
+    learns_other: bool = True
 
-    def class_of(self, code: int, format: Format) -> int:
-        if format == "bin" and code not in self.merged and code not in self.learned:
+    def class_of(self, code: int, scan: Scan) -> int:
+        if scan.columns == _KITTI_COLUMNS and code not in self.merged and code not in self.learned:
             code = SEMANTIC_KITTI.get(code, code)
         return self.merged.get(code, code)
 
-    def unlabelled(self, format: Format) -> frozenset[int]:
-        return self._gaps(format) - self.learned if self.ignored is None else self.ignored
+    def _unlabelled(self, scan: Scan, codes: set[int]) -> frozenset[int]:
+        if self.ignored is not None:
+            return self.ignored
+        if scan.format != "las" or 0 in self.learned:
+            return self._gaps(scan) - self.learned
+        is_raw = codes <= {*UNCLASSIFIED, *LAS_NOISE, LAS_OVERLAP}
+        return UNCLASSIFIED if is_raw or not self.learns_other else UNCLASSIFIED - {LAS_OTHER}
 
-    def _gaps(self, format: Format) -> frozenset[int]:
+    def _gaps(self, scan: Scan) -> frozenset[int]:
         """What `only_unclassified` changes. A model that has learned class 1 still fills in points of that class."""
-        return self.ignored or (frozenset() if format == "npz" else UNCLASSIFIED)
+        if self.ignored or scan.format == "npz":
+            return self.ignored or frozenset()
+        return UNCLASSIFIED if scan.columns in (None, _KITTI_COLUMNS) else frozenset({0})  # nuScenes' 1 is a class
 
     def roles(self, scan: Scan) -> Roles:
         def among(codes: set[int] | frozenset[int]) -> np.ndarray:
             return np.isin(scan.codes, list(codes), kind="sort")
 
         def label(code: int) -> int:
-            merged = self.class_of(code, scan.format)
-            return NO_CODE if merged in self.unlabelled(scan.format) else merged
+            merged = self.class_of(code, scan)
+            return NO_CODE if merged in unlabelled else merged
 
+        codes = set(np.unique(scan.codes).tolist())
+        unlabelled = self._unlabelled(scan, codes)
         # A code that the user has given a class is an ordinary one.
         noise, overlap = (
-            set(codes) - self.merged.keys() if scan.format == "las" else set() for codes in (LAS_NOISE, [LAS_OVERLAP])
+            set(each) - self.merged.keys() if scan.format == "las" else set() for each in (LAS_NOISE, [LAS_OVERLAP])
         )
         seen = ~(scan.aside | among(noise))
         protected, kept = ~seen | among(overlap), among(self.kept)
@@ -74,9 +88,12 @@ class Rules:
         truth = np.where(kept, np.int32(NO_CODE), targets) if self.kept else targets
         fixed = protected | kept
         if self.only_unclassified:
-            gaps = self._gaps(scan.format) | {NO_CODE}
-            fixed |= translate(scan.codes, lambda code: self.class_of(code, scan.format) not in gaps, bool)
-        return Roles(seen, targets, truth, fixed)
+            gaps = self._gaps(scan) | {NO_CODE}
+            fixed |= translate(scan.codes, lambda code: self.class_of(code, scan) not in gaps, bool)
+        present = unlabelled & {self.class_of(code, scan) for code in codes}
+        rest = " ".join(map(str, sorted(unlabelled - present))) or "with no code"
+        counting_all = f"--ignore {rest}" if present else None
+        return Roles(seen, targets, truth, fixed, counting_all)
 
 
 class Merger(NamedTuple):

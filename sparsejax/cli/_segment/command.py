@@ -5,14 +5,15 @@ import importlib.util
 import io
 import sys
 
-from sparsejax.cli._errors import Refusal, interruptible, reporting_on_files
+from sparsejax.cli._errors import Refusal, interruptible, refusal_of, reporting_on_files
+from sparsejax.cli._segment.failures import FilesFailed
 from sparsejax.cli._segment.options import checked_options
 
 _EXTRA = ("flax", "laspy", "lazrs", "matplotlib", "optax", "orbax", "pyproj", "scipy", "tqdm")
 
 
 def segment(parser: argparse.ArgumentParser, given: argparse.Namespace) -> int:
-    """Returns 0, or ends the program with one line."""
+    """Returns 0, or ends the program with one line for each cause."""
     options = checked_options(parser, given)
     if missing := [name for name in _EXTRA if not importlib.util.find_spec(name)]:
         sys.exit(
@@ -30,10 +31,10 @@ def segment(parser: argparse.ArgumentParser, given: argparse.Namespace) -> int:
     try:
         with interruptible(), reporting_on_files():
             run(options)
-    except Refusal as error:
-        sys.exit(f"error: {error}")
-    except OSError as error:
-        sys.exit(f"error: {Refusal(error.filename or options.out, error.strerror or error)}")
+    except (Refusal, OSError) as error:
+        sys.exit(f"error: {refusal_of(error, options.out)}")
+    except FilesFailed as failed:
+        sys.exit("\n".join(f"error: {cause}" for cause in failed.args))
     except KeyboardInterrupt:
         sys.exit("stopped" + ("; the same command with --resume goes on" if options.trains else ""))
     return 0

@@ -1,116 +1,85 @@
-"""Random windows of the training files."""
+"""The batches of a training run: random windows of its scenes."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
 import sparsejax as sj
 from sparsejax import data
-from sparsejax.cli._segment.voxels import Cloud, point_features, voxelise
-from sparsejax.lidar._scan import NO_CODE, chunks
+from sparsejax.cli._segment import variations
+from sparsejax.cli._segment.clouds import Cloud, Points
+from sparsejax.cli._segment.design import Design
+from sparsejax.cli._segment.features import point_features
+from sparsejax.cli._segment.scenes import Scene, Scenes, labelled_first
+from sparsejax.cli._segment.voxels import voxelise
 
-WINDOWS = 3  # in a batch
-WINDOW_VOXELS = 4096
-_WINDOW_POINTS = 24 * WINDOW_VOXELS
+WINDOWS = 12  # the most in a batch; only sparse ones leave room for so many
+_WINDOW_VOXELS, _BATCH_VOXELS = 1792, 12_288
 _WIDEST = 2048  # voxels
-_COLUMN = 8  # voxels
-_FINEST = 0.25  # voxels; closer points would tell a voxel little that is new
+_REPEATED_SHARE = 0.08
+# A scene takes longer to make than a window, so each serves many. A new one replaces the oldest every few steps.
+_SCENES_IN_USE, _STEPS_FOR_A_SCENE = 32, 3
 
 Arrays = dict[str, np.ndarray]
 
 
-class _Source:
-    """A labelled cloud, thinned and sorted into square columns, so a window costs no more in a large or dense one."""
-
-    def __init__(self, cloud: Cloud, targets: np.ndarray) -> None:
-        self.cloud, self.targets = cloud, targets
-        keys = np.concatenate([_key(*_column(cloud.positions(rows)).T) for rows in chunks(len(cloud))])
-        order = np.argsort(keys, kind="stable").astype(np.min_scalar_type(len(cloud)))
-        self._rows = np.concatenate([self._thinned(order[part]) for part in chunks(len(order))])
-        self._keys = keys[self._rows]
-        self.labelled = self._rows[targets[self._rows] != NO_CODE]
-
-    def labelled_first(self, rows: np.ndarray) -> np.ndarray:
-        """An order of the rows. A voxel stands for its first point, which should have a label if any has."""
-        return np.argsort(self.targets[rows] == NO_CODE, kind="stable")
-
-    def around(self, centre: int, width: float) -> tuple[np.ndarray, np.ndarray]:
-        """The rows in a square about a point, and their positions from it. A square with too many is narrowed."""
-        middle, reach = self.cloud.positions(np.array([centre]))[0], width / 2
-        while True:
-            low, high = _column(middle - reach), _column(middle + reach)
-            strips = np.arange(low[0], high[0] + 1)
-            starts, ends = (np.searchsorted(self._keys, _key(strips, y)) for y in (low[1], high[1] + 1))
-            if (ends - starts).sum() <= _WINDOW_POINTS or reach <= _COLUMN / 2:
-                break
-            reach *= 0.8
-        rows = np.concatenate([self._rows[start:end] for start, end in zip(starts, ends, strict=True)])
-        positions = self.cloud.positions(rows) - middle
-        inside = np.maximum(abs(positions[:, 0]), abs(positions[:, 1])) <= reach
-        return rows[inside], positions[inside]
-
-    def _thinned(self, rows: np.ndarray) -> np.ndarray:
-        order = self.labelled_first(rows)
-        return rows[np.sort(order[data.grid_sample(self.cloud.positions(rows[order]), _FINEST)[1]])]
-
-
-def _column(positions: np.ndarray) -> np.ndarray:
-    return np.floor(positions[..., :2] / _COLUMN).astype(np.int64)
-
-
-def _key(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    return x * 2**32 + y
-
-
 class Crops:
-    """The batches of a training run. Each follows from the seed and its step alone, so a run can be resumed.
+    """Each batch follows from the seed and its step alone, so a run can be resumed.
 
     Args:
         clouds: each with its points' targets, which are indices of classes or `NO_CODE`.
+        design: of the model that takes them.
         width: of a window, in voxels.
         seed: of the run.
     """
 
-    def __init__(self, clouds: Sequence[tuple[Cloud, np.ndarray]], width: float, seed: int) -> None:
-        self._sources = [_Source(cloud, targets) for cloud, targets in clouds]
-        self._width, self._seed = min(width, _WIDEST), seed
-        sizes = np.array([len(source.labelled) for source in self._sources])
-        self._shares = sizes / sizes.sum()
-        self._capacity = sj.bucket(WINDOWS * min(WINDOW_VOXELS, max(len(cloud) for cloud, _ in clouds)))
+    def __init__(self, clouds: Sequence[tuple[Cloud, np.ndarray]], design: Design, width: float, seed: int) -> None:
+        self._inputs, self._width, self._seed = design.inputs, min(width, _WIDEST), seed
+        scenes = Scenes(clouds, design, self._width)
+        self._scene = functools.lru_cache(_SCENES_IN_USE + 8)(
+            lambda number: scenes.make(np.random.default_rng([seed, 1, number]))
+        )
+        self._capacity = sj.bucket(min(_BATCH_VOXELS, 3 * max(len(cloud) for cloud, _ in clouds)))
 
     def batch(self, step: int) -> Arrays:
-        rng = np.random.default_rng([self._seed, step])
-        return data.collate([self._window(rng) for _ in range(WINDOWS)], capacity=self._capacity)
+        rng, windows, room = np.random.default_rng([self._seed, 0, step]), [], self._capacity
+        for number in rng.choice(_SCENES_IN_USE, WINDOWS, replace=False).tolist():
+            if room > self._capacity // 20:
+                scene = self._scene(step // _STEPS_FOR_A_SCENE + number)
+                windows.append(self._window(scene, min(room, _WINDOW_VOXELS), rng))
+                room -= len(windows[-1]["coords"])
+        return data.collate(windows, capacity=self._capacity)
 
-    def _window(self, rng: np.random.Generator) -> Arrays:
-        source = self._sources[rng.choice(len(self._sources), p=self._shares)]
-        rows, positions = source.around(int(rng.choice(source.labelled)), self._width)
-        shuffled = rng.permutation(len(rows))
-        order = shuffled[source.labelled_first(rows[shuffled])]
+    def _window(self, scene: Scene, most: int, rng: np.random.Generator) -> Arrays:
+        points, targets = self._cut(scene, most, rng)
         centre = rng.uniform(0, 64, 3)  # anywhere on the lattices of all levels
-        rows, positions = rows[order], _turned(positions[order], rng) + centre
-        features = point_features(positions, _dimmed(source.cloud.attributes(rows), rng))
+        positions = variations.turned(points, rng).positions + centre
+        features = point_features(positions, variations.from_another_sensor(points.columns, rng), self._inputs)
         voxels = voxelise(positions, features)
-        # Each voxel is judged by one of its points, at random.
-        window = {
-            "coords": voxels.coords,
-            "means": voxels.means,
-            "points": features[voxels.chosen],
-            "targets": source.targets[rows[voxels.chosen]],
-            "weights": np.sqrt(voxels.counts, dtype=np.float32),
-        }
         offsets = abs(voxels.coords - np.floor(centre))
-        nearest = np.argsort(np.maximum(offsets[:, 0], offsets[:, 1]), kind="stable")[:WINDOW_VOXELS]
-        return {name: values[np.sort(nearest)] for name, values in window.items()}
+        nearest = np.sort(np.argsort(np.maximum(offsets[:, 0], offsets[:, 1]), kind="stable")[:most])
+        # Each voxel is judged by one of its points, at random.
+        return {
+            "coords": voxels.coords[nearest],
+            "means": voxels.means[nearest],
+            "points": features[voxels.chosen[nearest]],
+            "targets": targets[voxels.chosen[nearest]],
+            "weights": np.sqrt(voxels.counts[nearest], dtype=np.float32),
+        }
 
-
-def _turned(positions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Also mirrored and scaled."""
-    angle, mirror, scale = rng.uniform(0, 2 * np.pi), rng.choice([-1, 1]), rng.uniform(0.85, 1.15)
-    cos, sin, (x, y, z) = np.cos(angle), np.sin(angle), positions.T
-    return np.column_stack([cos * x - sin * y, mirror * (sin * x + cos * y), z]) * scale
-
-
-def _dimmed(attributes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    attributes[:, 0] = attributes[:, 0] * rng.uniform(0.8, 1.2) + rng.normal(0, 0.3)
-    return attributes
+    def _cut(self, scene: Scene, most: int, rng: np.random.Generator) -> tuple[Points, np.ndarray]:
+        """The points of a square about one of the scene's centres, in a random order, and their targets."""
+        middle = scene.points.positions[rng.choice(scene.centres)]
+        # Where nearly every column has a voxel, a wider square would only be cut down again.
+        reach = min(self._width, 1.1 * np.sqrt(most / -np.expm1(-scene.density))) / 2
+        x, y = (abs(scene.points.positions[:, axis] - middle[axis]) for axis in range(2))
+        rows = np.flatnonzero(np.maximum(x, y) <= reach)
+        positions = scene.points.positions[rows] - middle
+        if rng.random() < _REPEATED_SHARE:
+            repeats, positions = variations.repeated_patch(positions, reach, rng)
+            rows = rows[repeats]
+        shuffled = rng.permutation(len(rows))
+        order = shuffled[labelled_first(scene.targets[rows[shuffled]])]
+        columns = {name: values[rows[order]] for name, values in scene.points.columns.items()}
+        return Points(positions[order], columns), scene.targets[rows[order]]

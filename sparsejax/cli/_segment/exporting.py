@@ -12,8 +12,9 @@ from sparsejax import interop
 from sparsejax._store.drafts import whole_file
 from sparsejax.cli._errors import Refusal
 from sparsejax.cli._segment.classes import Merger
+from sparsejax.cli._segment.features import BANDS, INTENSITY_LIMIT, point_features
 from sparsejax.cli._segment.network import Segmenter, with_room
-from sparsejax.cli._segment.voxels import INTENSITY_LIMIT, point_features
+from sparsejax.cli._segment.traced_terrain import heights_above_terrain
 from sparsejax.lidar._scan import NO_CODE
 
 _FARTHEST = 2**17  # voxels from 0; beyond, float32 is coarser than 1/64 of one
@@ -28,16 +29,29 @@ def check_exporter() -> None:
 
 def save_onnx(path: Path, model: Segmenter, merger: Merger, capacity: int) -> None:
     """For clouds of up to `capacity` points."""
-    model = with_room(model)
+    model, design = with_room(model), model.design
 
     def classify(
-        points: jax.Array, intensity: jax.Array, return_number: jax.Array, returns: jax.Array, mask: jax.Array
+        points: jax.Array,
+        intensity: jax.Array,
+        return_number: jax.Array,
+        returns: jax.Array,
+        mask: jax.Array,
+        colour: jax.Array | None,
+        infrared: jax.Array | None,
     ) -> dict[str, jax.Array]:
-        points = jnp.where(mask[:, None], points, 0) / model.design.voxel_size
+        points = jnp.where(mask[:, None], points, 0) / design.voxel_size
         sound = (abs(points) <= _FARTHEST).all() & (jnp.isfinite(intensity) | ~mask).all()
         positions = points - points.min(0, initial=_FARTHEST, where=mask[:, None])
-        attributes = jnp.column_stack([_standardised(intensity, mask), returns > 1, return_number < returns])
-        features = point_features(positions, attributes)
+        echoes = jnp.column_stack([returns > 1, return_number < returns])
+        columns = {"intensity": _standardised(intensity, mask), "echoes": echoes}
+        for name, band in (("colour", colour), ("infrared", infrared)):
+            if band is not None:
+                columns[name] = jnp.where(mask[:, None], band.reshape(capacity, -1), 0)
+                sound &= ((columns[name] >= 0) & (columns[name] <= 1)).all()
+        if "terrain" in design.inputs:
+            columns["terrain"] = heights_above_terrain(positions, mask & sound, design.voxel_size)
+        features = point_features(positions, columns, design.inputs)
         voxels, rows = sj.voxelize(positions, features, 1.0, mask=mask)
         described = model(voxels)
         probabilities = jax.nn.softmax(model.head(described.gather(rows), features)) @ merger.matrix
@@ -50,7 +64,14 @@ def save_onnx(path: Path, model: Segmenter, merger: Merger, capacity: int) -> No
         }
 
     columns = [jax.ShapeDtypeStruct((capacity,), dtype) for dtype in ("float32", "int32", "int32", "bool")]
-    exported = interop.export_onnx(classify, jax.ShapeDtypeStruct((capacity, 3), "float32"), *columns)
+    bands = {"colour": np.zeros((capacity, 3), np.float32), "infrared": np.zeros(capacity, np.float32)}
+    bands = {name: zeros for name, zeros in bands.items() if name in design.inputs}
+    exported = interop.export_onnx(
+        classify, jax.ShapeDtypeStruct((capacity, 3), "float32"), *columns, *map(bands.get, BANDS)
+    )
+    for name, zeros in bands.items():  # an input with a value of its own name may be left out
+        float32 = exported.graph.input[0].type.tensor_type.elem_type
+        exported.graph.initializer.add(name=name, data_type=float32, dims=zeros.shape, raw_data=zeros.tobytes())
     exported.metadata_props.add(key="classes", value=json.dumps(merger.classes))
     with whole_file(path) as file:
         file.write(exported.SerializeToString())

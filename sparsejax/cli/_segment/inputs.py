@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparsejax.cli._errors import Refusal
-from sparsejax.cli._segment.classes import Roles, Rules
+from sparsejax.cli._errors import Refusal, warn
+from sparsejax.cli._segment.classes import LAS_OTHER, Roles, Rules
 from sparsejax.cli._segment.options import Options
-from sparsejax.lidar import Unit, read_scan, simulate_scene
+from sparsejax.lidar import Unit, simulate_scene
+from sparsejax.lidar._reading import read_even_if_empty
 from sparsejax.lidar._scan import METRE, NO_CODE, Scan, make_scan
 
 _MOST_CODES = 1000
@@ -26,23 +27,29 @@ class Inputs:
         self._options, self._rules = options, rules
         self._last: tuple[Path, Input] | None = None
         self._known_units: set[Unit] = {METRE}
-        self.most_test_points = 1  # of the files read so far
         self.simulated = not (options.train or options.load)
         self.tests = [Path("simulated")] if self.simulated else list(_distinct(options.test))
 
     def training(self) -> list[Input]:
         if self.simulated:
             return [self._simulate(seed) for seed in (0, 1)]
-        return [self._labelled(path, "train") for path in self._options.train]
+        files = self._labelled(self._options.train, "train")
+        if self._rules.ignored is None and LAS_OTHER not in {*self._rules.learned, *self._rules.merged}:
+            for file in files:
+                _refuse_unfinished(file)
+        return files
 
     def validation(self) -> list[Input]:
-        return [self._labelled(path, "validate") for path in self._options.validate]
+        files = self._labelled(self._options.validate, "validate")
+        if len(classes := set().union(*(np.unique(roles.truth).tolist() for _, roles in files)) - {NO_CODE}) == 1:
+            cause = f"only class {min(classes)} is labelled, so a model that knows no other would score best"
+            raise Refusal("--validate", cause)
+        return files
 
     def test(self, path: Path, thorough: bool = False) -> Input:
         if not self._last or self._last[0] != path:
             self._last = None
             self._last = path, self._simulate(2) if self.simulated else self._read(path, thorough)
-            self.most_test_points = max(self.most_test_points, len(self._last[1].scan))
         return self._last[1]
 
     def _simulate(self, seed: int) -> Input:
@@ -50,15 +57,23 @@ class Inputs:
         scan = make_scan(self.tests[0], "npz", points, labels=labels)
         return Input(scan, self._rules.roles(scan))
 
-    def _labelled(self, path: Path, purpose: str) -> Input:
-        scan, roles = found = self._read(path, thorough=False)
-        if ((roles.targets if purpose == "train" else roles.truth) == NO_CODE).all():
-            raise Refusal(path, f"it has no labelled points to {purpose} on; its codes are {np.unique(scan.codes)}")
+    def _labelled(self, paths: list[Path], purpose: str) -> list[Input]:
+        found: list[Input] = []
+        for path in paths:
+            scan, roles = file = self._read(path, thorough=False)
+            if not len(scan) and (found or path != paths[-1]):
+                warn(path, f"it holds no points, and is left out of --{purpose}")
+            elif ((roles.targets if purpose == "train" else roles.truth) == NO_CODE).all():
+                codes = f"its codes are {np.unique(scan.codes)}" if len(scan) else "it holds no points"
+                raise Refusal(path, f"it has no labelled points to {purpose} on; {codes}")
+            else:
+                found.append(file)
         return found
 
     def _read(self, path: Path, thorough: bool) -> Input:
         try:
-            scan = read_scan(path, columns=self._options.columns, unit=self._options.unit, thorough=thorough)
+            columns, unit = self._options.columns, self._options.unit
+            scan = read_even_if_empty(path, columns=columns, unit=unit, thorough=thorough)
         except OSError as error:
             cause = "no such file" if isinstance(error, FileNotFoundError) else error.strerror
             raise Refusal(error.filename or path, cause) from None
@@ -68,6 +83,18 @@ class Inputs:
             self._known_units.add(scan.unit)
             print(f"{path.name}: its unit is the {scan.unit.name}.")
         return Input(scan, self._rules.roles(scan))
+
+
+def _refuse_unfinished(file: Input) -> None:
+    """Beside one class, code 1 is what a ground filter leaves. Beside several, it may be work that is not yet done."""
+    scan, roles = file
+    classes, counts = np.unique(roles.targets[roles.targets != NO_CODE], return_counts=True)
+    if scan.format == "las" and len(classes) > 2 and (share := counts[classes == LAS_OTHER].sum() / counts.sum()) > 0.5:
+        raise Refusal(
+            scan.path,
+            f"{share:.0%} of its labels are code 1; give --ignore 0 1 if those points are not labelled yet, "
+            "or --ignore 0 if they are a class",
+        )
 
 
 def _distinct(paths: list[Path]) -> list[Path]:

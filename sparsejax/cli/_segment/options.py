@@ -50,9 +50,9 @@ class Options:
 def add_options(parser: argparse.ArgumentParser) -> None:
     paths: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "type": Path, "metavar": "FILE"}
     add = parser.add_argument_group("files").add_argument
-    add("--train", **paths, help="labelled .las, .laz, .bin (with .label) or .npz files")
+    add("--train", **paths, help="labelled .las, .laz, .bin (with .label) or .npz files, or folders of them")
     add("--validate", **paths, help="labelled files on which the best checkpoint is chosen")
-    add("--test", **paths, help="files to classify, labelled or not")
+    add("--test", **paths, help="files or folders to classify, labelled or not")
     add("--load", type=Path, metavar="DIR/model", help="use a saved model; with --train, fine-tune it")
     add("--out", type=Path, default=Path("out"), metavar="DIR", help="for the model and the results (out)")
     add("--unit", choices=UNITS, help="of the coordinates (the file's own, or else m)")
@@ -61,14 +61,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     codes: dict[str, Any] = {"action": "extend", "type": _codes, "metavar": "CODE"}
     add = parser.add_argument_group("classes").add_argument
     add("--map", nargs="+", action="extend", default=[], type=_merger, metavar="FROM:TO", help="merge, as in 3,4:5")
-    add("--ignore", nargs="*", **codes, help="codes that mean 'unlabelled' (0 and 1)")
+    add("--ignore", nargs="*", **codes, help="codes that mean 'unlabelled' (0; in KITTI also 1)")
     add("--keep", nargs="+", default=[], **codes, help="codes that are never changed")
     add("--only-unclassified", action="store_true", help="change only the unlabelled points")
 
     add = parser.add_argument_group("training").add_argument
     add("--voxel-size", type=length, metavar="METRES", help="a voxel's side (0.5)")
     add("--window", type=length, metavar="METRES", help="the widest crop that is trained on (32, or 64 voxels)")
-    add("--steps", type=at_least(1), help="(800, or 100 on the simulated scene)")
+    add("--steps", type=at_least(1), help="(3600, or 100 on the simulated scene)")
     add("--seed", type=at_least(0), default=0, help="of the first weights and the crops (0)")
     add("--checkpoint-every", type=at_least(1), default=100, metavar="STEPS", help="also validates (100)")
     add("--resume", action="store_true", help="go on from the checkpoint in --out")

@@ -83,9 +83,9 @@ def refuse_overwriting(inputs: Sequence[Path], placed: Mapping[Path, Outputs]) -
                 raise Refusal(protected[identity], cause)
 
 
-def check_writable(paths: Sequence[Path], out: Path, size: int) -> None:
-    """Makes the files' folders. `size` is the bytes that all of them need."""
-    for folder in dict.fromkeys([out, *(path.parent for path in paths)]):
+def check_writable(paths: Sequence[Path]) -> None:
+    """Makes the files' folders."""
+    for folder in dict.fromkeys(path.parent for path in paths):
         try:
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
@@ -98,6 +98,9 @@ def check_writable(paths: Sequence[Path], out: Path, size: int) -> None:
             path.lstat()  # fails if the name is too long
         if path.is_dir():
             raise Refusal(path, "a folder has the name of this result; choose another --out")
+
+
+def check_room(out: Path, size: int) -> None:
     if (free := shutil.disk_usage(out).free) < size:
         raise Refusal(out, f"the results need about {size / 1e6:,.0f} MB, and its disk has {free / 1e6:,.0f} MB free")
 

@@ -1,7 +1,7 @@
 """Classifies a cloud of any size, a block at a time."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import jax
@@ -15,10 +15,15 @@ import sparsejax as sj
 from sparsejax import data, nn, quant
 from sparsejax.cli._errors import Refusal
 from sparsejax.cli._segment.ahead import one_ahead
+from sparsejax.cli._segment.clouds import Cloud
 from sparsejax.cli._segment.crops import WINDOWS, Crops
+from sparsejax.cli._segment.design import Design
+from sparsejax.cli._segment.features import point_features
+from sparsejax.cli._segment.neighbours import Surroundings
 from sparsejax.cli._segment.network import Batch, Head, Segmenter, as_tensor, with_room
+from sparsejax.cli._segment.terrain import Terrain
 from sparsejax.cli._segment.tiling import MARGIN, Tile, tiles
-from sparsejax.cli._segment.voxels import POINT_FEATURES, Cloud, Voxels, joined, point_features, voxelise
+from sparsejax.cli._segment.voxels import Voxels, joined, voxelise
 from sparsejax.lidar._scan import Scan, chunks
 
 WINDOW_VOXELS = 131_072
@@ -43,7 +48,9 @@ def capacity_for(points: int) -> int:
 class Classifier(Protocol):
     """What gives a test file its classes."""
 
-    def predict(self, scan: Scan, seen: np.ndarray, merger: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def predict(
+        self, scan: Scan, seen: np.ndarray, merger: np.ndarray, around: Sequence[Surroundings]
+    ) -> tuple[np.ndarray, np.ndarray]:
         """A `Prediction` of the points that are `seen`. `merger` is the matrix of a `Merger`."""
 
     def quantized(self, scans: Iterable[tuple[Scan, np.ndarray]], seed: int) -> "Classifier":
@@ -56,28 +63,36 @@ class BlockClassifier(NamedTuple):
     model: Segmenter
     capacity: int
 
-    def predict(self, scan: Scan, seen: np.ndarray, merger: np.ndarray) -> Prediction:
-        return predict(self.model, Cloud(scan, seen, self.model.design.voxel_size), self.capacity, merger)
+    def predict(self, scan: Scan, seen: np.ndarray, merger: np.ndarray, around: Sequence[Surroundings]) -> Prediction:
+        return predict(self.model, Cloud(scan, seen, self.model.design), self.capacity, merger, around)
 
     def quantized(self, scans: Iterable[tuple[Scan, np.ndarray]], seed: int) -> Classifier:
-        clouds = [Cloud(*each, self.model.design.voxel_size) for each in itertools.islice(scans, _CALIBRATION_FILES)]
+        design = self.model.design
+        clouds = [Cloud(*each, design) for each in itertools.islice(scans, _CALIBRATION_FILES)]
         if not clouds:
             raise Refusal("--int8", "the files have no points to calibrate on")
-        crops = Crops([(cloud, np.zeros(len(cloud), np.int32)) for cloud in clouds], _PERIOD, seed)
+        crops = Crops([(cloud, np.zeros(len(cloud), np.int32)) for cloud in clouds], design, _PERIOD, seed)
         samples = [as_tensor(crops.batch(step), WINDOWS) for step in range(_CALIBRATION_BATCHES)]
         small = quant.quantize(with_room(self.model), samples, skip=["head"])  # which runs it eagerly
         return self._replace(model=nn.set_capacities(small, nn.get_capacities(self.model)))
 
 
-def predict(model: Segmenter, cloud: Cloud, capacity: int, merger: np.ndarray, quiet: bool = False) -> Prediction:
+def predict(
+    model: Segmenter,
+    cloud: Cloud,
+    capacity: int,
+    merger: np.ndarray,
+    around: Sequence[Surroundings] = (),
+    quiet: bool = False,
+) -> Prediction:
     choices = np.empty(len(cloud), np.min_scalar_type(len(model.design.classes)))
     confidence = np.empty(len(cloud), np.float32)
     with (
-        one_ahead(_blocks(cloud)) as blocks,
+        one_ahead(_blocks(cloud, model.design, around)) as blocks,
         tqdm(total=len(cloud), desc=cloud.name, unit="point", unit_scale=True, disable=quiet) as bar,
     ):
         if len(cloud) > WINDOW_VOXELS:  # the network compiles on one voxel while the first block is prepared
-            lone = voxelise(np.zeros((1, 3)), np.zeros((1, POINT_FEATURES)))
+            lone = voxelise(np.zeros((1, 3)), np.zeros((1, model.design.point_features)))
             _descriptions(model, lone, np.ones(1, bool), capacity)
         for block, features, voxels in blocks:
             descriptions = _descriptions(model, voxels, block.core, capacity)
@@ -92,19 +107,37 @@ def predict(model: Segmenter, cloud: Cloud, capacity: int, merger: np.ndarray, q
     return Prediction(choices, confidence)
 
 
-def _blocks(cloud: Cloud) -> Iterator[tuple[Tile, np.ndarray, Voxels]]:
-    """Each with its points' features, and its voxels."""
+def _blocks(cloud: Cloud, design: Design, around: Sequence[Surroundings]) -> Iterator[tuple[Tile, np.ndarray, Voxels]]:
+    """Each with its points' features, and its voxels. Those also hold the nearby points of other files."""
+    rim, lows = Surroundings.joined(around, cloud)
+    heights = np.broadcast_to(np.float32(0), len(cloud))
+    if "terrain" in design.inputs:
+        terrain = Terrain(cloud.positions, len(cloud), design.voxel_size)
+        heights, rim.columns["terrain"] = terrain.heights(lows, rim.positions)
+        del terrain
+    rim_features = point_features(*rim, design.inputs)
     cells = np.empty((3, len(cloud)), np.int32)
     for rows in chunks(len(cloud)):
         cells[:, rows] = np.floor(cloud.positions(rows)).T
     for block in tiles(cells, np.ones(len(cloud), bool), _BLOCK_POINTS, _NARROWEST_BLOCK):
-        features = np.empty((len(block.rows), POINT_FEATURES), np.float32)
+        features = np.empty((len(block.rows), design.point_features), np.float32)
         parts = []
         for part in chunks(len(block.rows)):
-            positions = cloud.positions(block.rows[part])
-            features[part] = point_features(positions, cloud.attributes(block.rows[part]))
+            positions, columns = cloud.points(block.rows[part])
+            features[part] = point_features(positions, columns | {"terrain": heights[block.rows[part]]}, design.inputs)
             parts.append(voxelise(positions, features[part]))
+        if (near := _near(rim.positions, parts)).any():
+            parts.append(voxelise(rim.positions[near], rim_features[near]))
         yield block, features, joined(parts)
+
+
+def _near(positions: np.ndarray, parts: Sequence[Voxels]) -> np.ndarray:
+    """Whether each is within the margin of the box around the voxels."""
+    near = np.ones(len(positions), bool)
+    for axis in range(3) if len(positions) else ():
+        along = np.concatenate([part.coords[:, axis] for part in parts])
+        near &= (positions[:, axis] >= along.min() - MARGIN) & (positions[:, axis] < along.max() + 1 + MARGIN)
+    return near
 
 
 def _batches(voxels: Voxels, wanted_points: np.ndarray, capacity: int) -> Iterator[dict[str, np.ndarray]]:
@@ -114,7 +147,7 @@ def _batches(voxels: Voxels, wanted_points: np.ndarray, capacity: int) -> Iterat
         return {"coords": coords - corner, "means": voxels.means[tile.rows], **tile._asdict()}
 
     wanted = np.zeros(len(voxels.coords), bool)
-    wanted[voxels.inverse[wanted_points]] = True
+    wanted[voxels.inverse[: len(wanted_points)][wanted_points]] = True
     # Even a solid window fits once its core is this narrow.
     windows = tiles(np.ascontiguousarray(voxels.coords.T), wanted, WINDOW_VOXELS, narrowest=MARGIN)
     return data.pack(map(window, windows), capacity=capacity, batch_size=BATCH_SIZE)

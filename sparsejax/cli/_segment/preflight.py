@@ -2,17 +2,22 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from sparsejax.cli._errors import Refusal, warn
 from sparsejax.cli._segment.classes import Merger
+from sparsejax.cli._segment.clouds import Cloud
+from sparsejax.cli._segment.density import warn_of_density
+from sparsejax.cli._segment.design import Design
 from sparsejax.cli._segment.exporting import check_exporter
+from sparsejax.cli._segment.failures import Failures
 from sparsejax.cli._segment.inputs import Input, Inputs
+from sparsejax.cli._segment.neighbours import Box, box_of
 from sparsejax.cli._segment.options import Options
-from sparsejax.cli._segment.outputs import Outputs, RunOutputs, check_writable
+from sparsejax.cli._segment.outputs import Outputs, RunOutputs, check_room, check_writable
 from sparsejax.cli._segment.saving import MODEL_FILE
-from sparsejax.cli._segment.voxels import Cloud
 from sparsejax.lidar._las_writing import ClassifiedCopy
 from sparsejax.lidar._scan import NO_CODE
 from sparsejax.lidar._writing import LARGEST_LAS_CODE
@@ -22,13 +27,29 @@ _PICTURE_BYTES = 200_000
 _LARGEST_KITTI_CODE = 2**16 - 1
 
 
+class Checked(NamedTuple):
+    """A test file whose results can be written."""
+
+    outputs: Outputs
+    size: int  # their bytes, roughly
+    points: int
+    box: Box | None  # of one that may adjoin others
+
+
 def check_results(
-    inputs: Inputs, placed: Mapping[Path, Outputs], voxel_size: float, merger: Merger, options: Options
-) -> None:
-    """Reads each test file in full."""
-    size = sum(_checked_size(inputs.test(path, thorough=True), placed[path], voxel_size, merger) for path in placed)
+    inputs: Inputs, placed: Mapping[Path, Outputs], design: Design, merger: Merger, options: Options, failures: Failures
+) -> dict[Path, Checked]:
+    """Reads each test file in full. One that fails stops a run that trains, since nothing is lost by that yet."""
+    checked = {}
+    for path, outputs in placed.items():
+        with failures.noted_for(path):
+            checked[path] = _checked(inputs.test(path, thorough=True), outputs, design, merger)
+        if options.trains:
+            failures.raise_any()
+    if not checked:
+        failures.raise_any()
     shared = RunOutputs.under(options.out)
-    paths = [shared.scores, *(path for outputs in placed.values() for path in outputs.paths)]
+    paths = [shared.scores]
     if options.onnx:
         check_exporter()
         paths.append(shared.onnx)
@@ -36,15 +57,25 @@ def check_results(
         paths.append(shared.checkpoint)
         if shared.model.exists():  # or it would be made here, empty
             paths.append(shared.model / MODEL_FILE)
-    check_writable(paths, options.out, size + (_MODEL_BYTES if options.trains or options.onnx else 0))
+    check_writable(paths)
+    for path in list(checked):
+        with failures.noted_for(path):
+            check_writable(placed[path].paths)
+        if options.trains:
+            failures.raise_any()
+    checked = {path: file for path, file in checked.items() if path not in failures.causes}
+    size = sum(file.size for file in checked.values())
+    check_room(options.out, size + (_MODEL_BYTES if options.trains or options.onnx else 0))
+    return checked
 
 
-def _checked_size(test: Input, outputs: Outputs, voxel_size: float, merger: Merger) -> int:
-    """The bytes of a file's results, roughly."""
-    (scan, roles), largest = test, max(merger.classes)
+def _checked(test: Input, outputs: Outputs, design: Design, merger: Merger) -> Checked:
+    (scan, roles), largest, box = test, max(merger.classes), None
     size = _PICTURE_BYTES + 4 * len(scan) * (1 + bool(outputs.confidence) + bool(outputs.labels))
     if roles.seen.any():
-        Cloud(scan, roles.seen, voxel_size)  # refuses one that is too wide
+        cloud = Cloud(scan, roles.seen, design)  # refuses one that is too wide
+        warn_of_density(scan.path, cloud, design)
+        box = None if scan.format == "bin" else box_of(cloud)  # each sweep has its own origin
     if outputs.copy:
         if largest > LARGEST_LAS_CODE:
             raise Refusal(scan.path, f"LAS cannot hold the model's class code {largest}; give it another with --map")
@@ -56,4 +87,4 @@ def _checked_size(test: Input, outputs: Outputs, voxel_size: float, merger: Merg
     lost = (roles.truth != NO_CODE) & ~roles.fixed & ~np.isin(roles.truth, merger.classes)
     if codes := ",".join(map(str, np.unique(scan.codes[lost]))):
         warn(scan.path, f"the model has no class {codes}, so {lost.sum()} points will lose it; --keep {codes} keeps it")
-    return size
+    return Checked(outputs, size, len(scan), box)

@@ -1,56 +1,59 @@
 """A run, from the options to the results. All that can be checked is checked before training starts."""
 
+import dataclasses
 from pathlib import Path
 
 import sparsejax as sj
 from sparsejax.cli._errors import Refusal, warn
+from sparsejax.cli._segment.checkpoints import started_at
 from sparsejax.cli._segment.classes import Merger, Rules
+from sparsejax.cli._segment.delivery import deliver_all
+from sparsejax.cli._segment.design import Design
 from sparsejax.cli._segment.exporting import save_onnx
+from sparsejax.cli._segment.failures import Failures
+from sparsejax.cli._segment.folders import with_files_of_folders
 from sparsejax.cli._segment.inputs import Input, Inputs
-from sparsejax.cli._segment.network import Design, Segmenter
+from sparsejax.cli._segment.network import Segmenter
 from sparsejax.cli._segment.options import Options
 from sparsejax.cli._segment.outputs import RunOutputs, place_outputs, refuse_overwriting
 from sparsejax.cli._segment.preflight import check_results
-from sparsejax.cli._segment.results import deliver, save_json
-from sparsejax.cli._segment.saving import Trained, check_replaceable, load_model, save_model
-from sparsejax.cli._segment.scores import Scores
-from sparsejax.cli._segment.starting import continued_model, new_model
+from sparsejax.cli._segment.saving import Trained, check_replaceable, keep_earlier_model, load_model, save_model
+from sparsejax.cli._segment.starting import continued_model, new_model, resumed_model
 from sparsejax.cli._segment.training import Schedule, Training
 
 
 def run(options: Options) -> None:
+    options, shared = with_files_of_folders(options), RunOutputs.under(options.out)
     saved = _load(options.load, options) if options.load else None
     rules, merger = _rules(options, saved.design if saved else None)
-    inputs = Inputs(options, rules)
+    if started := started_at(shared.checkpoint) if options.resume else None:
+        options = dataclasses.replace(options, steps=options.steps or started.steps)
+        rules = dataclasses.replace(rules, learns_other=started.learns_other)
+    inputs, failures = Inputs(options, rules), Failures()
     if inputs.simulated:
         print("No files given: training and testing on a simulated scene, not on real LiDAR.")
-    placed, shared = place_outputs(inputs.tests, options), RunOutputs.under(options.out)
+    placed = place_outputs(inputs.tests, options)
     refuse_overwriting(options.inputs, placed)
 
     if saved and not options.train:
         trained, training = saved, []
-        check_results(inputs, placed, saved.design.voxel_size, merger, options)
+        checked = check_results(inputs, placed, saved.design, merger, options, failures)
     else:
         check_replaceable(shared.model, options.inputs)
         training, validation = inputs.training(), inputs.validation()
         model = continued_model(saved, merger, training, rules) if saved else new_model(training, rules, options)
+        model = resumed_model(model, started.design) if started else model
         merger = Merger.of(model.design.classes, {})
-        check_results(inputs, placed, model.design.voxel_size, merger, options)
+        checked = check_results(inputs, placed, model.design, merger, options, failures)
         _train(model, training, validation, options)
         trained = Trained.of(model)
 
     if options.onnx and trained.exportable:
         save_onnx(shared.onnx, trained.exportable, merger, options.onnx)
-    classifier = trained.classifier(inputs.most_test_points)
-    examples = training or map(inputs.test, inputs.tests)
-    seen = ((scan, roles.seen) for scan, roles in examples if roles.seen.any())
-    int8 = classifier.quantized(seen, options.seed) if options.int8 else None
-    total = sum((deliver(inputs.test(path), placed[path], merger, classifier, int8) for path in placed), Scores())
-    if len(placed) > 1 and total.classes:
-        print(*total.lines("all files"), sep="\n")
-    if placed:
-        save_json(shared.scores, {"files": list(map(str, placed)), **total.as_json()})
-    print(f"Results are in {options.out}")
+    deliver_all(inputs, checked, trained, merger, training, options, failures)
+    missing = f", but for {len(failures.causes)} of the {len(placed)} files" if failures.causes else ""
+    print(f"Results are in {options.out}{missing}", flush=True)
+    failures.raise_any()
 
 
 def _load(folder: Path, options: Options) -> Trained:
@@ -83,4 +86,6 @@ def _train(model: Segmenter, training: list[Input], validation: list[Input], opt
     prepared = Training(model, training, validation, schedule, shared.checkpoint, options.resume)
     print(f"Classes {list(model.design.classes)}, on the {sj.available_backends()[0]} backend.", flush=True)
     prepared.run()
+    if kept := keep_earlier_model(shared.model):
+        print(f"The earlier {shared.model} is kept as {kept}.")
     save_model(shared.model, model)

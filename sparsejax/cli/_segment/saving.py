@@ -1,6 +1,8 @@
 """The folder `model/`. One file holds all of a model, so that one rename replaces it."""
 
+import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -11,14 +13,16 @@ from sparsejax import nn
 from sparsejax._migrate import segmenter as earlier
 from sparsejax._migrate import segmenter_archives
 from sparsejax._store.archives import Arrays, Damaged, Format, LaterVersion
+from sparsejax._store.drafts import whole_file
 from sparsejax._store.folders import ModelFolders
 from sparsejax.cli._errors import Refusal
-from sparsejax.cli._segment.network import Design, Segmenter
+from sparsejax.cli._segment.design import Design
+from sparsejax.cli._segment.network import Segmenter
 from sparsejax.cli._segment.prediction import BlockClassifier, Classifier, capacity_for
 from sparsejax.cli._segment.state import Settings, arrays_of, fill
 
 MODEL_FILE = "segmenter.npz"
-_FOLDERS = ModelFolders(MODEL_FILE, Format[Settings]("sparsejax.segmenter", 3), earlier)
+_FOLDERS = ModelFolders(MODEL_FILE, Format[Settings]("sparsejax.segmenter", 4), earlier)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +62,20 @@ def check_replaceable(folder: Path, inputs: Sequence[Path]) -> None:
     for file in inputs:
         if file.resolve().is_relative_to(folder.resolve()):
             raise Refusal(file, "saving the model could delete it; choose another --out")
+
+
+def keep_earlier_model(folder: Path) -> Path | None:
+    """Copies the model that is there, if any, to the first free one of `<folder>.1`, `<folder>.2` and so on."""
+    if not _FOLDERS.holds_model(folder):
+        return None
+    for number in itertools.count(1):
+        with contextlib.suppress(FileExistsError):
+            (kept := folder.with_name(f"{folder.name}.{number}")).mkdir()
+            break
+    for file in [folder / MODEL_FILE] if (folder / MODEL_FILE).exists() else earlier.files_in(folder):
+        with whole_file(kept / file.relative_to(folder)) as copy:
+            copy.write(file.read_bytes())
+    return kept
 
 
 def save_model(folder: Path, model: Segmenter) -> None:

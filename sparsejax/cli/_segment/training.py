@@ -14,20 +14,21 @@ from tqdm import tqdm
 from sparsejax import nn
 from sparsejax.cli._errors import Refusal
 from sparsejax.cli._segment.ahead import one_ahead
-from sparsejax.cli._segment.checkpoints import Checkpoints, Progress, digest
+from sparsejax.cli._segment.checkpoints import DESIGN, Checkpoints, Progress, digest
 from sparsejax.cli._segment.classes import Merger, translate
+from sparsejax.cli._segment.clouds import Cloud
 from sparsejax.cli._segment.crops import WINDOWS, Crops
 from sparsejax.cli._segment.inputs import Input
+from sparsejax.cli._segment.loss import class_weights, loss_of
 from sparsejax.cli._segment.network import Batch, Segmenter, as_tensor
 from sparsejax.cli._segment.options import Options
 from sparsejax.cli._segment.prediction import capacity_for, predict
 from sparsejax.cli._segment.scores import Scores
 from sparsejax.cli._segment.state import arrays_of, fill
-from sparsejax.cli._segment.voxels import Cloud
 from sparsejax.lidar._scan import NO_CODE
 
-_STEPS, _DEMO_STEPS = 800, 100
-_LEARNING_RATE, _FINE_TUNING_RATE = 4e-3, 1e-3
+_STEPS, _DEMO_STEPS = 3600, 100
+_LEARNING_RATE, _FINE_TUNING_RATE = 1e-2, 2.5e-3
 _WINDOW_METRES, _WINDOW_VOXELS = 32.0, 64.0
 _FITTING_BATCHES = 8
 
@@ -77,15 +78,17 @@ class Training:
         self._model, self._schedule = model, schedule
         self._optimizer = _optimizer(model, schedule)
         self._judge = _Judge(model, validation) if validation else None
-        self._crops = Crops([_with_targets(model, each) for each in training], schedule.window, schedule.seed)
+        clouds = [_with_targets(model, each) for each in training]
+        self._crops = Crops(clouds, model.design, schedule.window, schedule.seed)
+        self._class_weights = class_weights(model.design.classes, training)
         recipe = {
-            "the classes or --voxel-size": dataclasses.asdict(model.design),
+            DESIGN: dataclasses.asdict(model.design),
             "--steps": schedule.steps,
             "--seed": schedule.seed,
             "--window": schedule.window,
             "--load": schedule.loaded and str(schedule.loaded.resolve()),
-            "the files of --train": digest(training),
-            "the files of --validate": digest(validation),
+            "the files of --train": digest(training, model.design),
+            "the files of --validate": digest(validation, model.design),
             "--checkpoint-every": schedule.checkpoint_every if validation else None,
         }
         self._checkpoints = Checkpoints(checkpoint, recipe, model, self._optimizer)
@@ -95,13 +98,15 @@ class Training:
         """Leaves the model in evaluation mode."""
         model, progress, schedule = self._model, self._progress, self._schedule
         model.train()
+        # Crops differ so much that a long run's norms should average over more of them.
+        model.set_attributes(nn.BatchNorm, momentum=float(np.clip(1 - 100 / schedule.steps, 0.9, 0.98)))
         step = nn.auto_jit(_step, capacities=progress.capacities)
         with (
             one_ahead(map(self._crops.batch, range(progress.step, schedule.steps))) as batches,
             tqdm(desc="training", unit="step", initial=progress.step, total=schedule.steps) as bar,
         ):
             for batch in batches:
-                loss = float(step(model, self._optimizer, batch))
+                loss = float(step(model, self._optimizer, batch, self._class_weights))
                 if not np.isfinite(loss):
                     raise Refusal("--train", f"the loss is not finite at step {progress.step + 1}")
                 progress.step += 1
@@ -134,8 +139,7 @@ class _Judge:
     def __init__(self, model: Segmenter, files: Sequence[Input]) -> None:
         self._copy = nnx.clone(model)
         self._copy.eval()
-        voxel_size = model.design.voxel_size
-        self._clouds = [(Cloud(scan, roles.seen, voxel_size), roles.truth[roles.seen]) for scan, roles in files]
+        self._clouds = [(Cloud(scan, roles.seen, model.design), roles.truth[roles.seen]) for scan, roles in files]
         self._capacity = capacity_for(max(len(cloud) for cloud, _ in self._clouds))
 
     def mean_iou(self, model: Segmenter) -> float:
@@ -151,24 +155,23 @@ def _with_targets(model: Segmenter, file: Input) -> tuple[Cloud, np.ndarray]:
     scan, roles = file
     places = {code: place for place, code in enumerate(model.design.classes)} | {NO_CODE: NO_CODE}
     targets = translate(roles.targets[roles.seen], places.__getitem__, np.int32)
-    return Cloud(scan, roles.seen, model.design.voxel_size), targets
+    return Cloud(scan, roles.seen, model.design), targets
 
 
 def _optimizer(model: Segmenter, schedule: Schedule) -> nnx.Optimizer:
     rates = optax.warmup_cosine_decay_schedule(0, schedule.learning_rate, schedule.steps // 20, schedule.steps + 1)
-    adam = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rates, weight_decay=0.05))
+    adam = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rates, weight_decay=0.2))
     return nnx.Optimizer(model, optax.flatten(adam), wrt=nnx.Param)  # one flat vector compiles faster than many
 
 
-def _step(model: Segmenter, optimizer: nnx.Optimizer, batch: Batch) -> jax.Array:
+def _step(model: Segmenter, optimizer: nnx.Optimizer, batch: Batch, weights: jax.Array) -> jax.Array:
     """Builds every plan and takes one gradient step, in one program."""
 
     def mean_loss(model: Segmenter) -> jax.Array:
         described = model(as_tensor(batch, WINDOWS))
         logits = model.head(described.features, batch["points"])
-        weights = jnp.where(batch["mask"] & (batch["targets"] != NO_CODE), batch["weights"], 0)
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(batch["targets"], 0))
-        return (weights * losses).sum() / jnp.maximum(weights.sum(), 1)
+        labelled = batch["mask"] & (batch["targets"] != NO_CODE)
+        return loss_of(logits, batch["targets"], jnp.where(labelled, batch["weights"] * weights[batch["targets"]], 0))
 
     loss, gradients = nnx.value_and_grad(mean_loss)(model)
     optimizer.update(model, gradients)
