@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,8 @@ from typing import NamedTuple
 
 import laspy
 import numpy as np
+
+from benchmarks import surveys
 
 HERE = Path(__file__).resolve().parents[1]
 SCORED = {"2": "ground", "5": "vegetation", "6": "building"}
@@ -60,16 +63,51 @@ def repeat(tiles: list[Path], points: int, path: Path, stacked: bool = False) ->
     return copies * len(xyz)
 
 
-def accuracy(tiles: list[Path], scratch: Path, seed: int) -> None:
+def train_without(tile: Path, tiles: list[Path], out: Path, *words: object) -> Cost:
+    others = [other for other in tiles if other != tile]
+    return run(HERE, "--train", *others, "--test", tile, "--map", "3,4:5", "--out", out, *words)
+
+
+def accuracy(tiles: list[Path], held_out: list[Path], scratch: Path, *words: object) -> None:
     print(f"| held out | {' | '.join(SCORED.values())} | mean | time |\n{'|---' * 6}|")
     rows = []
-    for tile in tiles:
-        others = [other for other in tiles if other != tile]
-        cost = run(HERE, "--train", *others, "--test", tile, "--map", "3,4:5", "--seed", seed, "--out", scratch)
-        iou = [json.loads((scratch / "scores.json").read_text())["iou"][code] for code in SCORED]
+    for tile in held_out:
+        cost = train_without(tile, tiles, out := scratch / tile.stem, *words)
+        iou = [json.loads((out / "scores.json").read_text())["iou"][code] for code in SCORED]
         rows.append([*iou, np.mean(iou)])
         print(f"| {tile.stem} | {' | '.join(f'{each:.3f}' for each in rows[-1])} | {cost.seconds:.0f} s |", flush=True)
     print(f"| mean | {' | '.join(f'{each:.3f}' for each in np.mean(rows, 0))} | |")
+
+
+def variety(tiles: list[Path], scratch: Path, samples: Path | None, model: Path | None) -> None:
+    """One model on changed copies of the last tile, and on other scans, beside PDAL's ground filter."""
+    if model is None:
+        seconds = train_without(tiles[-1], tiles, scratch, "--ignore", 0, 1).seconds
+        print(f"Trained in {seconds:.0f} s.")
+    cases = surveys.write_cases(tiles[-1], scratch / "cases")
+    if samples:
+        cases["the ISPRS samples"] = sorted(samples.glob("samp*.la[sz]"))
+    has_pdal = bool(shutil.which("pdal"))
+    titles = ["input", "mean IoU", "building IoU", "ground IoU", "ground errors"]
+    titles += ["PDAL: ground IoU", "PDAL: ground errors"] if has_pdal else []
+    print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
+    for name, files in cases.items():
+        found = []
+        for file in files:  # each alone, since the samples adjoin
+            run(HERE, "--load", model or scratch / "model", "--test", file, "--out", scratch / "results")
+            found.append(np.load(scratch / "results" / f"{file.stem}.npy"))
+        truth = np.concatenate([surveys.truth_of(file) for file in files])
+        cells = surveys.class_scores(truth, codes := np.concatenate(found)) + surveys.ground_scores(truth, codes)
+        if has_pdal:
+            cells += surveys.ground_scores(truth, np.concatenate([surveys.smrf(file, scratch) for file in files]))
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+def wires(scratch: Path) -> None:
+    *training, test = (surveys.write_wired_scene(seed, scratch / f"{seed}.npz") for seed in range(4))
+    run(HERE, "--train", *training, "--test", test, "--out", scratch)
+    iou = json.loads((scratch / "scores.json").read_text())["iou"][str(surveys.WIRE)]
+    print(f"Wires that are {surveys.WIRE_SHARE:.1%} of the points: IoU {iou:.3f}")
 
 
 def speed(tiles: list[Path], scratch: Path, other: Path | None, least: int) -> None:
@@ -91,6 +129,10 @@ def memory(tiles: list[Path], scratch: Path) -> None:
         points = repeat(tiles, 20_000_000, large := scratch / "large.laz", stacked)
         cost = run(HERE, "--load", model, "--test", large, "--confidence", "--out", scratch)
         print(f"{points:,} points, {layout}: {cost.gigabytes:.2f} GB and {cost.seconds:.0f} s", flush=True)
+    for count in (10, 100):
+        surveys.write_mosaic(tiles[-1], count, folder := scratch / f"{count} tiles")
+        cost = run(HERE, "--load", model, "--test", folder, "--out", scratch)
+        print(f"{count} adjoining tiles: {cost.gigabytes:.2f} GB and {cost.seconds:.0f} s", flush=True)
 
 
 def briefly_trained(checkout: Path, tiles: list[Path], out: Path) -> Path:
@@ -100,18 +142,28 @@ def briefly_trained(checkout: Path, tiles: list[Path], out: Path) -> Path:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=["accuracy", "speed", "memory"])
+    parser.add_argument("measure", choices=["accuracy", "variety", "wires", "speed", "memory"])
     parser.add_argument("--scans", type=Path, required=True, help="the folder of tiles")
     parser.add_argument("--other", type=Path, help="for speed: another checkout to compare, built in place")
     parser.add_argument("--points", type=int, default=1_000_000, help="for speed: the least in the test file")
     parser.add_argument("--seed", type=int, default=0, help="for accuracy")
+    parser.add_argument("--ignore", nargs="+", help="for accuracy: the command's option")
+    parser.add_argument("--last", action="store_true", help="for accuracy: hold out only the last tile")
+    parser.add_argument("--isprs", type=Path, help="for variety: the folder of the ISPRS filter test's samp*.laz")
+    parser.add_argument("--model", type=Path, help="for variety: one that `accuracy --ignore 0 1 --out` has trained")
+    parser.add_argument("--out", type=Path, help="for accuracy: keeps the models there")
     args = parser.parse_args()
     if len(tiles := sorted(args.scans.glob("*.laz"))) < 2:
         parser.error(f"{args.scans} must hold at least two .laz files")
     with tempfile.TemporaryDirectory() as scratch:
         match args.measure:
             case "accuracy":
-                accuracy(tiles, Path(scratch), args.seed)
+                words = ["--seed", args.seed, *(["--ignore", *args.ignore] if args.ignore else [])]
+                accuracy(tiles, tiles[-1:] if args.last else tiles, args.out or Path(scratch), *words)
+            case "variety":
+                variety(tiles, Path(scratch), args.isprs, args.model)
+            case "wires":
+                wires(Path(scratch))
             case "speed":
                 speed(tiles, Path(scratch), args.other, args.points)
             case "memory":
