@@ -80,7 +80,7 @@ class Training:
         self._judge = _Judge(model, validation) if validation else None
         clouds = [_with_targets(model, each) for each in training]
         self._crops = Crops(clouds, model.design, schedule.window, schedule.seed)
-        self._class_weights = class_weights(model.design.classes, training)
+        self._class_weights = jnp.asarray(class_weights(model.design.classes, training))
         recipe = {
             DESIGN: dataclasses.asdict(model.design),
             "--steps": schedule.steps,
