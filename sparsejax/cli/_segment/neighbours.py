@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sparsejax.cli._errors import warn
 from sparsejax.cli._segment.clouds import Cloud, Points
 from sparsejax.cli._segment.design import Design
 from sparsejax.cli._segment.terrain import REACH, Terrain, cell_in_voxels
@@ -15,6 +16,7 @@ from sparsejax.cli._segment.tiling import MARGIN
 from sparsejax.lidar._scan import chunks
 
 _MOST_OVERLAP = 0.5  # of the smaller box; files that share more are scans of one place, or have their own origins
+_STRAY_SHARE, _SAMPLE = 0.002, 20_000
 
 Box = np.ndarray  # float64 [2, 2]: the least and the greatest x and y, in voxels from the origin of the coordinates
 
@@ -35,7 +37,17 @@ class Surroundings(NamedTuple):
 
 
 def box_of(cloud: Cloud) -> Box:
-    return np.array([cloud.corner[:2], (cloud.corner + cloud.size)[:2]])
+    """Without a few points far from the rest, with which it would seem to cover its neighbours."""
+    sample = cloud.positions(slice(None, None, len(cloud) // _SAMPLE + 1))[:, :2]
+    low, high = np.quantile(sample, [_STRAY_SHARE, 1 - _STRAY_SHARE], axis=0, method="nearest")
+    slack, box = MARGIN + 0.1 * (high - low), np.array([low, high])
+    if (low - slack <= 0).all() and (high + slack >= cloud.size[:2]).all():
+        return np.array([cloud.corner[:2], (cloud.corner + cloud.size)[:2]])
+    for rows in chunks(len(cloud)):
+        for axis, along in enumerate(cloud.positions(rows).T[:2]):
+            near = (along >= low[axis] - slack[axis]) & (along <= high[axis] + slack[axis])
+            box[:, axis] = along.min(initial=box[0, axis], where=near), along.max(initial=box[1, axis], where=near)
+    return box + cloud.corner[:2]
 
 
 class Neighbours:
@@ -88,20 +100,33 @@ class Neighbours:
 
 
 def _takers(boxes: Mapping[Path, Box], reach: float) -> dict[Path, list[Path]]:
-    """For each file, those that take context from it.
-
-    Where two files cover one place, nothing tells which of them a third goes on into, so neither gives any.
-    """
+    """For each file, those that take context from it."""
     paths, all_boxes = list(boxes), np.reshape(list(boxes.values()), (-1, 2, 2))
-    areas, found = np.prod(all_boxes[:, 1] - all_boxes[:, 0], 1), {}
-    for number, (low, high) in enumerate(all_boxes):
-        shared = np.minimum(all_boxes[:, 1], high) - np.maximum(all_boxes[:, 0], low)  # negative across a gap
-        is_other, overlap = np.arange(len(paths)) != number, np.prod(np.maximum(shared, 0), 1)
-        if (is_other & (overlap > _MOST_OVERLAP * areas[number])).any():
-            continue
-        if (is_near := is_other & (shared.min(1) > -reach) & (overlap <= _MOST_OVERLAP * areas)).any():
-            found[paths[number]] = [paths[other] for other in np.flatnonzero(is_near)]
+    areas = np.prod(all_boxes[:, 1] - all_boxes[:, 0], 1)
+    found: dict[Path, list[Path]] = {}
+    rivals: set[Path] = set()
+    for taker, box in enumerate(all_boxes):
+        is_apart = _overlaps(all_boxes, box) <= _MOST_OVERLAP * np.minimum(areas, areas[taker])
+        is_near = (_shared_sides(all_boxes, box) > -reach).all(1)
+        givers = np.flatnonzero(is_apart & is_near & (np.arange(len(paths)) != taker))
+        for giver in givers:
+            # Where two neighbours cover one place, nothing tells into which of them the taker goes on.
+            if (_overlaps(all_boxes[givers], all_boxes[giver]) > _MOST_OVERLAP * areas[giver]).sum() > 1:
+                rivals.add(paths[giver])
+            else:
+                found.setdefault(paths[giver], []).append(paths[taker])
+    for path in sorted(rivals):
+        warn(path, "another test file covers the same place, so the tiles around take no context from this one")
     return found
+
+
+def _shared_sides(boxes: np.ndarray, box: Box) -> np.ndarray:
+    """`[n, 2]`, which is negative across a gap."""
+    return np.minimum(boxes[:, 1], box[1]) - np.maximum(boxes[:, 0], box[0])
+
+
+def _overlaps(boxes: np.ndarray, box: Box) -> np.ndarray:
+    return np.prod(np.maximum(_shared_sides(boxes, box), 0), 1)
 
 
 def _rows_beside(positions: Callable[[slice], np.ndarray], count: int, box: Box, reach: float) -> np.ndarray:

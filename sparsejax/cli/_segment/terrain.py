@@ -51,7 +51,9 @@ class Terrain:
         for key, added in _rows_by_block(other_lows.__getitem__, len(other_lows)).items():
             lows[key] = np.concatenate([lows.get(key, np.empty((0, 3))), other_lows[added]])
         own, beside = np.empty(self._count, np.float32), np.zeros(len(others), np.float32)
-        other_rows = _rows_by_block(others.__getitem__, len(others))
+        # A point just beyond the outermost blocks lies in their margin, and needs no raster of its own.
+        ends = [(end(list(self._rows), axis=0) + 0.5) * BLOCK for end in (np.min, np.max)]
+        other_rows = _rows_by_block(others[:, :2].clip(*ends).__getitem__, len(others))
         for key in self._rows.keys() | other_rows.keys():
             if not len(near := _near(lows, key)):
                 continue
