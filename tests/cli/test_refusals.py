@@ -39,6 +39,8 @@ def test_a_training_file_that_may_be_unfinished(tmp_path):
     tile = write_las(tmp_path / "b.las", labels=np.where(np.arange(2000) < 1600, 1, LABELS))
     assert "b.las: 80% of its labels are code 1; give --ignore 0 1 if" in refusal("--train", "a.laz", tile)
     filtered = write_las(tmp_path / "c.las", labels=np.where(np.arange(2000) < 1600, 1, 2))
+    for words in (["a.laz", filtered], [filtered, "--load", released_2.RECORDED / "model"]):
+        assert "c.las: 80% of its labels are code 1" in refusal("--train", *words)
     for words in ([tile, "--ignore", 0], [tile, "--ignore", 0, 1], [filtered]):
         with pytest.raises(pytest.fail.Exception, match="training has started"):
             segment("--train", *words)

@@ -11,6 +11,7 @@ from sparsejax.lidar._scan import NO_CODE, Scan, chunks
 UNCLASSIFIED = frozenset({0, 1})  # LAS: never classified, unclassified. SemanticKITTI: unlabelled, outlier.
 LAS_NOISE, LAS_OVERLAP = (7, 18), 12
 LAS_OTHER = 1  # in a finished tile, the cars, walls and all else that is none of its classes
+_RAW_CODES = {*UNCLASSIFIED, *LAS_NOISE, LAS_OVERLAP}  # all that a LAS file has before it is classified
 _KITTI_COLUMNS = 4
 
 # The benchmark of SemanticKITTI has 19 classes. Its other codes are parts or moving kinds of those, or are not scored.
@@ -53,13 +54,18 @@ class Rules:
             code = SEMANTIC_KITTI.get(code, code)
         return self.merged.get(code, code)
 
+    def for_testing(self, scan: Scan) -> "Rules":
+        """A raw LAS file is unlabelled even where `ignored` makes a class of code 1 in the others."""
+        if scan.format == "las" and self.ignored and 0 in self.ignored and np.isin(scan.codes, [*_RAW_CODES]).all():
+            return dataclasses.replace(self, ignored=self.ignored | UNCLASSIFIED)
+        return self
+
     def _unlabelled(self, scan: Scan, codes: set[int]) -> frozenset[int]:
         if self.ignored is not None:
             return self.ignored
         if scan.format != "las" or 0 in self.learned:
             return self._gaps(scan) - self.learned
-        is_raw = codes <= {*UNCLASSIFIED, *LAS_NOISE, LAS_OVERLAP}
-        return UNCLASSIFIED if is_raw or not self.learns_other else UNCLASSIFIED - {LAS_OTHER}
+        return UNCLASSIFIED if codes <= _RAW_CODES or not self.learns_other else UNCLASSIFIED - {LAS_OTHER}
 
     def _gaps(self, scan: Scan) -> frozenset[int]:
         """What `only_unclassified` changes. A model that has learned class 1 still fills in points of that class."""

@@ -34,14 +34,16 @@ class Inputs:
         if self.simulated:
             return [self._simulate(seed) for seed in (0, 1)]
         files = self._labelled(self._options.train, "train")
-        if self._rules.ignored is None and LAS_OTHER not in {*self._rules.learned, *self._rules.merged}:
+        classes = self._rules.learned | _classes_in([roles.targets for _, roles in files])
+        # Beside one class, code 1 is what a ground filter leaves.
+        if self._rules.ignored is None and LAS_OTHER not in self._rules.merged and len(classes - {LAS_OTHER}) > 1:
             for file in files:
                 _refuse_unfinished(file)
         return files
 
     def validation(self) -> list[Input]:
         files = self._labelled(self._options.validate, "validate")
-        if len(classes := set().union(*(np.unique(roles.truth).tolist() for _, roles in files)) - {NO_CODE}) == 1:
+        if len(classes := _classes_in([roles.truth for _, roles in files])) == 1:
             cause = f"only class {min(classes)} is labelled, so a model that knows no other would score best"
             raise Refusal("--validate", cause)
         return files
@@ -49,7 +51,7 @@ class Inputs:
     def test(self, path: Path, thorough: bool = False) -> Input:
         if not self._last or self._last[0] != path:
             self._last = None
-            self._last = path, self._simulate(2) if self.simulated else self._read(path, thorough)
+            self._last = path, self._simulate(2) if self.simulated else self._read(path, thorough, is_test=True)
         return self._last[1]
 
     def _simulate(self, seed: int) -> Input:
@@ -60,7 +62,7 @@ class Inputs:
     def _labelled(self, paths: list[Path], purpose: str) -> list[Input]:
         found: list[Input] = []
         for path in paths:
-            scan, roles = file = self._read(path, thorough=False)
+            scan, roles = file = self._read(path, thorough=False, is_test=False)
             if not len(scan) and (found or path != paths[-1]):
                 warn(path, f"it holds no points, and is left out of --{purpose}")
             elif ((roles.targets if purpose == "train" else roles.truth) == NO_CODE).all():
@@ -70,7 +72,7 @@ class Inputs:
                 found.append(file)
         return found
 
-    def _read(self, path: Path, thorough: bool) -> Input:
+    def _read(self, path: Path, thorough: bool, is_test: bool) -> Input:
         try:
             columns, unit = self._options.columns, self._options.unit
             scan = read_even_if_empty(path, columns=columns, unit=unit, thorough=thorough)
@@ -82,14 +84,17 @@ class Inputs:
         if scan.unit and scan.unit not in self._known_units:
             self._known_units.add(scan.unit)
             print(f"{path.name}: its unit is the {scan.unit.name}.")
-        return Input(scan, self._rules.roles(scan))
+        return Input(scan, (self._rules.for_testing(scan) if is_test else self._rules).roles(scan))
+
+
+def _classes_in(labels: list[np.ndarray]) -> set[int]:
+    return set().union(*(np.unique(each).tolist() for each in labels)) - {NO_CODE}
 
 
 def _refuse_unfinished(file: Input) -> None:
-    """Beside one class, code 1 is what a ground filter leaves. Beside several, it may be work that is not yet done."""
     scan, roles = file
-    classes, counts = np.unique(roles.targets[roles.targets != NO_CODE], return_counts=True)
-    if scan.format == "las" and len(classes) > 2 and (share := counts[classes == LAS_OTHER].sum() / counts.sum()) > 0.5:
+    labelled = scan.codes[roles.targets != NO_CODE]
+    if scan.format == "las" and (share := (labelled == LAS_OTHER).mean()) > 0.5:
         raise Refusal(
             scan.path,
             f"{share:.0%} of its labels are code 1; give --ignore 0 1 if those points are not labelled yet, "

@@ -78,7 +78,7 @@ class Scores:
             yield f"{name}: no labels"
             return
         if self.is_one_sided:
-            remedy = f"give {counting_all}" if counting_all else "they need a label"
+            remedy = f"give {counting_all}" if counting_all else "they need a label that --keep does not name"
             code, rest = min(self._pairs)[0], f"to count the other {self._left_out} points, {remedy}"
             yield f"{name}: no score, since only one class is labelled ({code}); {rest}"
             return
