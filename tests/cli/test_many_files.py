@@ -65,6 +65,27 @@ def test_a_tile_that_cannot_hold_the_classes_costs_no_other(tmp_path):
     assert np.flatnonzero(copy.overlap).tolist() == list(range(9)) and not (tmp_path / "out/a.npy").exists()
 
 
+def test_a_tile_and_its_unpacked_twin_cost_no_other(tmp_path):
+    for name in ("a.las", "a.laz", "b.las"):
+        write_las(tmp_path / "tiles" / name)
+    assert "a.laz: its results would replace those of tiles/a.las" in refusal(*LOAD, "--test", "tiles")
+    assert len(laspy.read("out/a_classified.las")) == len(laspy.read("out/b_classified.las")) == 2000
+
+
+@pytest.mark.parametrize("words", [(), ("--ignore", 0)])
+def test_a_raw_file_is_filled_in_and_not_scored(tmp_path, capsys, words):
+    raw = write_las(tmp_path / "a.las", labels=np.arange(2000) % 2)
+    segment(*LOAD, "--test", raw, "--only-unclassified", *words)
+    assert set(np.load("out/a.npy")) <= {2, 4, 6} and "a.las: no labels" in capsys.readouterr().out
+
+
+def test_int8_with_nothing_to_calibrate_on(tmp_path):
+    segment(
+        "--load", released.RECORDED / "model", "--test", write_las(tmp_path / "a.las", labels=0 * LABELS + 7), "--int8"
+    )
+    assert set(np.load("out/a.npy")) == {7}
+
+
 def test_beams_with_no_echo_keep_their_rows(tmp_path):
     gaps = np.insert(POINTS, [0, 700, 700], np.nan, axis=0)
     segment(*LOAD, "--test", write_bin(tmp_path / "a.bin", gaps, np.full(2003, 0.5)))
@@ -95,7 +116,7 @@ def test_a_warning_names_files_of_another_density(tmp_path, capsys, monkeypatch)
 
 
 def test_tiles_get_the_results_of_the_whole(tmp_path, rng):
-    """The middle tile is all roof. Each starts on the whole's lattice, and one overlaps its neighbours."""
+    """The middle tile is all roof. Each starts on the whole's lattice, one overlaps others, and one has a stray."""
     points = np.round(warehouse(rng, 50, density=2, around=23)[0], 3)
     corners = np.array([[x, y, -2.0] for x in (0, 32, 64) for y in (0, 32, 64)])
     points = np.concatenate([corners, points])
@@ -104,12 +125,16 @@ def test_tiles_get_the_results_of_the_whole(tmp_path, rng):
     for number, rows in enumerate(parts):
         write_las(tmp_path / f"tiles/{number}.las", points[rows] + [7e5, 6e6, 0], np.zeros(rows.sum(), int))
     np.savez("whole.npz", points=points)
+    write_las(tmp_path / "overview.las", points[::9] + np.array([7e5, 6e6, 0]), np.zeros(len(points[::9]), int))
+    strayed = np.concatenate([points[parts[0]], [[3000, 3000, 0]]]) + np.array([7e5, 6e6, 0])
+    write_las(tmp_path / "tiles/0.las", strayed, np.zeros(len(strayed), int))
     load = untrained(tmp_path / "model")
     segment(*load, "--test", "whole.npz", "--confidence")
-    segment(*load, "--test", "tiles", "--confidence")
+    segment(*load, "--test", "tiles", "overview.las", "--confidence")
 
     def share_as_in_the_whole(number):
-        errors = np.load(f"out/{number}_confidence.npy") - np.load("out/whole_confidence.npy")[parts[number]]
+        whole = np.load("out/whole_confidence.npy")[parts[number]]
+        errors = np.load(f"out/{number}_confidence.npy")[: len(whole)] - whole
         return (abs(errors) < 1e-3).mean()
 
     assert min(map(share_as_in_the_whole, range(9))) > 0.95

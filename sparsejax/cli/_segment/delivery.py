@@ -33,11 +33,10 @@ def deliver_all(
             with failures.noted_for(path):
                 neighbours.add(path, _cloud(inputs.test(path), trained))
         sound = [path for path in checked if path not in failures.causes]
-        classifier = trained.classifier(
-            max([1, *(checked[path].points + neighbours.rim_points.get(path, 0) for path in sound)])
-        )
+        most = max((checked[path].points + neighbours.rim_points.get(path, 0) for path in sound), default=0)
+        classifier = trained.classifier(max(most, 1))
         seen = ((scan, roles.seen) for scan, roles in training or map(inputs.test, sound) if roles.seen.any())
-        int8 = classifier.quantized(seen, options.seed) if options.int8 else None
+        int8 = classifier.quantized(seen, options.seed) if options.int8 and most else None
         total = Scores()
         for path in sound:
             with failures.noted_for(path):

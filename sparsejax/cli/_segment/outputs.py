@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sparsejax.cli._errors import Refusal
+from sparsejax.cli._segment.failures import Failures
 from sparsejax.cli._segment.options import Options
 from sparsejax.lidar._arrays import label_path, sequence_folder
 
@@ -42,7 +43,7 @@ class RunOutputs(NamedTuple):
         return cls(out / "model", out / "training.checkpoint", out / "model.onnx", out / "scores.json")
 
 
-def place_outputs(tests: Sequence[Path], options: Options) -> dict[Path, Outputs]:
+def place_outputs(tests: Sequence[Path], options: Options, failures: Failures) -> dict[Path, Outputs]:
     """In `--out` itself, unless files share a name: then in folders like their own."""
     folders = [Path(os.path.abspath(path)).parent for path in tests]
     if len({path.stem.casefold() for path in tests}) == len(tests):
@@ -53,10 +54,12 @@ def place_outputs(tests: Sequence[Path], options: Options) -> dict[Path, Outputs
     placed = {path: _outputs(path, folder, options) for path, folder in zip(tests, folders, strict=True)}
     writers: dict[str, Path] = {}
     for path, outputs in placed.items():
-        for output in outputs.paths:
-            if (first := writers.setdefault(str(output).casefold(), path)) != path:
+        names = [str(output).casefold() for output in outputs.paths]
+        with failures.noted_for(path):
+            if first := next(filter(None, map(writers.get, names)), None):
                 raise Refusal(path, f"its results would replace those of {first}")
-    return placed
+            writers |= dict.fromkeys(names, path)
+    return {path: outputs for path, outputs in placed.items() if path not in failures.causes}
 
 
 def _outputs(path: Path, subfolder: Path, options: Options) -> Outputs:

@@ -69,8 +69,6 @@ class BlockClassifier(NamedTuple):
     def quantized(self, scans: Iterable[tuple[Scan, np.ndarray]], seed: int) -> Classifier:
         design = self.model.design
         clouds = [Cloud(*each, design) for each in itertools.islice(scans, _CALIBRATION_FILES)]
-        if not clouds:
-            raise Refusal("--int8", "the files have no points to calibrate on")
         crops = Crops([(cloud, np.zeros(len(cloud), np.int32)) for cloud in clouds], design, _PERIOD, seed)
         samples = [as_tensor(crops.batch(step), WINDOWS) for step in range(_CALIBRATION_BATCHES)]
         small = quant.quantize(with_room(self.model), samples, skip=["head"])  # which runs it eagerly

@@ -32,7 +32,7 @@ class Checked(NamedTuple):
 
     outputs: Outputs
     size: int  # their bytes, roughly
-    points: int
+    points: int  # that the network sees
     box: Box | None  # of one that may adjoin others
 
 
@@ -44,6 +44,8 @@ def check_results(
     for path, outputs in placed.items():
         with failures.noted_for(path):
             checked[path] = _checked(inputs.test(path, thorough=True), outputs, design, merger)
+            if not options.only_unclassified:
+                _warn_of_lost_classes(inputs.test(path), merger)
         if options.trains:
             failures.raise_any()
     if not checked:
@@ -84,7 +86,11 @@ def _checked(test: Input, outputs: Outputs, design: Design, merger: Merger) -> C
         size += copy.size
     if outputs.labels and largest > _LARGEST_KITTI_CODE:
         raise Refusal(scan.path, f"a .label cannot hold the model's class code {largest}; give it another with --map")
+    return Checked(outputs, size, int(roles.seen.sum()), box)
+
+
+def _warn_of_lost_classes(test: Input, merger: Merger) -> None:
+    scan, roles = test
     lost = (roles.truth != NO_CODE) & ~roles.fixed & ~np.isin(roles.truth, merger.classes)
     if codes := ",".join(map(str, np.unique(scan.codes[lost]))):
         warn(scan.path, f"the model has no class {codes}, so {lost.sum()} points will lose it; --keep {codes} keeps it")
-    return Checked(outputs, size, len(scan), box)

@@ -32,7 +32,7 @@ def run(options: Options) -> None:
     inputs, failures = Inputs(options, rules), Failures()
     if inputs.simulated:
         print("No files given: training and testing on a simulated scene, not on real LiDAR.")
-    placed = place_outputs(inputs.tests, options)
+    placed = place_outputs(inputs.tests, options, failures)
     refuse_overwriting(options.inputs, placed)
 
     if saved and not options.train:
@@ -51,7 +51,7 @@ def run(options: Options) -> None:
     if options.onnx and trained.exportable:
         save_onnx(shared.onnx, trained.exportable, merger, options.onnx)
     deliver_all(inputs, checked, trained, merger, training, options, failures)
-    missing = f", but for {len(failures.causes)} of the {len(placed)} files" if failures.causes else ""
+    missing = f", but for {len(failures.causes)} of the {len(inputs.tests)} files" if failures.causes else ""
     print(f"Results are in {options.out}{missing}", flush=True)
     failures.raise_any()
 
