@@ -155,13 +155,18 @@ def _descriptions(model: Segmenter, voxels: Voxels, wanted_points: np.ndarray, c
     descriptions = np.empty((len(voxels.coords), model.design.widths[0]), np.float32)
     for batch in _batches(voxels, wanted_points, capacity):
         rows, core = batch.pop("rows"), batch.pop("core")
-        descriptions[rows[core]] = np.asarray(_describe(model, batch))[core]
+        features, fits = _describe(model, batch)
+        if not fits:  # a sparse scan has more coarse voxels than the model was fitted for
+            model = with_room(model)
+            features, _ = _describe(model, batch)
+        descriptions[rows[core]] = np.asarray(features)[core]
     return descriptions
 
 
-@nn.auto_jit
-def _describe(model: Segmenter, batch: Batch) -> jax.Array:
-    return model(as_tensor(batch, BATCH_SIZE)).features
+@nnx.jit  # `auto_jit` would fit the voxel on which it compiles ahead, and then compile again
+def _describe(model: Segmenter, batch: Batch) -> tuple[jax.Array, jax.Array]:
+    described = model(as_tensor(batch, BATCH_SIZE))
+    return described.features, described.grid.ok
 
 
 @nnx.jit

@@ -82,7 +82,7 @@ class Terrain:
 def _rows_by_block(places: Positions, count: int) -> dict[Key, np.ndarray]:
     found: dict[Key, list[np.ndarray]] = {}
     for rows in chunks(count):
-        x, y = np.floor(places(rows)[:, :2].T / BLOCK).astype(np.int64)
+        x, y = (np.floor(along / BLOCK).astype(np.int64) for along in places(rows).T[:2])
         order = np.argsort(keys := x * 2**32 + y, kind="stable")
         for run in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1):
             numbers = (run + rows.start).astype(np.min_scalar_type(count))

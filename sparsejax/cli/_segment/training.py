@@ -20,7 +20,7 @@ from sparsejax.cli._segment.clouds import Cloud
 from sparsejax.cli._segment.crops import WINDOWS, Crops
 from sparsejax.cli._segment.inputs import Input
 from sparsejax.cli._segment.loss import class_weights, loss_of
-from sparsejax.cli._segment.network import Batch, Segmenter, as_tensor
+from sparsejax.cli._segment.network import Batch, Segmenter, as_tensor, with_room
 from sparsejax.cli._segment.options import Options
 from sparsejax.cli._segment.prediction import capacity_for, predict
 from sparsejax.cli._segment.scores import Scores
@@ -134,10 +134,10 @@ class Training:
 
 
 class _Judge:
-    """Scores a model on the validation files. Its own copy has its own capacities, so training's do not change."""
+    """Scores a model on the validation files. Its own copy is in evaluation mode, and cannot overflow."""
 
     def __init__(self, model: Segmenter, files: Sequence[Input]) -> None:
-        self._copy = nnx.clone(model)
+        self._copy = with_room(model)
         self._copy.eval()
         self._clouds = [(Cloud(scan, roles.seen, model.design), roles.truth[roles.seen]) for scan, roles in files]
         self._capacity = capacity_for(max(len(cloud) for cloud, _ in self._clouds))
