@@ -125,8 +125,8 @@ def speed(tiles: list[Path], scratch: Path, other: Path | None, least: int) -> N
 
 def memory(tiles: list[Path], scratch: Path) -> None:
     model = briefly_trained(HERE, tiles, scratch)
-    for layout, stacked in [("side by side", False), ("in one place", True)]:
-        points = repeat(tiles, 20_000_000, large := scratch / "large.laz", stacked)
+    for layout, copied, stacked in [("side by side", tiles, False), ("on one tile", tiles[-1:], True)]:
+        points = repeat(copied, 20_000_000, large := scratch / "large.laz", stacked)
         cost = run(HERE, "--load", model, "--test", large, "--confidence", "--out", scratch)
         print(f"{points:,} points, {layout}: {cost.gigabytes:.2f} GB and {cost.seconds:.0f} s", flush=True)
     for count in (10, 100):

@@ -1,7 +1,7 @@
 """Classifies a cloud of any size, a block at a time."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import jax
@@ -33,6 +33,8 @@ _NARROWEST_BLOCK = 6 * MARGIN  # voxels; a dense cloud is not cut into blocks th
 _HEAD_POINTS = 65_536
 _CALIBRATION_FILES, _CALIBRATION_BATCHES = 4, 4
 _PERIOD = 64  # the network gives the same for a window that is moved by a multiple of this
+
+Features = Callable[[np.ndarray], np.ndarray]  # of some rows; to keep them all would double a dense block's memory
 
 
 class Prediction(NamedTuple):
@@ -92,11 +94,11 @@ def predict(
         if len(cloud) > WINDOW_VOXELS:  # the network compiles on one voxel while the first block is prepared
             lone = voxelise(np.zeros((1, 3)), np.zeros((1, model.design.point_features)))
             _descriptions(model, lone, np.ones(1, bool), capacity)
-        for block, features, voxels in blocks:
+        for block, voxels, features_of in blocks:
             descriptions = _descriptions(model, voxels, block.core, capacity)
             for start in range(0, len(block.rows), _HEAD_POINTS):
                 part = start + np.flatnonzero(block.core[start : start + _HEAD_POINTS])
-                points = {"descriptions": descriptions[voxels.inverse[part]], "features": features[part]}
+                points = {"descriptions": descriptions[voxels.inverse[part]], "features": features_of(block.rows[part])}
                 results = _classify(model.head, data.collate([points], capacity=_HEAD_POINTS), merger)
                 choices[block.rows[part]], confidence[block.rows[part]] = (np.asarray(x)[: len(part)] for x in results)
                 bar.update(len(part))
@@ -105,28 +107,31 @@ def predict(
     return Prediction(choices, confidence)
 
 
-def _blocks(cloud: Cloud, design: Design, around: Sequence[Surroundings]) -> Iterator[tuple[Tile, np.ndarray, Voxels]]:
-    """Each with its points' features, and its voxels. Those also hold the nearby points of other files."""
+def _blocks(cloud: Cloud, design: Design, around: Sequence[Surroundings]) -> Iterator[tuple[Tile, Voxels, Features]]:
+    """Each with its voxels, which also hold the nearby points of other files."""
     rim, lows = Surroundings.joined(around, cloud)
     heights = np.broadcast_to(np.float32(0), len(cloud))
     if "terrain" in design.inputs:
         terrain = Terrain(cloud.positions, len(cloud), design.voxel_size)
         heights, rim.columns["terrain"] = terrain.heights(lows, rim.positions)
         del terrain
+
+    def features_of(rows: np.ndarray) -> np.ndarray:
+        positions, columns = cloud.points(rows)
+        return point_features(positions, columns | {"terrain": heights[rows]}, design.inputs)
+
     rim_features = point_features(*rim, design.inputs)
     cells = np.empty((3, len(cloud)), np.int32)
     for rows in chunks(len(cloud)):
         cells[:, rows] = np.floor(cloud.positions(rows)).T
     for block in tiles(cells, np.ones(len(cloud), bool), _BLOCK_POINTS, _NARROWEST_BLOCK):
-        features = np.empty((len(block.rows), design.point_features), np.float32)
-        parts = []
-        for part in chunks(len(block.rows)):
-            positions, columns = cloud.points(block.rows[part])
-            features[part] = point_features(positions, columns | {"terrain": heights[block.rows[part]]}, design.inputs)
-            parts.append(voxelise(positions, features[part]))
+        parts = [
+            voxelise(cloud.positions(block.rows[part]), features_of(block.rows[part]))
+            for part in chunks(len(block.rows))
+        ]
         if (near := _near(rim.positions, parts)).any():
             parts.append(voxelise(rim.positions[near], rim_features[near]))
-        yield block, features, joined(parts)
+        yield block, joined(parts), features_of
 
 
 def _near(positions: np.ndarray, parts: Sequence[Voxels]) -> np.ndarray:
