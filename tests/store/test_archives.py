@@ -1,5 +1,6 @@
 """An archive gives back what it was given, or says that it is damaged."""
 
+import json
 import zipfile
 
 import jax.numpy as jnp
@@ -42,7 +43,8 @@ def test_a_change_to_any_byte_or_to_the_length_is_damage(tmp_path):
 
 
 def test_an_archive_from_before_the_checksum_is_the_same_or_refused(tmp_path):
-    np.savez(path := tmp_path / "file.npz", settings='{"version": 1}', **ARRAYS)
+    design = "the classes or --voxel-size"
+    np.savez(path := tmp_path / "file.npz", settings=json.dumps({"version": 1, "recipe": {design: {}}}), **ARRAYS)
     refused = 0
     for _ in flips(path, range(size := path.stat().st_size)):
         try:
@@ -50,7 +52,8 @@ def test_an_archive_from_before_the_checksum_is_the_same_or_refused(tmp_path):
         except Damaged:
             refused += 1
         else:
-            assert settings == {"version": 1} and exactly(arrays) == exactly(ARRAYS)
+            assert settings == {"version": 1, "recipe": {design: {"inputs": ["floors"], "densities": []}}}
+            assert exactly(arrays) == exactly(ARRAYS)
     assert size / 2 < refused < size
 
 
