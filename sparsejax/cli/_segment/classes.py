@@ -115,6 +115,10 @@ class Merger(NamedTuple):
         return cls(classes, np.equal.outer(targets, classes).astype(np.float32))
 
 
+def classes_in(labels: Sequence[np.ndarray]) -> set[int]:
+    return set().union(*(np.unique(each).tolist() for each in labels)) - {NO_CODE}
+
+
 def translate(codes: np.ndarray, function: Callable[[int], object], dtype: type) -> np.ndarray:
     """`function` of each code, which is called once for each distinct one."""
     distinct = np.unique(codes)

@@ -54,7 +54,7 @@ class Crops:
     def _window(self, scene: Scene, most: int, rng: np.random.Generator) -> Arrays:
         points, targets = self._cut(scene, most, rng)
         centre = rng.uniform(0, 64, 3)  # anywhere on the lattices of all levels
-        positions = variations.turned(points, rng).positions + centre
+        positions = variations.turned(points.positions, rng) + centre
         features = point_features(positions, variations.from_another_sensor(points.columns, rng), self._inputs)
         voxels = voxelise(positions, features)
         offsets = abs(voxels.coords - np.floor(centre))

@@ -9,7 +9,7 @@ from sparsejax.lidar import ScanError
 
 
 class FilesFailed(Exception):
-    """Its arguments are the `Refusal` of each."""
+    """Its arguments are one line for each file, with its name and the cause."""
 
 
 class Failures:

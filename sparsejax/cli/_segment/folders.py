@@ -5,8 +5,9 @@ from pathlib import Path
 
 from sparsejax.cli._errors import Refusal
 from sparsejax.cli._segment.options import Options
+from sparsejax.lidar._checks import LAS_SUFFIXES
 
-_SUFFIXES = (".las", ".laz", ".bin", ".npz")
+_SUFFIXES = (*LAS_SUFFIXES, ".bin", ".npz")
 
 
 def with_files_of_folders(options: Options) -> Options:

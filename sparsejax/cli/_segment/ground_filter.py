@@ -42,7 +42,7 @@ def lowest_surface(cells: Array, heights: Array, count: int) -> Array:
 
 def bare_surface(lows: Array) -> Array:
     """The terrain's height in each cell, from that of its lowest point."""
-    xp, inside = module_of(lows), _box_of(lows < np.inf)
+    inside = _box_of(lows < np.inf)
     for halvings in (0, 0, 1):
         lows = _without_points_under_floors(lows, halvings)
     for _ in range(3):
@@ -50,7 +50,7 @@ def bare_surface(lows: Array) -> Array:
     # A square that lay mostly beyond a ragged outline could rest on a roof alone.
     openings = _openings(lows, inside & (rasters.least_within(lows, 1) < np.inf))
     is_ground = (lows < np.inf) & ~_is_object(lows, openings) & ~_is_wide_roof(lows, openings[-1], inside)
-    return rasters.filled(xp.where(is_ground, lows, 0), is_ground)
+    return rasters.filled(lows, is_ground)
 
 
 def _box_of(known: Array) -> Array:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sparsejax.cli._errors import Refusal, warn
-from sparsejax.cli._segment.classes import LAS_OTHER, Roles, Rules
+from sparsejax.cli._segment.classes import LAS_OTHER, Roles, Rules, classes_in
 from sparsejax.cli._segment.options import Options
 from sparsejax.lidar import Unit, simulate_scene
 from sparsejax.lidar._reading import read_even_if_empty
@@ -34,7 +34,7 @@ class Inputs:
         if self.simulated:
             return [self._simulate(seed) for seed in (0, 1)]
         files = self._labelled(self._options.train, "train")
-        classes = self._rules.learned | _classes_in([roles.targets for _, roles in files])
+        classes = self._rules.learned | classes_in([roles.targets for _, roles in files])
         # Beside one class, code 1 is what a ground filter leaves.
         if self._rules.ignored is None and LAS_OTHER not in self._rules.merged and len(classes - {LAS_OTHER}) > 1:
             for file in files:
@@ -43,7 +43,7 @@ class Inputs:
 
     def validation(self) -> list[Input]:
         files = self._labelled(self._options.validate, "validate")
-        if len(classes := _classes_in([roles.truth for _, roles in files])) == 1:
+        if len(classes := classes_in([roles.truth for _, roles in files])) == 1:
             cause = f"only class {min(classes)} is labelled, so a model that knows no other would score best"
             raise Refusal("--validate", cause)
         return files
@@ -85,10 +85,6 @@ class Inputs:
             self._known_units.add(scan.unit)
             print(f"{path.name}: its unit is the {scan.unit.name}.")
         return Input(scan, (self._rules.for_testing(scan) if is_test else self._rules).roles(scan))
-
-
-def _classes_in(labels: list[np.ndarray]) -> set[int]:
-    return set().union(*(np.unique(each).tolist() for each in labels)) - {NO_CODE}
 
 
 def _refuse_unfinished(file: Input) -> None:

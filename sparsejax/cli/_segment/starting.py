@@ -7,7 +7,7 @@ import numpy as np
 from flax import nnx
 
 from sparsejax.cli._errors import Refusal
-from sparsejax.cli._segment.classes import Merger, Rules
+from sparsejax.cli._segment.classes import Merger, Rules, classes_in
 from sparsejax.cli._segment.clouds import Cloud
 from sparsejax.cli._segment.density import density_of
 from sparsejax.cli._segment.design import Design
@@ -17,7 +17,7 @@ from sparsejax.cli._segment.network import Segmenter
 from sparsejax.cli._segment.options import Options
 from sparsejax.cli._segment.saving import Trained
 from sparsejax.cli._segment.state import fill
-from sparsejax.lidar._scan import METRE, NO_CODE
+from sparsejax.lidar._scan import METRE
 
 _VOXEL_SIZE = 0.5
 _WIDTHS, _DEMO_WIDTHS = (24, 32, 48, 64), (16, 32)
@@ -73,7 +73,7 @@ def _fitting(design: Design, training: Sequence[Input]) -> Design:
 
 
 def _classes(training: Sequence[Input], known: set[int] | None = None) -> tuple[int, ...]:
-    learned = set(known or ()).union(*(np.unique(roles.targets).tolist() for _, roles in training)) - {NO_CODE}
+    learned = classes_in([roles.targets for _, roles in training]) | (known or set())
     if len(learned) < 2:
         cause = f"the only class to learn is {min(learned)}, and at least two are needed"
         if option := next(filter(None, (roles.counting_all for _, roles in training)), None):

@@ -5,7 +5,7 @@ Positions are in voxels, from the middle of the scene or the crop.
 
 import numpy as np
 
-from sparsejax.cli._segment.clouds import Columns, Points
+from sparsejax.cli._segment.clouds import Columns
 from sparsejax.cli._segment.features import BANDS
 
 _THINNED, _HILLY = 0.5, 0.5  # shares of the scenes
@@ -66,12 +66,11 @@ def repeated_patch(positions: np.ndarray, reach: float, rng: Rng) -> tuple[np.nd
     return np.tile(rows, len(places)), (positions[rows] * (1 - 2 * (places % 2)) + 2 * half * places).reshape(-1, 3)
 
 
-def turned(points: Points, rng: Rng) -> Points:
+def turned(positions: np.ndarray, rng: Rng) -> np.ndarray:
     """Also mirrored and scaled."""
     angle, mirror, scale = rng.uniform(0, 2 * np.pi), rng.choice([-1, 1]), rng.uniform(0.85, 1.15)
-    cos, sin, (x, y, z) = np.cos(angle), np.sin(angle), points.positions.T
-    positions = np.column_stack([cos * x - sin * y, mirror * (sin * x + cos * y), z]) * scale
-    return Points(positions, points.columns)
+    cos, sin, (x, y, z) = np.cos(angle), np.sin(angle), positions.T
+    return np.column_stack([cos * x - sin * y, mirror * (sin * x + cos * y), z]) * scale
 
 
 def from_another_sensor(columns: Columns, rng: Rng) -> Columns:
